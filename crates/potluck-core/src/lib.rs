@@ -1,0 +1,12 @@
+//! Potluck's scheduling logic, as pure state machines.
+//!
+//! Nothing here does I/O, starts a thread or reads a clock, so all of it can be
+//! tested in virtual time.
+
+#![forbid(unsafe_code)]
+
+mod error;
+pub mod task_pool;
+pub mod window;
+
+pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,76 @@
+//! The newest elements of one sequence, bounded in bytes.
+//!
+//! Elements are numbered from 0 and never renumbered. Readers own their
+//! [`Cursor`]s, and eviction ignores them: whoever lags goes on from the oldest
+//! element held.
+
+use std::collections::VecDeque;
+
+/// The number of the next element that a reader has not seen.
+pub type Cursor = u64;
+
+#[derive(Debug)]
+pub struct Window<T> {
+    held: VecDeque<(T, u64)>,
+    first: Cursor,
+    bytes: u64,
+    max_bytes: u64,
+}
+
+impl<T> Window<T> {
+    pub fn new(max_bytes: u64) -> Self {
+        Self { held: VecDeque::new(), first: 0, bytes: 0, max_bytes }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn max_bytes(&self) -> u64 {
+        self.max_bytes
+    }
+
+    /// The number that the next element will get.
+    pub fn end(&self) -> Cursor {
+        self.first + self.held.len() as u64
+    }
+
+    /// Returns the oldest element held at or after `cursor`, and moves `cursor` past it.
+    pub fn read(&self, cursor: &mut Cursor) -> Option<&T> {
+        let number = (*cursor).max(self.first);
+        let (element, _) = self.held.get(usize::try_from(number - self.first).ok()?)?;
+        *cursor = number + 1;
+        Some(element)
+    }
+
+    /// Appends an element and returns what that evicted, oldest first.
+    ///
+    /// The newest element stays even if it alone is larger than the window.
+    pub fn push(&mut self, element: T, bytes: u64) -> Vec<T> {
+        let number = self.end();
+        self.held.push_back((element, 0));
+        self.resize(number, bytes)
+    }
+
+    /// Corrects the size of an element that was pushed before it was ready, and
+    /// returns what that evicted. An element that is no longer held is ignored.
+    pub fn resize(&mut self, number: Cursor, bytes: u64) -> Vec<T> {
+        let place = number.checked_sub(self.first).and_then(|n| usize::try_from(n).ok());
+        let Some((_, size)) = place.and_then(|n| self.held.get_mut(n)) else {
+            return Vec::new();
+        };
+        let mut total = u128::from(self.bytes - *size) + u128::from(bytes);
+        *size = bytes;
+        let mut evicted = Vec::new();
+        while total > u128::from(self.max_bytes)
+            && self.held.len() > 1
+            && let Some((element, size)) = self.held.pop_front()
+        {
+            total -= u128::from(size);
+            self.first += 1;
+            evicted.push(element);
+        }
+        self.bytes = total as u64;
+        evicted
+    }
+}

@@ -1,0 +1,1 @@
+//! The hub of a feed, its protocol and its clients.

@@ -1,0 +1,1 @@
+//! How Potluck's processes find, trust and talk to each other on one host.

@@ -1,0 +1,23 @@
+"""The exceptions that Potluck raises. A dataset's own exceptions keep their type."""
+
+__all__ = ["Cancelled", "Internal", "InvalidArgument", "PotluckError", "Unavailable"]
+
+
+class PotluckError(RuntimeError):
+    """The base of every kind below."""
+
+
+class InvalidArgument(PotluckError, ValueError):
+    """The request is wrong and will stay wrong."""
+
+
+class Unavailable(PotluckError):
+    """Try again later. The only kind that is retried."""
+
+
+class Cancelled(PotluckError):
+    """The other side was closed on purpose."""
+
+
+class Internal(PotluckError):
+    """Potluck or the machine failed."""
