@@ -1,1 +1,22 @@
-//! Shared memory and the block layout.
+//! Shared memory and the block layout. All of Potluck's `unsafe` lives here.
+//!
+//! A server owns an [`Arena`] and hands out [`Region`]s of it. A writer lays a
+//! [`block`] out in its region, and readers [`gather`] rows from blocks into
+//! [`Buffer`]s of their own.
+
+#![allow(unsafe_code)]
+
+mod arena;
+pub mod block;
+mod buffer;
+mod fork;
+mod gather;
+mod os_error;
+mod regions;
+
+pub use arena::{Arena, View};
+pub use buffer::{Buffer, BufferPool};
+pub use fork::{Uninherited, no_fork};
+pub use gather::{Gathered, Part, Piece, gather};
+pub use os_error::Doing;
+pub use regions::{Region, Regions};

@@ -1,0 +1,269 @@
+//! The private directory where servers listen, and the race to start one.
+//!
+//! A client that finds no server binds the socket itself and hands it to the server
+//! that it starts. So the lock is held for microseconds, and clients that come while
+//! the server boots simply queue.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use potluck_core::{Error, Result};
+use potluck_shm::{Doing, Uninherited};
+use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+const SUFFIX: &str = ".potluck";
+/// Only a stopped process holds the lock this long. Going on without it risks a second
+/// server, which then finds itself unseated and leaves.
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The file name of a server's socket. Users' text enters it only as a hash.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address(String);
+
+impl Address {
+    /// `kind` is a word such as `feed`; `variant` tells apart servers with one `name`.
+    pub fn new(kind: &'static str, name: &str, variant: &[u8]) -> Self {
+        Self(format!("{kind}-{:016x}-{:032x}{SUFFIX}", xxh3_64(name.as_bytes()), xxh3_128(variant)))
+    }
+
+    pub fn is_kind(&self, kind: &str) -> bool {
+        self.0.split('-').next() == Some(kind)
+    }
+
+    /// Whether the two differ in their variant alone.
+    pub fn is_namesake(&self, other: &Self) -> bool {
+        self != other && self.0.split('-').take(2).eq(other.0.split('-').take(2))
+    }
+}
+
+/// One particular socket at an address. Its successor has another inode.
+#[derive(Clone, Debug)]
+pub struct Seat {
+    directory: PathBuf,
+    address: Address,
+    inode: u64,
+}
+
+impl Seat {
+    /// Reads the arguments that [`RuntimeDir::connect_or_start`] added to a server's command,
+    /// and takes the listening socket from standard input.
+    pub fn inherit(arguments: &[OsString]) -> Result<(Self, Uninherited)> {
+        let seat = match arguments {
+            [.., directory, address, inode] => {
+                address.to_str().zip(inode.to_str()).and_then(|(a, i)| {
+                    Some(Self {
+                        directory: directory.into(),
+                        address: Address(a.into()),
+                        inode: i.parse().ok()?,
+                    })
+                })
+            }
+            _ => None,
+        };
+        let seat = seat.ok_or_else(|| Error::invalid("a server is started by its first client"))?;
+        let listener = Uninherited::duplicate(std::io::stdin()).doing("take the socket")?;
+        let null = std::fs::File::open("/dev/null").doing("open /dev/null")?;
+        rustix::stdio::dup2_stdin(null).doing("take the socket")?;
+        Ok((seat, listener))
+    }
+
+    /// Whether new clients still reach this socket.
+    pub fn is_held(&self) -> bool {
+        rustix::fs::lstat(self.directory.join(&self.address.0))
+            .is_ok_and(|s| s.st_ino == self.inode)
+    }
+
+    /// Removes the socket, unless another has replaced it.
+    pub fn vacate(&self) {
+        let _lock = RuntimeDir::at(&self.directory, false).and_then(|directory| directory.lock());
+        if self.is_held() {
+            let _ = std::fs::remove_file(self.directory.join(&self.address.0));
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    pub socket: Uninherited,
+    pub seat: Seat,
+}
+
+#[derive(Debug)]
+pub struct RuntimeDir {
+    path: PathBuf,
+    fd: Uninherited,
+}
+
+impl RuntimeDir {
+    /// `POTLUCK_DIR`, or `/tmp/potluck-UID`. Not `XDG_RUNTIME_DIR` or `TMPDIR`: those differ
+    /// between a login shell, cron and a batch job, whose trainers should still meet.
+    pub fn default_path() -> PathBuf {
+        let path = match std::env::var_os("POTLUCK_DIR").filter(|path| !path.is_empty()) {
+            Some(path) => PathBuf::from(path),
+            None => format!("/tmp/potluck-{}", rustix::process::geteuid().as_raw()).into(),
+        };
+        std::path::absolute(&path).unwrap_or(path)
+    }
+
+    /// Opens the directory, and refuses it if another user could tamper with it.
+    pub fn at(path: &Path, create: bool) -> Result<Self> {
+        use std::os::unix::fs::DirBuilderExt;
+        if create {
+            let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+            made.map_err(|cause| unusable(path, cause))?;
+        }
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let fd = Uninherited::open(|| rustix::fs::open(path, flags, Mode::empty()))
+            .map_err(|cause| unusable(path, cause.into()))?;
+        let stat = rustix::fs::fstat(&fd).doing("inspect its directory")?;
+        if stat.st_uid != rustix::process::geteuid().as_raw() {
+            return Err(unusable(path, std::io::Error::other("it belongs to another user")));
+        }
+        if stat.st_mode & 0o022 != 0 {
+            return Err(unusable(
+                path,
+                std::io::Error::other("others may write to it (chmod 700)"),
+            ));
+        }
+        Ok(Self { path: path.into(), fd })
+    }
+
+    /// The sockets in the directory, live or stale.
+    pub fn addresses(&self) -> Vec<Address> {
+        let entries = std::fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let mut names: Vec<_> = names.filter(|name| name.ends_with(SUFFIX)).collect();
+        names.sort();
+        names.into_iter().map(Address).collect()
+    }
+
+    /// Connects to a server, or returns `None` if there is none.
+    pub fn connect(&self, address: &Address) -> Result<Option<Connection>> {
+        let Some(seat) = self.seat(address) else { return Ok(None) };
+        let socket = new_socket()?;
+        match rustix::net::connect(&socket, &self.short_path(address)?) {
+            Ok(()) => Ok(Some(Connection { socket, seat })),
+            Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
+            Err(Errno::AGAIN) => Err(Error::unavailable("the server accepts no connections")),
+            Err(cause) => Err(unusable(&self.path, cause.into())),
+        }
+    }
+
+    /// Connects to a server, starting it with `command` if there is none.
+    ///
+    /// The command calls [`Seat::inherit`]. It must put the server in the background and
+    /// exit; if it fails, its standard error is the message.
+    pub fn connect_or_start(&self, address: &Address, mut command: Command) -> Result<Connection> {
+        if let Some(connection) = self.connect(address)? {
+            return Ok(connection);
+        }
+        let lock = self.lock()?;
+        if let Some(connection) = self.connect(address)? {
+            return Ok(connection);
+        }
+        self.remove_stale();
+        let _ = rustix::fs::unlinkat(&self.fd, &address.0, AtFlags::empty());
+        let listener = new_socket()?;
+        match rustix::net::bind(&listener, &self.short_path(address)?) {
+            Err(Errno::ADDRINUSE) => return Err(Error::unavailable("another server is starting")),
+            bound => bound.map_err(|cause| unusable(&self.path, cause.into()))?,
+        }
+        let _ =
+            rustix::fs::chmodat(&self.fd, &address.0, Mode::RUSR | Mode::WUSR, AtFlags::empty());
+        rustix::net::listen(&listener, 4096).doing("listen")?;
+        drop(lock);
+
+        let connection = self.connect(address)?;
+        let connection = connection.ok_or_else(|| Error::unavailable("the socket was replaced"))?;
+        command.arg(&self.path).arg(&address.0).arg(connection.seat.inode.to_string());
+        run_starter(command, listener).inspect_err(|_| connection.seat.vacate())?;
+        Ok(connection)
+    }
+
+    /// Removes the sockets of servers that were killed.
+    pub fn sweep(&self) {
+        if let Ok(_lock) = self.lock() {
+            self.remove_stale();
+        }
+    }
+
+    fn remove_stale(&self) {
+        for address in self.addresses() {
+            if self.seat(&address).is_some() && matches!(self.connect(&address), Ok(None)) {
+                let _ = rustix::fs::unlinkat(&self.fd, &address.0, AtFlags::empty());
+            }
+        }
+    }
+
+    fn seat(&self, address: &Address) -> Option<Seat> {
+        let stat = rustix::fs::statat(&self.fd, &address.0, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        (FileType::from_raw_mode(stat.st_mode) == FileType::Socket).then(|| Seat {
+            directory: self.path.clone(),
+            address: address.clone(),
+            inode: stat.st_ino,
+        })
+    }
+
+    /// A socket's path may have 107 bytes. This one fits wherever the directory is.
+    fn short_path(&self, address: &Address) -> Result<SocketAddrUnix> {
+        let path = format!("/proc/self/fd/{}/{}", self.fd.as_fd().as_raw_fd(), address.0);
+        SocketAddrUnix::new(path).doing("name a socket")
+    }
+
+    /// Locks the directory itself, which leaves no file behind, until the result is dropped.
+    fn lock(&self) -> Result<Uninherited> {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let lock = Uninherited::open(|| rustix::fs::openat(&self.fd, ".", flags, Mode::empty()))
+            .doing("lock its directory")?;
+        let began = Instant::now();
+        while rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive)
+            == Err(Errno::AGAIN)
+            && began.elapsed() < LOCK_PATIENCE
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(lock)
+    }
+}
+
+fn unusable(path: &Path, cause: std::io::Error) -> Error {
+    if matches!(Errno::from_io_error(&cause), Some(Errno::MFILE | Errno::NFILE)) {
+        return Err::<(), _>(cause).doing("open its directory").unwrap_err();
+    }
+    Error::invalid(format!(
+        "the directory {path:?} cannot be used: {cause}. Set POTLUCK_DIR to a local directory \
+         of your own"
+    ))
+}
+
+fn new_socket() -> Result<Uninherited> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Uninherited::open(|| {
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+    })
+    .doing("create a socket")
+}
+
+fn run_starter(mut command: Command, listener: Uninherited) -> Result<()> {
+    let stdin = listener.as_fd().try_clone_to_owned().doing("start a server")?;
+    let child = command.stdin(stdin).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+    // While this process holds the socket, a dead server would seem to be listening.
+    drop((command, listener));
+    let mut child = child.doing("start a server")?;
+    // A program that ignores SIGCHLD cannot wait; its first message will tell instead.
+    match child.wait().ok().map(|status| status.code()) {
+        None | Some(Some(0)) => Ok(()),
+        Some(None) => Err(Error::unavailable("the server was killed while it started")),
+        Some(Some(code)) => {
+            let said = child.stderr.take().and_then(|pipe| std::io::read_to_string(pipe).ok());
+            let said = said.unwrap_or_default();
+            Err(Error::internal(format!("the server failed to start (status {code}): {said}")))
+        }
+    }
+}

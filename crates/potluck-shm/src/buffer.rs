@@ -1,0 +1,169 @@
+//! The memory that a batch lives in. It belongs to one process, and to one batch at a time.
+
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+
+use potluck_core::Result;
+
+use crate::Doing;
+use crate::regions::ALIGNMENT;
+
+/// Below this, the allocator reuses memory well enough by itself.
+const POOLED_FROM: usize = 64 << 10;
+
+#[derive(Debug)]
+struct Memory {
+    start: NonNull<u8>,
+    capacity: usize,
+    origin: Origin,
+}
+
+#[derive(Debug)]
+enum Origin {
+    Heap(Layout),
+    Lent(Box<dyn std::any::Any + Send + Sync>),
+}
+
+// SAFETY: a `Memory` is the only way to its bytes, and hands them out only through `&mut`.
+unsafe impl Send for Memory {}
+// SAFETY: `&Memory` gives an address but no access.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    fn allocate(capacity: usize) -> Result<Self> {
+        let layout = Layout::from_size_align(capacity.max(1), ALIGNMENT as usize).ok();
+        layout
+            .and_then(|layout| {
+                // SAFETY: the layout's size is not zero.
+                let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+                Some(Self { start, capacity, origin: Origin::Heap(layout) })
+            })
+            .ok_or(rustix::io::Errno::NOMEM)
+            .doing("allocate a batch")
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Origin::Heap(layout) = self.origin {
+            // SAFETY: `allocate` got this pointer with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), layout) };
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Shelves {
+    returned: Vec<Memory>,
+    lent: Vec<Memory>,
+    /// How many returned buffers to keep.
+    keep: usize,
+}
+
+/// Hands out buffers, and takes the large ones back when they are dropped.
+#[derive(Clone, Debug, Default)]
+pub struct BufferPool(Arc<Mutex<Shelves>>);
+
+impl BufferPool {
+    pub fn take(&self, len: usize) -> Result<Buffer> {
+        let fits = |memory: &Memory| (len..=len.saturating_mul(2)).contains(&memory.capacity);
+        let shelved = self.0.lock().ok().and_then(|mut shelves| {
+            let Shelves { lent, returned, .. } = &mut *shelves;
+            [lent, returned]
+                .into_iter()
+                .find_map(|shelf| Some(shelf.remove(shelf.iter().rposition(fits)?)))
+        });
+        let memory = shelved.map_or_else(|| Memory::allocate(len), Ok)?;
+        Ok(Buffer { memory: Some(memory), len, pool: Arc::downgrade(&self.0) })
+    }
+
+    /// Keeps up to `buffers` dropped buffers for reuse.
+    pub fn keep_at_least(&self, buffers: usize) {
+        if let Ok(mut shelves) = self.0.lock() {
+            shelves.keep = shelves.keep.max(buffers);
+        }
+    }
+
+    /// Offers foreign memory, such as pinned pages, for one use. Only the newest `limit`
+    /// offers are kept.
+    ///
+    /// # Safety
+    ///
+    /// `capacity` bytes at `start` must be writable, and used by nobody else, until
+    /// `owner` is dropped or taken back through [`Buffer::lender`].
+    pub unsafe fn lend(
+        &self,
+        start: NonNull<u8>,
+        capacity: usize,
+        owner: Box<dyn std::any::Any + Send + Sync>,
+        limit: usize,
+    ) {
+        let surplus: Vec<_> = match self.0.lock() {
+            Ok(mut shelves) => {
+                shelves.lent.push(Memory { start, capacity, origin: Origin::Lent(owner) });
+                let surplus = shelves.lent.len().saturating_sub(limit);
+                shelves.lent.drain(..surplus).collect()
+            }
+            Err(_) => Vec::new(),
+        };
+        // An owner's destructor may drop a buffer, so it runs outside the lock.
+        drop(surplus);
+    }
+}
+
+#[derive(Debug)]
+pub struct Buffer {
+    memory: Option<Memory>,
+    len: usize,
+    pool: Weak<Mutex<Shelves>>,
+}
+
+impl Buffer {
+    fn memory(&self) -> &Memory {
+        self.memory.as_ref().expect("only drop takes the memory")
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the bytes start, for a NumPy array over them.
+    pub fn address(&self) -> usize {
+        self.memory().start.as_ptr() as usize
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `len` is at most the capacity, and this buffer alone has the memory.
+        unsafe { std::slice::from_raw_parts_mut(self.memory().start.as_ptr(), self.len) }
+    }
+
+    /// The owner that was given to [`BufferPool::lend`], if this buffer is foreign memory.
+    pub fn lender(&self) -> Option<&(dyn std::any::Any + Send + Sync)> {
+        match &self.memory().origin {
+            Origin::Lent(owner) => Some(owner.as_ref()),
+            Origin::Heap(_) => None,
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // `try_lock`, because in a forked child the lock may be held for ever.
+        if let Some(memory) = self.memory.take()
+            && matches!(memory.origin, Origin::Heap(_))
+            && memory.capacity >= POOLED_FROM
+            && let Some(pool) = self.pool.upgrade()
+            && let Ok(mut shelves) = pool.try_lock()
+        {
+            shelves.returned.push(memory);
+            if shelves.returned.len() > shelves.keep {
+                shelves.returned.remove(0);
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The one copy that a reader makes: rows of several blocks into buffers of its own.
+
+use std::mem::discriminant;
+
+use potluck_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::block::{Column, Layout};
+use crate::{Arena, Buffer, BufferPool, Region, View};
+
+/// Some rows of one block.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub block: Region,
+    pub rows: Vec<u32>,
+}
+
+/// One column of a [`Piece`].
+#[derive(Debug)]
+pub struct Gathered {
+    pub bytes: Buffer,
+    /// The length of each row, for a ragged column.
+    pub lengths: Option<Vec<u64>>,
+}
+
+/// Consecutive rows with one schema. Most batches are a single piece.
+#[derive(Debug)]
+pub struct Piece {
+    pub schema: Vec<u8>,
+    pub rows: usize,
+    pub columns: Vec<Gathered>,
+}
+
+struct Source<'a> {
+    view: View,
+    layout: Layout,
+    rows: &'a [u32],
+}
+
+pub fn gather(arena: &mut Arena, parts: &[Part], pool: &BufferPool) -> Result<Vec<Piece>> {
+    let mut sources = Vec::with_capacity(parts.len());
+    for part in parts {
+        let view = arena.view(part.block)?;
+        let layout = Layout::read(&view)?;
+        if let Some(row) = part.rows.iter().find(|row| **row >= layout.header().rows) {
+            return Err(Error::internal(format!("a block has no row {row}")));
+        }
+        sources.push(Source { view, layout, rows: &part.rows });
+    }
+    sources.chunk_by(same_schema).map(|alike| gather_piece(alike, pool)).collect()
+}
+
+fn same_schema(a: &Source, b: &Source) -> bool {
+    let (a, b) = (a.layout.header(), b.layout.header());
+    a.schema == b.schema
+        && a.columns.iter().map(discriminant).eq(b.columns.iter().map(discriminant))
+}
+
+fn gather_piece(sources: &[Source], pool: &BufferPool) -> Result<Piece> {
+    let header = sources[0].layout.header();
+    let columns = (0..header.columns.len()).map(|column| gather_column(sources, column, pool));
+    Ok(Piece {
+        schema: header.schema.clone(),
+        rows: sources.iter().map(|source| source.rows.len()).sum(),
+        columns: columns.collect::<Result<_>>()?,
+    })
+}
+
+fn gather_column(sources: &[Source], column: usize, pool: &BufferPool) -> Result<Gathered> {
+    let mut runs = Vec::new();
+    let mut lengths = None;
+    for Source { view, layout, rows } in sources {
+        for run in rows.chunk_by(|row, next| row + 1 == *next) {
+            let span = layout.span(column, run[0]..run[0] + run.len() as u32);
+            runs.extend(span.map(|span| (view, span)));
+        }
+        if let Column::Ragged(all) = &layout.header().columns[column] {
+            lengths.get_or_insert_with(Vec::new).extend(rows.iter().map(|row| all[*row as usize]));
+        }
+    }
+    let total = runs.iter().fold(0_usize, |total, (_, span)| total.saturating_add(span.len()));
+    let mut bytes = pool.take(total)?;
+    let mut rest = bytes.bytes_mut();
+    for (view, span) in runs {
+        let (into, after) = rest.split_at_mut(span.len());
+        view.read(span.start, into)?;
+        rest = after;
+    }
+    Ok(Gathered { bytes, lengths })
+}
