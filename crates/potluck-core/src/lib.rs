@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+pub mod planner;
 pub mod task_pool;
 pub mod window;
 

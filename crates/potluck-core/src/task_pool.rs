@@ -32,6 +32,12 @@ impl<W, H> TaskPool<W, H> {
         self.finished.len()
     }
 
+    /// The handle of the oldest pending task that matches.
+    pub fn find_mut(&mut self, mut matches: impl FnMut(&W, &H) -> bool) -> Option<&mut H> {
+        let found = self.pending.iter_mut().find(|(worker, handle)| matches(worker, handle));
+        found.map(|(_, handle)| handle)
+    }
+
     /// Takes the oldest pending task that matches, bypassing the queue. `None` means
     /// a late answer: the task was dropped or has been answered.
     pub fn take(&mut self, mut matches: impl FnMut(&W, &H) -> bool) -> Option<(W, H)> {

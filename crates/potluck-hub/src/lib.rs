@@ -1,1 +1,13 @@
 //! The hub of a feed, its protocol and its clients.
+//!
+//! [`Feed`] and [`Ledger`] are the two ends of the protocol as pure state machines.
+//! [`server`] and [`client`] give them sockets, memory and the time.
+
+pub mod client;
+mod feed;
+mod ledger;
+pub mod protocol;
+pub mod server;
+
+pub use feed::{Feed, Outgoing, PeerId};
+pub use ledger::Ledger;

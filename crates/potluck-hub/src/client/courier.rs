@@ -1,0 +1,189 @@
+//! A trainer's background thread. It copies rows ahead of the training loop, watches the
+//! trainer's workers, and finds a new hub when the old one dies or goes silent.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use potluck_core::{Error, ErrorKind, Result};
+use potluck_link::wait_for;
+use potluck_shm::{Doing, Uninherited, gather};
+use rustix::event::{PollFd, PollFlags};
+
+use super::attachment::{Attachment, BEAT, Hub, Venue};
+use super::session::{Event, Received, Shared, State};
+use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer};
+
+/// A hub that leaves a ping unanswered for this many beats is replaced.
+const SILENT_BEATS: u32 = 5;
+
+pub struct Courier {
+    shared: Arc<Shared>,
+    venue: Venue,
+}
+
+impl Courier {
+    pub fn new(shared: Arc<Shared>, venue: Venue) -> Self {
+        Self { shared, venue }
+    }
+
+    pub fn run(self) {
+        let error = loop {
+            let cursor = self.shared.lock().cursor;
+            let error = match self.venue.attach(cursor, &|| self.shared.lock().closing) {
+                Ok(attachment) => self.serve(attachment).unwrap_err(),
+                Err(error) => break error,
+            };
+            let mut state = self.shared.lock();
+            state.link = None;
+            if error.kind != ErrorKind::Unavailable
+                || state.closing
+                || matches!(self.venue, Venue::Private)
+            {
+                break error;
+            }
+        };
+        let mut state = self.shared.lock();
+        state.workers.clear();
+        if state.closing {
+            state.notices.clear();
+            state.arrived.clear();
+        }
+        state.fatal = Some(if state.closing { closed() } else { error });
+        self.shared.trainer_bell.ring();
+    }
+
+    /// Works with one hub until that ends.
+    fn serve(
+        &self,
+        Attachment { link, mut hub, welcome }: Attachment,
+    ) -> Result<std::convert::Infallible> {
+        // A copy to wait on without the lock.
+        let socket = Uninherited::duplicate(&link).doing("copy a socket")?;
+        {
+            let mut state = self.shared.lock();
+            state.link = Some(link);
+            state.cursor = state
+                .cursor
+                .filter(|(hub, _)| *hub == welcome.hub_id)
+                .or(Some((welcome.hub_id, 0)));
+            state.prepared = (state.prepared.0 + state.prepared.1, 0);
+            (state.unanswered, state.awaited, state.holdup) = (0, None, None);
+            state.failed.clear();
+            state.arrived.retain(|_, event| matches!(event, Event::Batch(..)));
+            let replay: Vec<_> = state.ledger.replay().collect();
+            replay.iter().try_for_each(|message| state.queue(message))?;
+            let workers: Vec<_> = state.workers.keys().copied().collect();
+            workers.into_iter().try_for_each(|number| state.introduce(number))?;
+            state.notices.push_back(Event::Joined(welcome));
+            self.notify(&mut state);
+        }
+
+        let (mut beat, mut silent_beats, mut said_goodbye) = (Instant::now(), 0, false);
+        loop {
+            let mut state = self.shared.lock();
+            if state.closing {
+                // One last ping, or a hub that was stopped meanwhile would stay behind.
+                if !std::mem::replace(&mut said_goodbye, true) {
+                    state.ping()?;
+                } else if state.unanswered == 0 {
+                    return Err(closed());
+                }
+            }
+            if beat.elapsed() >= BEAT {
+                beat = Instant::now();
+                if state.unanswered > 0 {
+                    silent_beats += 1;
+                } else if state.ledger.is_waiting() {
+                    state.ping()?;
+                }
+            }
+            if silent_beats >= SILENT_BEATS && hub.process.is_some() {
+                drop(state);
+                hub.depose();
+                return Err(Error::unavailable("the hub does not answer"));
+            }
+            let link = state.link.as_mut().ok_or_else(closed)?;
+            // A hub that hung up may have said why, so reading reports the loss.
+            let interest = link.flush().map_or(PollFlags::IN, |()| link.interest());
+            let lent = state.workers.values().filter(|worker| !worker.loan.standby);
+            let workers: Vec<_> = lent.map(|w| (w.loan.number, w.process.clone())).collect();
+            drop(state);
+
+            let mut fds = vec![PollFd::new(&socket, interest), self.shared.courier_bell.poll()];
+            fds.extend(workers.iter().map(|(_, process)| PollFd::new(&**process, PollFlags::IN)));
+            wait_for(&mut fds, Some(BEAT))?;
+            if !fds[1].revents().is_empty() {
+                self.shared.courier_bell.silence();
+            }
+            for ((number, _), _) in
+                workers.iter().zip(&fds[2..]).filter(|(_, fd)| !fd.revents().is_empty())
+            {
+                let mut state = self.shared.lock();
+                state.workers.remove(number);
+                state.notices.push_back(Event::WorkerDied(*number));
+                self.notify(&mut state);
+            }
+            if !fds[0].revents().is_empty() {
+                silent_beats = 0;
+                self.read(&mut hub)?;
+            }
+        }
+    }
+
+    fn read(&self, hub: &mut Hub) -> Result<()> {
+        self.shared.lock().link.as_mut().ok_or_else(closed)?.fill()?;
+        loop {
+            let mut state = self.shared.lock();
+            let Some(message) = state.link.as_mut().ok_or_else(closed)?.pop()? else {
+                return Ok(());
+            };
+            match message {
+                ToTrainer::Batch(id, _) if state.closing || !state.ledger.is_open(id) => {
+                    state.queue(&ToHub::Release(id))?;
+                }
+                ToTrainer::Batch(id, delivery) => {
+                    drop(state);
+                    self.copy(id, delivery, hub)?;
+                }
+                ToTrainer::Failed(id, failures) if state.ledger.is_open(id) => {
+                    state.failed.push(id);
+                    state.arrived.insert(id, Event::Failed(id, failures));
+                    self.notify(&mut state);
+                }
+                ToTrainer::Pong(pong) => {
+                    state.unanswered = state.unanswered.saturating_sub(1);
+                    (state.prepared.1, state.holdup) = (pong.prepared, pong.holdup);
+                }
+                ToTrainer::Refused(error) => return Err(error),
+                ToTrainer::Failed(..) | ToTrainer::Welcome(_) | ToTrainer::Status(_) => {}
+            }
+        }
+    }
+
+    fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
+        let Delivery { parts, indices, tally, cursor, prepared } = delivery;
+        let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
+        let columns: usize = pieces.iter().map(|piece| piece.columns.len()).sum();
+        self.shared.buffers.keep_at_least(3 * columns);
+
+        let mut state = self.shared.lock();
+        state.prepared.1 = prepared;
+        state.cursor = state.cursor.map(|(hub, known)| (hub, known.max(cursor)));
+        state.queue(&ToHub::Release(id))?;
+        if state.ledger.settle(id, &indices) {
+            state.arrived.insert(id, Event::Batch(id, Received { pieces, indices, tally }));
+            self.notify(&mut state);
+        }
+        Ok(())
+    }
+
+    fn notify(&self, state: &mut State) {
+        if std::mem::take(&mut state.is_listening) {
+            self.shared.trainer_bell.ring();
+        }
+    }
+}
+
+fn closed() -> Error {
+    Error::cancelled("the loader was closed")
+}

@@ -1,0 +1,12 @@
+//! The hub's peers: trainers, workers, and `potluck status`.
+
+mod attachment;
+mod courier;
+mod session;
+mod status;
+mod worker;
+
+pub use attachment::{Sharing, Venue};
+pub use session::{Event, Received, Session};
+pub use status::{Report, survey};
+pub use worker::{Wake, Worker, die_with};

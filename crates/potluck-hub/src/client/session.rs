@@ -1,0 +1,310 @@
+//! A trainer's end of the protocol, as the training loop sees it.
+//!
+//! Calls here never block on the hub. A [`Courier`](super::courier::Courier) thread copies
+//! batches as they become ready, and replaces the hub when it must.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use potluck_core::window::Cursor;
+use potluck_core::{Error, ErrorKind, Result};
+use potluck_link::{Link, Process, socket_pair, wait_for};
+use potluck_shm::{BufferPool, Doing, Piece, Uninherited};
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+
+use super::attachment::Venue;
+use super::courier::Courier;
+use crate::Ledger;
+use crate::protocol::{
+    BatchId, DIALECT, Failures, Holdup, Item, Loan, Pass, Request, Tally, ToHub, Welcome,
+};
+
+/// A batch in the trainer's own memory.
+#[derive(Debug)]
+pub struct Received {
+    pub pieces: Vec<Piece>,
+    pub indices: Vec<u32>,
+    pub tally: Tally,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// The trainer has joined a hub: its first, or the successor of one that was lost.
+    Joined(Welcome),
+    Batch(BatchId, Received),
+    /// Answer with [`Session::substitute`] or [`Session::give_up`].
+    Failed(BatchId, Failures),
+    WorkerDied(u32),
+}
+
+/// Wakes a thread that waits in `poll`.
+#[derive(Debug)]
+pub(super) struct Bell(Uninherited);
+
+impl Bell {
+    fn new() -> Result<Self> {
+        let open = || rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Uninherited::open(open).map(Self).doing("create an event descriptor")
+    }
+
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    pub fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
+    pub fn poll(&self) -> PollFd<'_> {
+        PollFd::new(&self.0, PollFlags::IN)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Lent {
+    pub loan: Loan,
+    pub control: Link,
+    pub process: Arc<Process>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    pub ledger: Ledger,
+    /// `None` between two hubs. What is not sent then is replayed from the ledger.
+    pub link: Option<Link>,
+    pub workers: BTreeMap<u32, Lent>,
+    pub notices: VecDeque<Event>,
+    pub arrived: BTreeMap<BatchId, Event>,
+    /// Batches that the present hub has reported as failed.
+    pub failed: Vec<BatchId>,
+    pub awaited: Option<BatchId>,
+    pub is_listening: bool,
+    pub holdup: Option<Holdup>,
+    pub cursor: Option<(u64, Cursor)>,
+    /// Samples prepared by earlier hubs, and by this one.
+    pub prepared: (u64, u64),
+    /// Pings that the present hub has not answered.
+    pub unanswered: u32,
+    pub closing: bool,
+    pub fatal: Option<Error>,
+}
+
+impl State {
+    /// A lost hub is the courier's business, so only a message past the limits is an error.
+    pub fn queue(&mut self, message: &ToHub) -> Result<()> {
+        self.link.as_mut().map_or(Ok(()), |link| link.queue(message))
+    }
+
+    pub fn ping(&mut self) -> Result<()> {
+        self.unanswered += 1;
+        self.queue(&ToHub::Ping(self.awaited))
+    }
+
+    /// Connects a worker to the present hub.
+    pub fn introduce(&mut self, number: u32) -> Result<()> {
+        let (Some(link), Some(worker)) = (&mut self.link, self.workers.get_mut(&number)) else {
+            return Ok(());
+        };
+        let (near, far) = socket_pair()?;
+        link.queue_with(&ToHub::Lend(worker.loan), &[near.as_fd(), worker.process.as_fd()])?;
+        worker.control.queue_with(&(), &[far.as_fd()])?;
+        for end in [&mut worker.control, link] {
+            match end.flush() {
+                Err(error) if error.kind != ErrorKind::Unavailable => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    state: Mutex<State>,
+    pub buffers: BufferPool,
+    pub trainer_bell: Bell,
+    pub courier_bell: Bell,
+}
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Debug)]
+pub struct Session {
+    shared: Arc<Shared>,
+    courier: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Session {
+    /// Joins in the background. `cursor` is what an earlier session of this process reached.
+    pub fn open(venue: Venue, cursor: Option<(u64, Cursor)>) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { cursor, ..State::default() }),
+            buffers: BufferPool::default(),
+            trainer_bell: Bell::new()?,
+            courier_bell: Bell::new()?,
+        });
+        let courier = Courier::new(shared.clone(), venue);
+        let thread = std::thread::Builder::new().name("potluck-courier".into());
+        let courier = thread.spawn(move || courier.run()).doing("start a thread")?;
+        Ok(Self { shared, courier: Mutex::new(Some(courier)) })
+    }
+
+    /// Changes the state, and sends what that queued.
+    fn act<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let mut state = self.shared.lock();
+        let outcome = change(&mut state);
+        if state.link.as_mut().is_some_and(|link| link.flush().is_err() || link.backlog() > 0) {
+            self.shared.courier_bell.ring();
+        }
+        outcome
+    }
+
+    /// Lends the worker at the other end of `control` to this and every later hub.
+    pub fn lend(&self, loan: Loan, control: Uninherited) -> Result<()> {
+        let control = Link::new(control, DIALECT)?;
+        let process = Process::open(loan.pid);
+        self.shared.courier_bell.ring();
+        self.act(|state| match process {
+            Ok(process) => {
+                state.workers.insert(loan.number, Lent { loan, control, process: process.into() });
+                state.introduce(loan.number)
+            }
+            Err(error) if error.kind == ErrorKind::Unavailable => {
+                state.notices.push_back(Event::WorkerDied(loan.number));
+                Ok(())
+            }
+            Err(error) => Err(error),
+        })
+    }
+
+    pub fn begin(&self, pass: Pass) -> Result<()> {
+        self.act(|state| {
+            state.arrived.clear();
+            state.failed.clear();
+            let message = state.ledger.begin(pass);
+            state.queue(&message)
+        })
+    }
+
+    pub fn request(&self, request: Request) -> Result<BatchId> {
+        self.act(|state| {
+            let (batch, message) = state.ledger.request(request);
+            state.queue(&message).map(|()| batch)
+        })
+    }
+
+    /// Does nothing if the hub was replaced meanwhile: the batch will fail there again.
+    pub fn substitute(&self, batch: BatchId, substitutes: Vec<(u32, Item)>) -> Result<()> {
+        self.act(|state| match take_failed(state, batch) {
+            true => state.queue(&ToHub::Substitute(batch, substitutes)),
+            false => Ok(()),
+        })
+    }
+
+    /// Drops a batch that failed. Returns false if it is being prepared anew by another hub.
+    pub fn give_up(&self, batch: BatchId, indices: &[u32]) -> Result<bool> {
+        self.act(|state| {
+            let given_up = take_failed(state, batch) && state.ledger.settle(batch, indices);
+            if given_up {
+                state.queue(&ToHub::Release(batch))?;
+            }
+            Ok(given_up)
+        })
+    }
+
+    /// A notice, or else `batch`, or with `in_order` off any batch, if it is there already.
+    pub fn poll(&self, batch: Option<BatchId>, in_order: bool) -> Result<Option<Event>> {
+        let mut state = self.shared.lock();
+        let event = state.notices.pop_front().or_else(|| match in_order {
+            true => state.arrived.remove(&batch?),
+            false => state.arrived.pop_first().map(|(_, event)| event),
+        });
+        state.is_listening = event.is_none();
+        state.awaited = state.awaited.filter(|_| event.is_none());
+        match (event, &state.fatal) {
+            (None, Some(error)) => Err(error.clone()),
+            (event, _) => Ok(event),
+        }
+    }
+
+    /// Tells the hub that the training loop waits, so that a standby worker gets a task.
+    pub fn announce_wait(&self, batch: BatchId) -> Result<()> {
+        self.act(|state| match state.awaited.replace(batch) {
+            Some(known) if known == batch => Ok(()),
+            _ => state.ping(),
+        })
+    }
+
+    /// After a fruitless [`poll`](Self::poll), sleeps until there is news here or on one of
+    /// `also`, a signal arrives or `timeout` passes.
+    pub fn wait<'a>(
+        &'a self,
+        also: impl Iterator<Item = BorrowedFd<'a>>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let mut fds = vec![self.shared.trainer_bell.poll()];
+        fds.extend(also.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        wait_for(&mut fds, Some(timeout))?;
+        self.shared.trainer_bell.silence();
+        Ok(())
+    }
+
+    /// Pings the hub and waits, briefly, for the answer. Returns what holds the trainer up.
+    pub fn refresh(&self) -> Option<Holdup> {
+        self.act(State::ping).ok()?;
+        for _ in 0..500 {
+            let state = self.shared.lock();
+            if state.unanswered == 0 || state.link.is_none() {
+                break;
+            }
+            drop(state);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.shared.lock().holdup.clone()
+    }
+
+    /// Samples prepared by the whole feed, as of the hub's last message.
+    pub fn prepared(&self) -> u64 {
+        let (earlier, now) = self.shared.lock().prepared;
+        earlier + now
+    }
+
+    pub fn cursor(&self) -> Option<(u64, Cursor)> {
+        self.shared.lock().cursor
+    }
+
+    pub fn buffers(&self) -> &BufferPool {
+        &self.shared.buffers
+    }
+
+    /// Leaves the feed. Later calls of [`poll`](Self::poll) fail with `Cancelled`.
+    pub fn close(&self) {
+        self.shared.lock().closing = true;
+        self.shared.courier_bell.ring();
+        if let Some(courier) = self.courier.lock().ok().and_then(|mut courier| courier.take()) {
+            let _ = courier.join();
+        }
+    }
+}
+
+fn take_failed(state: &mut State, batch: BatchId) -> bool {
+    // A failure that is still in `arrived` is a later hub's, and not the one being answered.
+    let place = state.failed.iter().position(|failed| *failed == batch);
+    place
+        .filter(|_| !state.arrived.contains_key(&batch))
+        .map(|i| state.failed.swap_remove(i))
+        .is_some()
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

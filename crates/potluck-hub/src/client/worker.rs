@@ -1,0 +1,248 @@
+//! A worker's end of the protocol.
+//!
+//! A worker never looks for a hub. Its trainer sends it a socket to each new one.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use potluck_core::{Error, ErrorKind, Result};
+use potluck_link::{Link, Process, wait_for};
+use potluck_shm::block::Layout;
+use potluck_shm::{Arena, BufferPool, Doing, Part, Piece, Uninherited, View, gather};
+use rustix::event::{PollFd, PollFlags};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::protocol::{Cause, DIALECT, Effort, Outcome, Progress, Task, ToHub, ToWorker, Work};
+
+/// Kills this process when process `pid` ends, whatever its other threads are stuck in.
+///
+/// `PR_SET_PDEATHSIG` would fire when the *thread* that forked it ends.
+pub fn die_with(pid: u32) -> Result<()> {
+    let (trainer, own) = (Process::open(pid)?, Process::current()?);
+    let watch = move || {
+        while !trainer.wait(None) {}
+        own.kill();
+    };
+    std::thread::Builder::new()
+        .name("potluck-watch".into())
+        .spawn(watch)
+        .doing("start a thread")?;
+    Ok(())
+}
+
+#[derive(Debug)]
+pub enum Wake {
+    Work(Work),
+    /// The wait ran out, or a signal came.
+    Idle,
+    /// The trainer has no more use for this worker.
+    Dismissed,
+}
+
+#[derive(Debug)]
+struct Post {
+    link: Link,
+    /// The arena and the worker's progress word, once the hub has sent them.
+    memory: Option<(Arena, View)>,
+    /// The first is the current one.
+    tasks: VecDeque<Task>,
+    outcome: (u64, u32),
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    trainer: Link,
+    post: Option<Post>,
+    buffers: BufferPool,
+    stopwatch: Stopwatch,
+}
+
+fn hub_lost() -> Error {
+    Error::unavailable("the hub is gone")
+}
+
+impl Worker {
+    pub fn new(trainer: Uninherited) -> Result<Self> {
+        let buffers = BufferPool::default();
+        buffers.keep_at_least(4);
+        Ok(Self {
+            trainer: Link::new(trainer, DIALECT)?,
+            post: None,
+            buffers,
+            stopwatch: Stopwatch::new(),
+        })
+    }
+
+    /// The sockets on which work may arrive.
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.post.iter().map(|post| post.link.as_fd()).chain([self.trainer.as_fd()])
+    }
+
+    /// Waits for a task. It stays the current one until [`finish`](Self::finish).
+    pub fn next(&mut self, timeout: Option<Duration>) -> Result<Wake> {
+        loop {
+            if let Some(Post { memory: Some((_, progress)), tasks, outcome, .. }) = &mut self.post
+                && let Some(task) = tasks.front()
+            {
+                progress.write(0, &Progress::new(task.id, None).0.to_le_bytes())?;
+                *outcome = (0, 0);
+                self.stopwatch.lap();
+                return Ok(Wake::Work(task.work.clone()));
+            }
+            let mut fds = vec![PollFd::new(&self.trainer, PollFlags::IN)];
+            fds.extend(self.post.iter().map(|post| PollFd::new(&post.link, post.link.interest())));
+            wait_for(&mut fds, timeout)?;
+            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            if ready[0] {
+                match self.hear_trainer() {
+                    Err(error) if error.kind == ErrorKind::Unavailable => {
+                        return Ok(Wake::Dismissed);
+                    }
+                    heard => heard?,
+                }
+            } else if !ready.contains(&true) {
+                return Ok(Wake::Idle);
+            }
+            self.at_post(|post| {
+                post.link.flush()?;
+                post.link.fill()?;
+                while let Some(message) = post.link.pop()? {
+                    post.hear(message)?;
+                }
+                Ok(())
+            })?;
+        }
+    }
+
+    fn hear_trainer(&mut self) -> Result<()> {
+        self.trainer.fill()?;
+        while let Some(()) = self.trainer.pop()? {
+            let mut link = Link::new(self.trainer.descriptor()?, DIALECT)?;
+            let allowed = rustix::thread::sched_getaffinity(None).doing("list its CPUs")?;
+            let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
+            link.queue(&ToHub::Ready(cpus.map(|cpu| cpu as u16).collect()))?;
+            self.post = Some(Post { link, memory: None, tasks: VecDeque::new(), outcome: (0, 0) });
+        }
+        Ok(())
+    }
+
+    /// Losing the hub is no error: the task is void, and the trainer will find another hub.
+    fn at_post<T>(&mut self, act: impl FnOnce(&mut Post) -> Result<T>) -> Result<Option<T>> {
+        match self.post.as_mut().ok_or_else(hub_lost).and_then(act) {
+            Err(error) if error.kind == ErrorKind::Unavailable => {
+                self.post = None;
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// The word in which to note the row in hand. See [`Progress`].
+    pub fn progress(&self) -> Option<View> {
+        Some(self.post.as_ref()?.memory.as_ref()?.1.clone())
+    }
+
+    /// Copies the rows of a collate task, so that `collate_fn` may change them.
+    pub fn gather(&mut self, parts: &[Part]) -> Result<Option<Vec<Piece>>> {
+        let buffers = self.buffers.clone();
+        self.at_post(|post| gather(post.arena()?, parts, &buffers))
+    }
+
+    /// Writes a block's header, and returns its region for the caller to fill.
+    pub fn reserve(&mut self, layout: &Layout) -> Result<Option<View>> {
+        let bytes = layout.size() as u64;
+        self.at_post(|post| {
+            if post.current()?.region.len < bytes {
+                post.link.queue(&ToHub::Enlarge(bytes))?;
+            }
+            while post.current()?.region.len < bytes {
+                if let Some(message) = post.link.receive(None)? {
+                    post.hear(message)?;
+                }
+            }
+            while let Some(message) = post.link.pop()? {
+                post.hear(message)?;
+            }
+            let region = potluck_shm::Region { len: bytes, ..post.current()?.region };
+            let view = post.arena()?.view(region)?;
+            view.prepare_for_writing();
+            layout.write(&view)?;
+            post.outcome = (bytes, layout.header().rows);
+            Ok(view)
+        })
+    }
+
+    pub fn finish(&mut self, failure: Option<Cause>) -> Result<()> {
+        let effort = self.stopwatch.lap();
+        let finished = self.at_post(|post| {
+            let (task, (bytes, rows)) =
+                (post.tasks.pop_front().ok_or_else(hub_lost)?, post.outcome);
+            post.link.queue(&ToHub::Done(task.id, Outcome { bytes, rows, failure }, effort))?;
+            post.link.flush()?;
+            while post.link.backlog() > 0 {
+                wait_for(&mut [PollFd::new(&post.link, PollFlags::OUT)], None)?;
+                post.link.flush()?;
+            }
+            Ok(())
+        });
+        finished.map(drop)
+    }
+}
+
+impl Post {
+    fn arena(&mut self) -> Result<&mut Arena> {
+        self.memory.as_mut().map(|(arena, _)| arena).ok_or_else(hub_lost)
+    }
+
+    fn current(&mut self) -> Result<&mut Task> {
+        self.tasks.front_mut().ok_or_else(hub_lost)
+    }
+
+    fn hear(&mut self, message: ToWorker) -> Result<()> {
+        match message {
+            ToWorker::Welcome(progress) => {
+                let mut arena = Arena::attach(self.link.descriptor()?)?;
+                let progress = arena.view(progress)?;
+                self.memory = Some((arena, progress));
+            }
+            ToWorker::Task(task) => self.tasks.push_back(task),
+            ToWorker::Enlarged(region) => self.current()?.region = region,
+            ToWorker::Refused(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+/// Splits this thread's time into running, waiting for a CPU, and the rest: blocked.
+#[derive(Debug)]
+struct Stopwatch {
+    schedstat: Option<File>,
+    last: (Instant, Duration, Duration),
+}
+
+impl Stopwatch {
+    fn new() -> Self {
+        let schedstat = File::open("/proc/thread-self/schedstat").ok();
+        Self { schedstat, last: (Instant::now(), Duration::ZERO, Duration::ZERO) }
+    }
+
+    /// On a kernel that does not count it, waiting passes for blocked, which only keeps
+    /// more workers busy.
+    fn queued(&self) -> Option<Duration> {
+        let mut text = [0; 64];
+        let len = self.schedstat.as_ref()?.read_at(&mut text, 0).ok()?;
+        str::from_utf8(&text[..len]).ok()?.split(' ').nth(1)?.parse().ok().map(Duration::from_nanos)
+    }
+
+    fn lap(&mut self) -> Effort {
+        let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let now = (Instant::now(), cpu, self.queued().unwrap_or_default());
+        let then = std::mem::replace(&mut self.last, now);
+        let (cpu, queued) = (now.1.saturating_sub(then.1), now.2.saturating_sub(then.2));
+        let blocked = (now.0 - then.0).saturating_sub(cpu + queued);
+        Effort { cpu: cpu.as_secs_f32(), blocked: blocked.as_secs_f32() }
+    }
+}

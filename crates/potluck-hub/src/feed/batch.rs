@@ -1,0 +1,119 @@
+//! One batch, from the trainer's request until the trainer has copied it.
+
+use std::cell::RefCell;
+
+use potluck_core::{Error, Result};
+
+use super::PeerId;
+use super::block::{Claim, Job, claims_of};
+use super::store::Store;
+use crate::protocol::{Cause, Failures, Item, Tally};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It waits for this many rows from the window.
+    Open(usize),
+    Preparing,
+    /// It waits for substitutes.
+    Failed,
+    /// The trainer is reading its blocks.
+    Sent,
+}
+
+#[derive(Debug)]
+pub struct Batch {
+    pub stage: Stage,
+    pub claims: Vec<Claim>,
+    /// The needs that it meets. A substitute stands for the index that failed.
+    pub indices: Vec<u32>,
+    pub tally: Tally,
+    collate_seed: u64,
+    round: u32,
+}
+
+impl Batch {
+    pub fn open(rows: usize, collate_seed: u64) -> Self {
+        let (claims, indices, tally, round) = Default::default();
+        Self { stage: Stage::Open(rows), claims, indices, tally, collate_seed, round }
+    }
+
+    pub fn fill(&mut self, claims: Vec<Claim>, trainer: PeerId) {
+        for claim in &claims {
+            let own = claim.block.lead == trainer;
+            *(if own { &mut self.tally.misses } else { &mut self.tally.hits }) +=
+                claim.rows.len() as u64;
+        }
+        (self.claims, self.stage) = (claims, Stage::Preparing);
+    }
+
+    pub fn is_prepared(&self) -> bool {
+        self.stage == Stage::Preparing && self.claims.iter().all(|claim| claim.block.is_prepared())
+    }
+
+    pub fn is_collated(&self) -> bool {
+        self.claims.iter().any(|claim| claim.block.is_private())
+    }
+
+    /// What went wrong with this batch's own rows.
+    pub fn failures(&self) -> Option<Failures> {
+        let (mut samples, mut position) = (Vec::new(), 0);
+        let report = |cause| Failures { round: self.round, indices: self.indices.clone(), cause };
+        for claim in &self.claims {
+            match claim.block.failure() {
+                None => {}
+                Some(Cause::Samples(failed)) => {
+                    for (position, row) in (position..).zip(&claim.rows) {
+                        if let Ok(found) = failed.binary_search_by_key(row, |(row, _)| *row) {
+                            samples.push((position, failed[found].1.clone()));
+                        }
+                    }
+                }
+                Some(cause) => return Some(report(cause.clone())),
+            }
+            position += claim.rows.len() as u32;
+        }
+        (!samples.is_empty()).then(|| report(Cause::Samples(samples)))
+    }
+
+    /// Hands the rows to a collate task, whose block becomes the batch.
+    pub fn collate(&mut self, store: &mut Store, trainer: PeerId) {
+        let inputs = RefCell::new(std::mem::take(&mut self.claims));
+        let block = store.plan(Job::Collate { inputs, seed: self.collate_seed }, trainer);
+        self.claims = vec![Claim::all_of(block)];
+    }
+
+    /// Substitutes stay out of the window: they are not a random draw from anyone's needs.
+    pub fn substitute(
+        &mut self,
+        substitutes: Vec<(u32, Item)>,
+        store: &mut Store,
+        trainer: PeerId,
+    ) -> Result<()> {
+        let rows =
+            self.claims.iter().flat_map(|c| c.rows.iter().map(|row| (c.block.clone(), *row)));
+        let mut rows: Vec<_> = rows.collect();
+        let fits = substitutes.iter().all(|(position, _)| (*position as usize) < rows.len());
+        if self.stage != Stage::Failed || substitutes.is_empty() || !fits {
+            return Err(Error::invalid("these substitutes fit no failed batch"));
+        }
+        self.stage = Stage::Preparing;
+        self.round += 1;
+        self.tally.skipped += substitutes.len() as u64;
+
+        if let Job::Fetch { items, collate_seed: collate_seed @ Some(_) } = &rows[0].0.job {
+            // A task that also collates has kept nothing, so all of it is done again.
+            let mut items = items.clone();
+            substitutes.into_iter().for_each(|(position, item)| items[position as usize] = item);
+            let job = Job::Fetch { items, collate_seed: *collate_seed };
+            self.claims = vec![Claim::all_of(store.plan(job, trainer))];
+        } else {
+            let (positions, items): (Vec<_>, _) = substitutes.into_iter().unzip();
+            let block = store.plan(Job::Fetch { items, collate_seed: None }, trainer);
+            for (row, position) in (0..).zip(positions) {
+                rows[position as usize] = (block.clone(), row);
+            }
+            self.claims = claims_of(rows);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,256 @@
+//! Blocks, and the memory under them.
+//!
+//! Whoever may still touch a region holds its [`Lease`], or an `Rc` of the block that does:
+//! the window, a trainer's claim, a worker's attempt. So no region is reused while held.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+
+use potluck_core::window::Cursor;
+use potluck_core::{Error, Result};
+use potluck_shm::{Part, Region, Regions};
+
+use super::PeerId;
+use crate::protocol::{Cause, Item, Key, TaskId, Work};
+
+/// The hub's own memory for a block and for each row. It counts against the window, or
+/// a window of tiny samples would cost many times its size.
+const BLOCK_OVERHEAD: u64 = 512;
+const ROW_OVERHEAD: u64 = 96;
+/// A task that has killed this many workers at one spot is to blame.
+const DEATHS_TO_BLAME: usize = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct Memory(Rc<RefCell<Regions>>);
+
+impl Memory {
+    pub fn lease(&self, bytes: u64) -> Result<Lease> {
+        let region = self.0.borrow_mut().allocate(bytes);
+        let region = region.ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
+        Ok(Lease { region, memory: self.clone() })
+    }
+
+    pub fn extent(&self) -> u64 {
+        self.0.borrow().extent()
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.0.borrow().in_use()
+    }
+}
+
+#[derive(Debug)]
+pub struct Lease {
+    pub region: Region,
+    memory: Memory,
+}
+
+impl Lease {
+    pub fn trim(&mut self, used: u64) {
+        self.region = self.memory.0.borrow_mut().trim(self.region, used);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.memory.0.borrow_mut().free(self.region);
+    }
+}
+
+#[derive(Debug)]
+pub enum Job {
+    Fetch {
+        items: Vec<Item>,
+        collate_seed: Option<u64>,
+    },
+    /// The inputs are let go once the block is prepared.
+    Collate {
+        inputs: RefCell<Vec<Claim>>,
+        seed: u64,
+    },
+    /// Rows of an endless stream, numbered over the whole feed.
+    Endless {
+        rows: u32,
+        first_row: u64,
+    },
+    Stream {
+        worker: u32,
+        rows: u32,
+        collate: bool,
+        pass: u64,
+    },
+}
+
+#[derive(Debug)]
+pub struct Prepared {
+    pub lease: Option<Lease>,
+    pub rows: u32,
+    pub failure: Option<Cause>,
+}
+
+#[derive(Debug)]
+pub struct Block {
+    pub id: TaskId,
+    pub job: Job,
+    /// The trainer that it was planned for.
+    pub lead: PeerId,
+    /// Its place in the window, while it is there.
+    pub place: Cell<Option<Cursor>>,
+    pub prepared: OnceCell<Prepared>,
+    /// How often a worker has begun it and not finished in time.
+    pub overruns: Cell<u32>,
+    /// The row in hand, if any, at each death of a worker.
+    deaths: RefCell<Vec<Option<u32>>>,
+}
+
+impl Block {
+    pub fn new(id: TaskId, job: Job, lead: PeerId) -> Rc<Self> {
+        let (place, prepared, overruns, deaths) = Default::default();
+        Rc::new(Self { id, job, lead, place, prepared, overruns, deaths })
+    }
+
+    pub fn items(&self) -> &[Item] {
+        match &self.job {
+            Job::Fetch { items, .. } => items,
+            _ => &[],
+        }
+    }
+
+    pub fn index(&self, row: u32) -> Option<u32> {
+        match self.items().get(row as usize)?.key {
+            Key::Index(index) => u32::try_from(index).ok(),
+            Key::Pickled(_) => None,
+        }
+    }
+
+    /// How many samples it takes from the dataset.
+    pub fn samples(&self) -> u32 {
+        match &self.job {
+            Job::Fetch { items, .. } => items.len() as u32,
+            Job::Collate { .. } => 0,
+            Job::Endless { rows, .. } | Job::Stream { rows, .. } => *rows,
+        }
+    }
+
+    /// Whether it is a whole batch for its lead, rather than rows for anyone.
+    pub fn is_private(&self) -> bool {
+        !matches!(self.job, Job::Fetch { collate_seed: None, .. } | Job::Endless { .. })
+    }
+
+    pub fn is_prepared(&self) -> bool {
+        self.prepared.get().is_some()
+    }
+
+    pub fn failure(&self) -> Option<&Cause> {
+        self.prepared.get()?.failure.as_ref()
+    }
+
+    /// Whether a row is worth claiming. An error goes only to those who claimed before it came.
+    pub fn offers(&self, row: u32) -> bool {
+        self.stored_row(row).is_some()
+    }
+
+    /// Where a planned row is stored, given that failed rows are left out.
+    fn stored_row(&self, row: u32) -> Option<u32> {
+        match self.failure() {
+            None => Some(row),
+            Some(Cause::Samples(failed)) => {
+                let earlier = failed.binary_search_by_key(&row, |(failed, _)| *failed).err()?;
+                Some(row - earlier as u32)
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// What it counts for in the window, if its samples take `bytes`.
+    pub fn weight(&self, bytes: u64) -> u64 {
+        let errors = match self.failure() {
+            Some(Cause::Samples(failed)) => failed.iter().map(|(_, error)| error.len()).sum(),
+            Some(Cause::Task(error)) => error.len(),
+            _ => 0,
+        };
+        bytes + errors as u64 + BLOCK_OVERHEAD + ROW_OVERHEAD * self.items().len() as u64
+    }
+
+    pub fn finish(&self, prepared: Prepared) {
+        let _ = self.prepared.set(prepared);
+        if let Job::Collate { inputs, .. } = &self.job {
+            inputs.take();
+        }
+    }
+
+    /// Notes that a worker died in this task, and gives up if no retry can help.
+    pub fn blame(&self, row: Option<u32>) {
+        self.deaths.borrow_mut().push(row.filter(|row| (*row as usize) < self.items().len()));
+        // A fetch gets a second round, one sample at a time.
+        let rounds = if self.items().is_empty() { 1 } else { 2 };
+        if self.deaths_at(None) >= rounds * DEATHS_TO_BLAME {
+            self.finish(Prepared { lease: None, rows: 0, failure: Some(Cause::Deadly) });
+        }
+    }
+
+    fn deaths_at(&self, row: Option<u32>) -> usize {
+        self.deaths.borrow().iter().filter(|death| **death == row).count()
+    }
+
+    /// What to tell a worker, and the blocks that the worker will read.
+    pub fn work(&self) -> (Work, Vec<Claim>) {
+        let work = match &self.job {
+            Job::Fetch { items, collate_seed } => {
+                let mut deadly: Vec<u32> = self.deaths.borrow().iter().flatten().copied().collect();
+                deadly.retain(|row| self.deaths_at(Some(*row)) >= DEATHS_TO_BLAME);
+                let one_by_one = self.deaths_at(None) >= DEATHS_TO_BLAME;
+                Work::Fetch {
+                    items: items.clone(),
+                    collate_seed: *collate_seed,
+                    deadly,
+                    one_by_one,
+                }
+            }
+            Job::Collate { inputs, seed } => {
+                let inputs = inputs.borrow().clone();
+                let parts = inputs.iter().filter_map(Claim::part).collect();
+                return (Work::Collate { parts, seed: *seed }, inputs);
+            }
+            Job::Endless { rows, .. } => Work::Stream { rows: *rows, collate: false, pass: 0 },
+            &Job::Stream { rows, collate, pass, .. } => Work::Stream { rows, collate, pass },
+        };
+        (work, Vec::new())
+    }
+}
+
+/// Some planned rows of a block, which one trainer will get.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub block: Rc<Block>,
+    pub rows: Vec<u32>,
+}
+
+impl Claim {
+    pub fn all_of(block: Rc<Block>) -> Self {
+        Self { rows: (0..block.samples()).collect(), block }
+    }
+
+    /// Where the rows are, once the block is prepared and if it holds any.
+    pub fn part(&self) -> Option<Part> {
+        let prepared = self.block.prepared.get().filter(|prepared| prepared.rows > 0)?;
+        let rows = if self.block.is_private() {
+            (0..prepared.rows).collect()
+        } else {
+            self.rows.iter().filter_map(|row| self.block.stored_row(*row)).collect()
+        };
+        Some(Part { block: prepared.lease.as_ref()?.region, rows })
+    }
+}
+
+/// Joins single rows into claims, keeping their order.
+pub fn claims_of(rows: impl IntoIterator<Item = (Rc<Block>, u32)>) -> Vec<Claim> {
+    let mut claims: Vec<Claim> = Vec::new();
+    for (block, row) in rows {
+        match claims.last_mut() {
+            Some(claim) if claim.block.id == block.id => claim.rows.push(row),
+            _ => claims.push(Claim { block, rows: vec![row] }),
+        }
+    }
+    claims
+}

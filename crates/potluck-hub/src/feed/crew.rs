@@ -1,0 +1,294 @@
+//! The feed's workers, and the tasks that they have.
+//!
+//! A worker does its tasks in order. One that stalls keeps them, and their regions, while
+//! others get the same tasks with new regions. The first answer wins.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use potluck_core::task_pool::TaskPool;
+use potluck_core::{Error, Result};
+use potluck_shm::Region;
+
+use super::PeerId;
+use super::block::{Block, Claim, Job, Lease, Memory};
+use super::pace::Pace;
+use super::store::Store;
+use crate::protocol::{Holdup, Loan, Progress, Task, TaskId, WorkerState};
+
+/// One task to do and one in wait, so that a worker never idles for a round trip.
+const TASKS_IN_FLIGHT: usize = 2;
+/// A worker that has not even begun its task by then is taken to be stopped.
+const PICKUP_DEADLINE: Duration = Duration::from_millis(300);
+
+/// Reads a worker's [`Progress`] from its region.
+pub type ReadProgress<'a> = &'a mut dyn FnMut(Region) -> Progress;
+
+#[derive(Debug)]
+pub struct Attempt {
+    pub task: TaskId,
+    pub block: Weak<Block>,
+    pub lease: Lease,
+    /// The blocks that the worker reads, kept alive for as long as it may.
+    inputs: Vec<Claim>,
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    /// `None` once it is retired: it then gets no more tasks.
+    pub owner: Option<PeerId>,
+    pub loan: Loan,
+    progress: Lease,
+    ready: bool,
+    stalled: bool,
+    load: usize,
+    /// When it could begin its current task, or finished its last.
+    since: Duration,
+    /// The sizes of its last block of rows and of its last collated batch.
+    last_bytes: [u64; 2],
+}
+
+impl Worker {
+    pub fn state(&self) -> WorkerState {
+        match self {
+            Self { ready: false, .. } => WorkerState::Starting,
+            Self { stalled: true, .. } => WorkerState::Stalled,
+            Self { load: 0, .. } => WorkerState::Idle,
+            _ => WorkerState::Busy,
+        }
+    }
+
+    fn is_available(&self) -> bool {
+        self.ready && !self.stalled && self.owner.is_some()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Crew {
+    pub workers: BTreeMap<PeerId, Worker>,
+    attempts: TaskPool<PeerId, Attempt>,
+    cpus: BTreeSet<u16>,
+}
+
+fn out_of_turn() -> Error {
+    Error::invalid("a worker spoke of a task that it does not have")
+}
+
+impl Crew {
+    /// Returns the region for the worker's progress.
+    pub fn hire(
+        &mut self,
+        id: PeerId,
+        owner: PeerId,
+        loan: Loan,
+        memory: &Memory,
+    ) -> Result<Region> {
+        let progress = memory.lease(8)?;
+        let region = progress.region;
+        let (ready, stalled, load, since, last_bytes) = Default::default();
+        let owner = Some(owner);
+        self.workers
+            .insert(id, Worker { owner, loan, progress, ready, stalled, load, since, last_bytes });
+        Ok(region)
+    }
+
+    pub fn mark_ready(&mut self, id: PeerId, cpus: Vec<u16>) -> Result<()> {
+        self.workers.get_mut(&id).ok_or_else(out_of_turn)?.ready = true;
+        self.cpus.extend(cpus);
+        Ok(())
+    }
+
+    fn attempts_of(&self, id: PeerId) -> impl DoubleEndedIterator<Item = &Attempt> {
+        self.attempts.pending().iter().filter(move |(worker, _)| *worker == id).map(|(_, a)| a)
+    }
+
+    /// Lets others do the worker's tasks. It keeps its regions, as it may still write.
+    fn reassign(&self, id: PeerId, store: &mut Store) {
+        for attempt in self.attempts_of(id).rev() {
+            if attempt.block.upgrade().is_some_and(|block| !matches!(block.job, Job::Stream { .. }))
+            {
+                store.reassign(&attempt.block);
+            }
+        }
+    }
+
+    pub fn retire(&mut self, id: PeerId, store: &mut Store) {
+        if self.workers.get_mut(&id).and_then(|worker| worker.owner.take()).is_some() {
+            self.reassign(id, store);
+        }
+    }
+
+    /// Forgets a worker that is dead or has let go, and frees its regions.
+    pub fn bury(&mut self, id: PeerId, store: &mut Store, progress: ReadProgress) {
+        // A worker that goes down with its trainer says nothing about its task.
+        if let Some(worker) = self.workers.get(&id).filter(|worker| worker.owner.is_some()) {
+            let progress = progress(worker.progress.region);
+            let current = self.attempts_of(id).find(|attempt| progress.is_at(attempt.task));
+            if let Some(block) = current.and_then(|attempt| attempt.block.upgrade()) {
+                block.blame(progress.row());
+            }
+        }
+        self.retire(id, store);
+        self.workers.remove(&id);
+        self.attempts.reset_workers(|worker| *worker != id);
+    }
+
+    pub fn find_stalled(
+        &mut self,
+        now: Duration,
+        pace: &Pace,
+        store: &mut Store,
+        progress: ReadProgress,
+    ) {
+        let mut stalled = Vec::new();
+        for (id, worker) in &self.workers {
+            let waited = now.saturating_sub(worker.since);
+            if worker.load == 0 || worker.stalled || waited < PICKUP_DEADLINE {
+                continue;
+            }
+            let progress = progress(worker.progress.region);
+            if let Some(begun) = self.attempts_of(*id).find(|attempt| progress.is_at(attempt.task))
+            {
+                let block = begun.block.upgrade();
+                let overruns = block.as_ref().map_or(0, |block| block.overruns.get());
+                if waited < pace.deadline(overruns) {
+                    continue;
+                }
+                block.inspect(|block| block.overruns.set(overruns + 1));
+            }
+            stalled.push(*id);
+        }
+        for id in stalled {
+            self.reassign(id, store);
+            self.workers.entry(id).and_modify(|worker| worker.stalled = true);
+        }
+    }
+
+    /// Whether a task may yet become overdue.
+    pub fn is_busy(&self) -> bool {
+        self.workers.values().any(|worker| worker.state() == WorkerState::Busy)
+    }
+
+    /// Whether trainers must prepare samples themselves.
+    pub fn has_no_workers(&self) -> bool {
+        !self.workers.values().any(|w| !w.loan.standby && !w.stalled && w.owner.is_some())
+    }
+
+    fn lent(&self) -> impl Iterator<Item = (PeerId, &Worker)> {
+        let all = self.workers.iter().map(|(id, worker)| (*id, worker));
+        all.filter(|(_, worker)| worker.is_available() && !worker.loan.standby)
+    }
+
+    /// How many tasks can usefully be in flight.
+    pub fn capacity(&self, pace: &Pace) -> usize {
+        self.lent().count().min(pace.useful_workers(self.cpus.len())) * TASKS_IN_FLIGHT
+    }
+
+    /// The idle standby workers, with their trainers.
+    pub fn standbys(&self) -> Vec<(PeerId, PeerId)> {
+        let idle =
+            self.workers.iter().filter(|(_, w)| w.loan.standby && w.is_available() && w.load == 0);
+        idle.filter_map(|(id, worker)| Some((*id, worker.owner?))).collect()
+    }
+
+    /// The worker for a task that anyone can do. Among equals it is the one that worked
+    /// last, whose caches are warm and which is surely not stopped.
+    pub fn free_worker(&self, pace: &Pace, thrifty: bool) -> Option<PeerId> {
+        let busy = self.lent().filter(|(_, worker)| worker.load > 0).count();
+        let wake_another = !thrifty || busy < pace.useful_workers(self.cpus.len());
+        let loads = usize::from(!wake_another)..TASKS_IN_FLIGHT;
+        let free = self.lent().filter(|(_, worker)| loads.contains(&worker.load));
+        free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.since))).map(|(id, _)| id)
+    }
+
+    /// The worker for a task that runs its trainer's own code.
+    pub fn own_worker(&self, block: &Block) -> Option<PeerId> {
+        let own = self.workers.iter().filter(|(_, w)| w.ready && w.owner == Some(block.lead));
+        let fit = own.filter(|(_, w)| match block.job {
+            Job::Stream { worker, .. } => w.loan.number == worker,
+            // Collating gets one place more, so that it never waits behind a full line.
+            Job::Collate { .. } => !w.stalled && w.load <= TASKS_IN_FLIGHT,
+            _ => !w.stalled && w.load < TASKS_IN_FLIGHT,
+        });
+        fit.min_by_key(|(_, worker)| worker.load).map(|(id, _)| *id)
+    }
+
+    pub fn has_attempt(&self, id: PeerId, block: &Block) -> bool {
+        self.attempts_of(id).any(|attempt| attempt.task == block.id)
+    }
+
+    pub fn assign(
+        &mut self,
+        id: PeerId,
+        block: &Rc<Block>,
+        now: Duration,
+        pace: &Pace,
+        memory: &Memory,
+    ) -> Result<Task> {
+        let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
+        // Guessing the size saves a round trip. The excess is trimmed untouched.
+        let guess = match block.job {
+            Job::Collate { .. } => worker.last_bytes[1],
+            _ => pace.bytes(block.samples()).max(worker.last_bytes[0]),
+        };
+        let lease = memory.lease(guess)?;
+        let (work, inputs) = block.work();
+        let task = Task { id: block.id, work, region: lease.region };
+        if worker.load == 0 {
+            worker.since = now;
+        }
+        worker.load += 1;
+        let block = Rc::downgrade(block);
+        self.attempts.add(id, Attempt { task: task.id, block, lease, inputs });
+        Ok(task)
+    }
+
+    pub fn enlarge(&mut self, id: PeerId, bytes: u64, memory: &Memory) -> Result<Region> {
+        let attempt = self.attempts.find_mut(|worker, _| *worker == id).ok_or_else(out_of_turn)?;
+        attempt.lease.trim(0);
+        attempt.lease = memory.lease(bytes)?;
+        Ok(attempt.lease.region)
+    }
+
+    /// Takes a worker's answer, and says how long the task took.
+    pub fn answer(
+        &mut self,
+        id: PeerId,
+        task: TaskId,
+        bytes: u64,
+        now: Duration,
+    ) -> Result<(Attempt, Duration)> {
+        let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
+        let fits =
+            |of: &PeerId, a: &Attempt| *of == id && a.task == task && bytes <= a.lease.region.len;
+        let (_, attempt) = self.attempts.take(fits).ok_or_else(out_of_turn)?;
+        let took = now.saturating_sub(std::mem::replace(&mut worker.since, now));
+        worker.load -= 1;
+        worker.stalled = false;
+        worker.last_bytes[usize::from(!attempt.inputs.is_empty())] = bytes;
+        Ok((attempt, took))
+    }
+
+    /// Who has an unfinished block, and which sample it is at.
+    pub fn holdup(&self, block: &Block, progress: ReadProgress) -> Holdup {
+        let holders =
+            self.attempts.pending().iter().filter(|(_, attempt)| attempt.task == block.id);
+        let at = holders.filter_map(|(id, _)| self.workers.get(id)).map(|worker| {
+            let progress = progress(worker.progress.region);
+            // A task in wait is held up by the one before it.
+            let current = self.attempts.pending().iter().find(|(_, a)| progress.is_at(a.task));
+            let current = current.and_then(|(_, attempt)| attempt.block.upgrade());
+            let item = current
+                .zip(progress.row())
+                .and_then(|(b, row)| b.items().get(row as usize).cloned());
+            (worker.loan.pid, item)
+        });
+        let (worker_pid, in_hand) = at.min_by_key(|(_, item)| item.is_none()).unzip();
+        let keys = match in_hand.flatten() {
+            Some(item) => vec![item.key],
+            None => block.items().iter().take(8).map(|item| item.key.clone()).collect(),
+        };
+        Holdup { worker_pid, keys }
+    }
+}

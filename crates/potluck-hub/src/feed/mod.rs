@@ -1,0 +1,262 @@
+//! Everything that a hub decides, as a state machine that is given messages and the time.
+
+mod batch;
+mod block;
+mod crew;
+mod pace;
+mod reader;
+mod schedule;
+mod store;
+mod trainer;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use potluck_core::{Error, Result};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use self::block::{Memory, Prepared};
+use self::crew::{Crew, ReadProgress};
+use self::pace::Pace;
+use self::store::Store;
+use self::trainer::Trainer;
+use crate::protocol::{
+    Cause, Effort, FeedStatus, Join, Loan, MAX_TRAINERS, Outcome, Pong, Tally, TaskId, ToHub,
+    ToTrainer, ToWorker, TrainerStatus, Welcome, WorkerStatus,
+};
+
+/// One connection. The caller picks the numbers and never reuses one.
+pub type PeerId = u64;
+
+#[derive(Debug)]
+pub enum Outgoing {
+    Trainer(ToTrainer),
+    Worker(ToWorker),
+}
+
+#[derive(Debug)]
+pub struct Feed {
+    id: u64,
+    /// The first trainer's settings, which hold for the whole feed.
+    founder: Option<Join>,
+    trainers: BTreeMap<PeerId, Trainer>,
+    /// Trainers that were dropped but may still be reading.
+    expelled: BTreeMap<PeerId, Trainer>,
+    crew: Crew,
+    store: Store,
+    memory: Memory,
+    pace: Pace,
+    rng: SmallRng,
+    prepared: u64,
+    streamed: u64,
+    tally: Tally,
+    outbox: Vec<(PeerId, Outgoing)>,
+}
+
+impl Feed {
+    /// How often to call [`tick`](Self::tick) while [`is_busy`](Self::is_busy).
+    pub const TICK: Duration = Duration::from_millis(100);
+
+    pub fn new(entropy: u64) -> Self {
+        let mut rng = SmallRng::seed_from_u64(entropy);
+        let (founder, trainers, expelled, crew, memory, pace) = Default::default();
+        let (prepared, streamed, tally, outbox) = Default::default();
+        let (id, store) = (rng.random(), Store::new(0));
+        Self {
+            id,
+            founder,
+            trainers,
+            expelled,
+            crew,
+            store,
+            memory,
+            pace,
+            rng,
+            prepared,
+            streamed,
+            tally,
+            outbox,
+        }
+    }
+
+    /// Handles any message but `Lend`. After an error, [`expel`](Self::expel) the peer.
+    pub fn handle(
+        &mut self,
+        peer: PeerId,
+        message: ToHub,
+        now: Duration,
+        progress: ReadProgress,
+    ) -> Result<()> {
+        let unexpected = || Error::invalid("a message came from the wrong kind of peer");
+        let trainer = self.trainers.get_mut(&peer).ok_or_else(unexpected);
+        match message {
+            ToHub::Join(join) if trainer.is_err() => self.join(peer, join)?,
+            ToHub::Join(_) | ToHub::Lend(_) => return Err(unexpected()),
+            ToHub::Begin(pass) => trainer?.begin(&pass),
+            ToHub::Request(id, request) => {
+                trainer?.request(id, request, &mut self.store, &self.pace)?
+            }
+            ToHub::Substitute(id, substitutes) => {
+                let batch = trainer?.batches.get_mut(&id).ok_or_else(unexpected)?;
+                batch.substitute(substitutes, &mut self.store, peer)?;
+            }
+            ToHub::Release(id) => trainer?.release(id),
+            ToHub::Ping(awaited) => {
+                let trainer = trainer?;
+                trainer.awaited = awaited;
+                let unfinished = trainer.claims().find(|claim| !claim.block.is_prepared());
+                let holdup = unfinished.map(|claim| self.crew.holdup(&claim.block, progress));
+                self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, holdup }));
+            }
+            ToHub::Ready(cpus) => self.crew.mark_ready(peer, cpus)?,
+            ToHub::Enlarge(bytes) => {
+                let region = self.crew.enlarge(peer, bytes, &self.memory)?;
+                self.outbox.push((peer, Outgoing::Worker(ToWorker::Enlarged(region))));
+            }
+            ToHub::Done(task, outcome, effort) => self.done(peer, task, outcome, effort, now)?,
+            ToHub::Status => self.tell(peer, ToTrainer::Status(self.status())),
+        }
+        Ok(())
+    }
+
+    fn tell(&mut self, peer: PeerId, message: ToTrainer) {
+        self.outbox.push((peer, Outgoing::Trainer(message)));
+    }
+
+    fn join(&mut self, peer: PeerId, join: Join) -> Result<()> {
+        if self.trainers.len() >= MAX_TRAINERS {
+            return Err(Error::invalid(format!("a feed takes at most {MAX_TRAINERS} trainers")));
+        }
+        if self.founder.is_none() {
+            self.store = Store::new(join.window_bytes);
+            self.founder = Some(join.clone());
+        }
+        let welcome = Welcome {
+            hub_id: self.id,
+            window_bytes: self.store.window.max_bytes(),
+            company: self.trainers.values().map(|trainer| trainer.pid).collect(),
+            workers: self.status().workers.len() as u32,
+        };
+        let cursor = join.cursor.filter(|(hub, _)| *hub == self.id).map_or(0, |(_, cursor)| cursor);
+        self.trainers
+            .insert(peer, Trainer::new(peer, join.pid, cursor.min(self.store.window.end())));
+        self.tell(peer, ToTrainer::Welcome(welcome));
+        Ok(())
+    }
+
+    /// Handles `Lend`: `worker` is the connection that came with it.
+    pub fn lend(&mut self, trainer: PeerId, worker: PeerId, loan: Loan) -> Result<()> {
+        if !self.trainers.contains_key(&trainer) {
+            return Err(Error::invalid("only a trainer can lend a worker"));
+        }
+        let progress = self.crew.hire(worker, trainer, loan, &self.memory)?;
+        self.outbox.push((worker, Outgoing::Worker(ToWorker::Welcome(progress))));
+        Ok(())
+    }
+
+    fn done(
+        &mut self,
+        peer: PeerId,
+        task: TaskId,
+        outcome: Outcome,
+        effort: Effort,
+        now: Duration,
+    ) -> Result<()> {
+        let Outcome { bytes, rows, failure } = outcome;
+        if let Some(Cause::Samples(failed)) = &failure
+            && !failed.is_sorted_by(|a, b| a.0 < b.0)
+        {
+            return Err(Error::invalid("a worker listed its failures out of order"));
+        }
+        let (mut attempt, took) = self.crew.answer(peer, task, bytes, now)?;
+        let Some(block) = attempt.block.upgrade() else { return Ok(()) };
+        let samples = if rows > 0 { block.samples() } else { 0 };
+        self.prepared += u64::from(samples);
+        if !block.is_prepared() {
+            attempt.lease.trim(bytes);
+            let rows = rows.min(block.samples().max(1));
+            block.finish(Prepared { lease: Some(attempt.lease), rows, failure });
+            self.pace.observe(samples, bytes, effort, took);
+            self.store.reweigh(&block, bytes);
+        }
+        Ok(())
+    }
+
+    /// Stops serving a peer that may still touch its regions. [`leave`](Self::leave) frees them.
+    pub fn expel(&mut self, peer: PeerId) {
+        if let Some(mut trainer) = self.trainers.remove(&peer) {
+            trainer.begin(&Default::default());
+            self.expelled.insert(peer, trainer);
+        }
+        let involved =
+            |(id, worker): &(&PeerId, &crew::Worker)| **id == peer || worker.owner == Some(peer);
+        let workers: Vec<_> =
+            self.crew.workers.iter().filter(involved).map(|(id, _)| *id).collect();
+        workers.into_iter().for_each(|worker| self.crew.retire(worker, &mut self.store));
+    }
+
+    /// Forgets a peer that is dead or has let go of the shared memory.
+    pub fn leave(&mut self, peer: PeerId, progress: ReadProgress) {
+        self.crew.bury(peer, &mut self.store, progress);
+        self.expel(peer);
+        self.expelled.remove(&peer);
+    }
+
+    /// Looks for overdue tasks.
+    pub fn tick(&mut self, now: Duration, progress: ReadProgress) {
+        self.crew.find_stalled(now, &self.pace, &mut self.store, progress);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.crew.is_busy()
+    }
+
+    pub fn is_worker(&self, peer: PeerId) -> bool {
+        self.crew.workers.contains_key(&peer)
+    }
+
+    pub fn has_trainers(&self) -> bool {
+        !self.trainers.is_empty()
+    }
+
+    /// How long the arena must be before the outgoing messages are sent.
+    pub fn extent(&self) -> u64 {
+        self.memory.extent()
+    }
+
+    pub fn outgoing(&mut self) -> Vec<(PeerId, Outgoing)> {
+        std::mem::take(&mut self.outbox)
+    }
+
+    pub fn status(&self) -> FeedStatus {
+        let trainers = self.trainers.values().map(|Trainer { pid, tally, .. }| TrainerStatus {
+            pid: *pid,
+            delivered: tally.rows(),
+            hits: tally.hits,
+            misses: tally.misses,
+            skipped: tally.skipped,
+        });
+        let lent = self.crew.workers.values().filter(|worker| !worker.loan.standby);
+        let workers = lent.map(|worker| WorkerStatus {
+            pid: worker.loan.pid,
+            trainer_pid: worker.owner.and_then(|owner| Some(self.trainers.get(&owner)?.pid)),
+            state: worker.state(),
+        });
+        let founder = self.founder.as_ref();
+        FeedStatus {
+            name: founder.map(|join| join.share.clone()).unwrap_or_default(),
+            order: founder.map(|join| join.order.clone()).unwrap_or_default(),
+            hub_pid: std::process::id(),
+            window_bytes: self.store.window.bytes(),
+            window_limit: self.store.window.max_bytes(),
+            shared_bytes: self.memory.in_use(),
+            prepared: self.prepared,
+            delivered: self.tally.rows(),
+            hits: self.tally.hits,
+            misses: self.tally.misses,
+            trainers: trainers.collect(),
+            workers: workers.collect(),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What samples have cost lately, and the sizes and deadlines that follow from it.
+
+use std::time::Duration;
+
+use crate::protocol::Effort;
+
+/// A block should take about this long: messages then cost little, and nobody waits long.
+const BLOCK_SECONDS: f64 = 0.02;
+const BLOCK_BYTES: u64 = 8 << 20;
+/// The size of a block while nothing is known of the samples.
+const FIRST_BLOCK_ROWS: usize = 4;
+const SHORTEST_DEADLINE: Duration = Duration::from_secs(1);
+
+/// Moving averages per sample.
+#[derive(Clone, Copy, Debug)]
+struct Cost {
+    cpu: f64,
+    blocked: f64,
+    bytes: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Pace {
+    cost: Option<Cost>,
+    /// The longest recent task. It fades, so that one outlier is forgotten.
+    slowest: Duration,
+}
+
+impl Pace {
+    pub fn observe(&mut self, samples: u32, bytes: u64, effort: Effort, took: Duration) {
+        self.slowest = took.max(self.slowest.mul_f32(0.9));
+        if samples == 0 || !(effort.cpu + effort.blocked).is_finite() {
+            return;
+        }
+        let each = |total: f64| total.max(0.0) / f64::from(samples);
+        let new = Cost {
+            cpu: each(effort.cpu.into()),
+            blocked: each(effort.blocked.into()),
+            bytes: each(bytes as f64),
+        };
+        let blend = |old: f64, new: f64| old + (new - old) / 8.0;
+        self.cost = Some(self.cost.map_or(new, |old| Cost {
+            cpu: blend(old.cpu, new.cpu),
+            blocked: blend(old.blocked, new.blocked),
+            bytes: blend(old.bytes, new.bytes),
+        }));
+    }
+
+    pub fn bytes(&self, rows: u32) -> u64 {
+        self.cost.map_or(0, |cost| (cost.bytes * f64::from(rows)) as u64)
+    }
+
+    /// How many rows take up `bytes`.
+    pub fn rows_in(&self, bytes: u64) -> usize {
+        self.cost.map_or(usize::MAX, |cost| (bytes as f64 / cost.bytes.max(1.0)) as usize)
+    }
+
+    /// How many rows to plan at once, for a trainer that takes `batch_rows` at once.
+    pub fn block_rows(&self, batch_rows: usize, window_bytes: u64) -> usize {
+        let Some(cost) = self.cost else { return FIRST_BLOCK_ROWS };
+        let in_time = (BLOCK_SECONDS / (cost.cpu + cost.blocked)) as usize;
+        let in_space = self.rows_in(BLOCK_BYTES.min(window_bytes / 8));
+        in_time.min(in_space).clamp(1, batch_rows.max(32))
+    }
+
+    /// How many workers it takes to keep `cpus` busy. More would only take turns.
+    pub fn useful_workers(&self, cpus: usize) -> usize {
+        match self.cost {
+            Some(cost) if cost.cpu > 0.0 => {
+                ((cpus as f64 * (cost.cpu + cost.blocked) / cost.cpu).ceil() as usize).max(1)
+            }
+            _ => usize::MAX,
+        }
+    }
+
+    /// When a begun task is overdue. It doubles with each overrun, or a sample that hangs
+    /// for everyone would soon have taken every worker.
+    pub fn deadline(&self, overruns: u32) -> Duration {
+        (self.slowest * 3).max(SHORTEST_DEADLINE) * (1 << overruns.min(16))
+    }
+}

@@ -1,0 +1,134 @@
+//! The sharing rule: who gets which rows, and what is prepared next.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use potluck_core::{Result, planner};
+use rand::RngExt;
+
+use super::block::{Block, Job};
+use super::trainer::Trainer;
+use super::{Feed, Outgoing, PeerId};
+use crate::protocol::{Item, Key, ToWorker};
+
+impl Feed {
+    /// Does all that can be done now. Call it after each round of messages.
+    pub fn step(&mut self, now: Duration) -> Result<()> {
+        self.read_window();
+        self.deliver();
+        for block in self.store.wanted() {
+            let worker =
+                if block.is_private() { self.crew.own_worker(&block) } else { self.free_worker() };
+            if let Some(worker) = worker {
+                self.assign(worker, &block, now)?;
+            }
+        }
+        while let Some(worker) = self.free_worker()
+            && let Some(lead) = self.neediest()
+        {
+            let block = self.plan_for(lead);
+            self.assign(worker, &block, now)?;
+        }
+        if self.crew.has_no_workers() {
+            for (worker, trainer) in self.crew.standbys() {
+                if let Some(block) = self.chore_for(trainer) {
+                    self.assign(worker, &block, now)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn free_worker(&self) -> Option<PeerId> {
+        // A loader that shares nothing gets all the workers that it asked for.
+        self.crew.free_worker(&self.pace, self.store.window.max_bytes() > 0)
+    }
+
+    fn assign(&mut self, worker: PeerId, block: &Rc<Block>, now: Duration) -> Result<()> {
+        // A worker that woke up may be offered the very task that it is late with.
+        if !self.crew.has_attempt(worker, block) {
+            let task = self.crew.assign(worker, block, now, &self.pace, &self.memory)?;
+            self.outbox.push((worker, Outgoing::Worker(ToWorker::Task(task))));
+        }
+        self.store.mark_assigned(block);
+        Ok(())
+    }
+
+    /// Gives for a trainer the surplus below which blocks are planned for it, and the surplus
+    /// up to which it takes blocks planned for others.
+    ///
+    /// The first keeps every useful worker busy, however little each trainer prefetches. The
+    /// gap between them lets trainers that do not step in unison still be served together.
+    fn margins(&self) -> impl Fn(&Trainer) -> (isize, isize) + use<> {
+        let window_bytes = self.store.window.max_bytes();
+        let (tasks, pace) = (self.crew.capacity(&self.pace), self.pace.clone());
+        let affordable = pace.rows_in(window_bytes / 4);
+        move |trainer| {
+            let block_rows = pace.block_rows(trainer.batch_rows, window_bytes);
+            let low = (tasks * block_rows).min(affordable);
+            let high = low + (2 * trainer.batch_rows.max(2 * block_rows)).min(affordable);
+            if trainer.batches.is_empty() {
+                (0, high as isize)
+            } else {
+                (low as isize, high as isize)
+            }
+        }
+    }
+
+    fn read_window(&mut self) {
+        let (evicted, margins) = (std::mem::take(&mut self.store.evicted), self.margins());
+        for trainer in self.trainers.values_mut() {
+            evicted.iter().for_each(|block| trainer.reader.shed(block));
+            let (_, high) = margins(trainer);
+            trainer.read(&self.store, high as usize);
+        }
+    }
+
+    fn deliver(&mut self) {
+        for (id, trainer) in &mut self.trainers {
+            let send = |message| self.outbox.push((*id, Outgoing::Trainer(message)));
+            self.tally += trainer.deliver(&mut self.store, self.prepared, send);
+        }
+    }
+
+    /// Of the trainers that run short, the one that has waited longest for a row.
+    fn neediest(&self) -> Option<PeerId> {
+        let margins = self.margins();
+        let short = self
+            .trainers
+            .iter()
+            .filter(|(_, t)| t.reader.lacks_rows() && t.surplus() < margins(t).0);
+        short.min_by_key(|(_, t)| (t.reader.cursor, t.reader.needs.len())).map(|(id, _)| *id)
+    }
+
+    fn plan_for(&mut self, lead_id: PeerId) -> Rc<Block> {
+        let lead = &self.trainers[&lead_id];
+        let rows = self.pace.block_rows(lead.batch_rows, self.store.window.max_bytes());
+        let job = if lead.reader.endless {
+            let first_row = self.streamed;
+            self.streamed += rows as u64;
+            Job::Endless { rows: rows as u32, first_row }
+        } else {
+            let margins = self.margins();
+            let others = self.trainers.iter().filter(|(id, _)| **id != lead_id).map(|(_, t)| t);
+            let mut company: Vec<_> = others.filter(|t| t.surplus() < margins(t).1).collect();
+            company.sort_by_key(|trainer| (trainer.surplus(), trainer.reader.needs.len()));
+            let company: Vec<_> = company.iter().map(|trainer| &trainer.reader.needs).collect();
+            let indices = planner::draw(&lead.reader.needs, &company, rows, &mut self.rng);
+            let item = |index: u32| Item { key: Key::Index(index.into()), seed: self.rng.random() };
+            Job::Fetch { items: indices.into_iter().map(item).collect(), collate_seed: None }
+        };
+        let block = self.store.plan(job, lead_id);
+        self.store.publish(&block, self.pace.bytes(block.samples()));
+        self.read_window();
+        block
+    }
+
+    /// A task for a trainer that waits: only ever one that it needs itself.
+    fn chore_for(&mut self, id: PeerId) -> Option<Rc<Block>> {
+        let trainer = self.trainers.get(&id).filter(|trainer| trainer.is_waiting())?;
+        let is_short = trainer.reader.lacks_rows() && trainer.surplus() < 0;
+        let claimed = self.store.wanted().into_iter().find(|block| trainer.has_claim_on(block));
+        claimed.or_else(|| is_short.then(|| self.plan_for(id)))
+    }
+}

@@ -1,0 +1,102 @@
+//! The blocks that are planned, and the window of those that can be shared.
+//!
+//! A block enters the window when it is planned, not when it is done. So rows are handed
+//! over in the order of planning, and cheap samples do not drift to the front.
+
+use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
+
+use potluck_core::window::Window;
+use rustc_hash::FxHashMap;
+
+use super::PeerId;
+use super::block::{Block, Job};
+use crate::protocol::{Item, TaskId};
+
+#[derive(Debug)]
+pub struct Store {
+    pub window: Window<Rc<Block>>,
+    /// Under `order="fixed"`, the window's rows by their seed.
+    by_seed: FxHashMap<u64, (Weak<Block>, u32)>,
+    /// Blocks that no working worker has. One that nobody holds any more just vanishes.
+    unassigned: VecDeque<Weak<Block>>,
+    /// Blocks that left the window since the trainers last looked.
+    pub evicted: Vec<Rc<Block>>,
+    last_id: TaskId,
+}
+
+impl Store {
+    pub fn new(window_bytes: u64) -> Self {
+        let (by_seed, unassigned, evicted, last_id) = Default::default();
+        Self { window: Window::new(window_bytes), by_seed, unassigned, evicted, last_id }
+    }
+
+    /// Plans a block that stays out of the window.
+    pub fn plan(&mut self, job: Job, lead: PeerId) -> Rc<Block> {
+        self.last_id += 1;
+        let block = Block::new(self.last_id, job, lead);
+        self.unassigned.push_back(Rc::downgrade(&block));
+        block
+    }
+
+    pub fn publish(&mut self, block: &Rc<Block>, expected_bytes: u64) {
+        block.place.set(Some(self.window.end()));
+        let evicted = self.window.push(block.clone(), block.weight(expected_bytes));
+        self.forget(evicted);
+    }
+
+    /// Publishes a block whose rows are found by [`find`](Self::find).
+    pub fn publish_by_seed(&mut self, block: &Rc<Block>, expected_bytes: u64) {
+        for (row, item) in (0..).zip(block.items()) {
+            self.by_seed.insert(item.seed, (Rc::downgrade(block), row));
+        }
+        self.publish(block, expected_bytes);
+    }
+
+    pub fn find(&self, item: &Item) -> Option<(Rc<Block>, u32)> {
+        let (block, row) = self.by_seed.get(&item.seed)?;
+        let block = block.upgrade()?;
+        (block.items()[*row as usize] == *item && block.offers(*row)).then_some((block, *row))
+    }
+
+    pub fn reweigh(&mut self, block: &Block, bytes: u64) {
+        if let Some(place) = block.place.get() {
+            let evicted = self.window.resize(place, block.weight(bytes));
+            self.forget(evicted);
+        }
+    }
+
+    fn forget(&mut self, evicted: Vec<Rc<Block>>) {
+        for block in evicted {
+            block.place.set(None);
+            for item in block.items() {
+                let own = |(holder, _): &(Weak<Block>, u32)| holder.as_ptr() == Rc::as_ptr(&block);
+                if self.by_seed.get(&item.seed).is_some_and(own) {
+                    self.by_seed.remove(&item.seed);
+                }
+            }
+            self.evicted.push(block);
+        }
+    }
+
+    /// Puts a block first in line for another worker.
+    pub fn reassign(&mut self, block: &Weak<Block>) {
+        if !self.unassigned.iter().any(|waiting| waiting.ptr_eq(block)) {
+            self.unassigned.push_front(block.clone());
+        }
+    }
+
+    /// The blocks that need a worker and that some trainer has claimed, oldest first.
+    pub fn wanted(&mut self) -> Vec<Rc<Block>> {
+        self.unassigned.retain(|block| block.upgrade().is_some_and(|block| !block.is_prepared()));
+        let blocks = self.unassigned.iter().filter_map(Weak::upgrade);
+        // One reference is this one, and one may be the window's.
+        blocks.filter(|b| Rc::strong_count(b) > 1 + usize::from(b.place.get().is_some())).collect()
+    }
+
+    pub fn mark_assigned(&mut self, block: &Rc<Block>) {
+        if let Some(place) = self.unassigned.iter().position(|b| b.as_ptr() == Rc::as_ptr(block)) {
+            self.unassigned.remove(place);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! A trainer's record of what it has asked for and not received.
+//!
+//! This is what makes the hub disposable: the ledger can tell a new hub all it must know.
+
+use std::collections::BTreeMap;
+
+use crate::protocol::{BatchId, Pass, Request, ToHub};
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    pass: Pass,
+    open: BTreeMap<BatchId, Request>,
+    next_batch: BatchId,
+}
+
+impl Ledger {
+    pub fn begin(&mut self, pass: Pass) -> ToHub {
+        self.open.clear();
+        self.pass = pass.clone();
+        ToHub::Begin(pass)
+    }
+
+    pub fn request(&mut self, request: Request) -> (BatchId, ToHub) {
+        let batch = self.next_batch;
+        self.next_batch += 1;
+        self.open.insert(batch, request.clone());
+        (batch, ToHub::Request(batch, request))
+    }
+
+    pub fn is_open(&self, batch: BatchId) -> bool {
+        self.open.contains_key(&batch)
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// Records that a batch, which met these needs, is in the trainer's own memory or was
+    /// given up. Returns false for a batch of an earlier pass.
+    pub fn settle(&mut self, batch: BatchId, indices: &[u32]) -> bool {
+        if self.open.remove(&batch).is_none() {
+            return false;
+        }
+        for bitmap in &mut self.pass.needs {
+            for index in indices {
+                if let Some(byte) = bitmap.get_mut(*index as usize / 8) {
+                    *byte &= !(1 << (index % 8));
+                }
+            }
+        }
+        true
+    }
+
+    /// What to tell a new hub.
+    pub fn replay(&self) -> impl Iterator<Item = ToHub> {
+        let requests = self.open.iter().map(|(id, request)| ToHub::Request(*id, request.clone()));
+        std::iter::once(ToHub::Begin(self.pass.clone())).chain(requests)
+    }
+}

@@ -1,0 +1,326 @@
+//! What trainers, workers and the hub say to each other. Samples never travel here.
+
+use potluck_core::Error;
+use potluck_core::window::Cursor;
+use potluck_link::Dialect;
+use potluck_shm::{Part, Region};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+pub const DIALECT: Dialect = Dialect::of(include_str!("protocol.rs"));
+/// The kind of a hub's socket in the runtime directory.
+pub const FEED: &str = "feed";
+
+pub const MAX_TRAINERS: usize = 1024;
+/// The most batches that one trainer may have asked for and not yet copied.
+pub const MAX_PREFETCH: usize = 16_384;
+pub const MAX_BATCH_ROWS: usize = 1 << 22;
+
+/// Rises over a trainer's whole life, so an answer from an earlier pass matches nothing.
+pub type BatchId = u64;
+pub type TaskId = u64;
+
+/// What the dataset is indexed with.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Key {
+    Index(i64),
+    Pickled(ByteBuf),
+}
+
+/// One prepared copy of one sample.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Item {
+    pub key: Key,
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToHub {
+    /// A trainer's first message, with its pidfd.
+    Join(Join),
+    /// Offers a worker, with a socket to it and its pidfd.
+    Lend(Loan),
+    /// Abandons the trainer's pass, if any, and begins another.
+    Begin(Pass),
+    Request(BatchId, Request),
+    /// Puts other samples at some positions of a batch that failed.
+    Substitute(BatchId, Vec<(u32, Item)>),
+    /// The trainer no longer reads the batch's blocks, or has given the batch up.
+    Release(BatchId),
+    /// Asks for a sign of life, and names the batch that the training loop waits for.
+    Ping(Option<BatchId>),
+
+    /// A worker's first message, with the CPUs that it may run on.
+    Ready(Vec<u16>),
+    /// The region of the worker's current task must hold this many bytes.
+    Enlarge(u64),
+    Done(TaskId, Outcome, Effort),
+
+    /// The only message of `potluck status`.
+    Status,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Join {
+    pub share: String,
+    pub order: String,
+    pub window_bytes: u64,
+    pub pid: u32,
+    /// How far this process has read, and at which hub.
+    pub cursor: Option<(u64, Cursor)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loan {
+    /// The worker's id among its trainer's workers.
+    pub number: u32,
+    pub pid: u32,
+    /// The trainer itself, which works only while it waits and nobody else can.
+    pub standby: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pass {
+    /// Under `order="any"`, bitmaps of the indices to serve, one after the other.
+    pub needs: Vec<ByteBuf>,
+    pub collation: Collation,
+    /// Whether one batch must be fetched by one task.
+    pub indivisible: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Collation {
+    /// The trainer gets the rows.
+    #[default]
+    Rows,
+    /// One of the trainer's workers collates rows from the window.
+    Separate,
+    /// One task fetches and collates. Its block is of no use to others.
+    Fused,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub want: Want,
+    pub collate_seed: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Want {
+    /// This many of the pass's needs.
+    Any(u32),
+    Fixed(Vec<Item>),
+    /// This many of the next rows in the window.
+    Latest(u32),
+    /// The next rows of one worker's own iterator, which starts anew when `pass` changes.
+    Stream {
+        worker: u32,
+        rows: u32,
+        pass: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToTrainer {
+    /// With the arena and the hub's pidfd.
+    Welcome(Welcome),
+    Batch(BatchId, Delivery),
+    /// The trainer must answer with `Substitute` or `Release`.
+    Failed(BatchId, Failures),
+    Pong(Pong),
+    /// The hub will not serve this peer.
+    Refused(Error),
+    Status(FeedStatus),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// Random, and different for each hub.
+    pub hub_id: u64,
+    pub window_bytes: u64,
+    /// The process ids of the other trainers.
+    pub company: Vec<u32>,
+    pub workers: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delivery {
+    /// Empty at the end of a stream.
+    pub parts: Vec<Part>,
+    /// Under `order="any"`, the needs that this batch meets.
+    pub indices: Vec<u32>,
+    pub tally: Tally,
+    pub cursor: Cursor,
+    pub prepared: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    /// Rows that were planned for another trainer.
+    pub hits: u64,
+    pub misses: u64,
+    /// Rows that were substituted, or passed over in an endless stream.
+    pub skipped: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failures {
+    /// How often this batch has had substitutes.
+    pub round: u32,
+    pub indices: Vec<u32>,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    /// Rows of a block, or positions of a batch, with their packed exceptions.
+    Samples(Vec<(u32, ByteBuf)>),
+    /// An exception that no one sample is to blame for.
+    Task(ByteBuf),
+    /// The task keeps killing workers, and no one sample is to blame.
+    Deadly,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pong {
+    pub prepared: u64,
+    pub holdup: Option<Holdup>,
+}
+
+/// The unfinished task that a batch waits for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holdup {
+    pub worker_pid: Option<u32>,
+    /// The sample in hand if that is known, or else the task's first few.
+    pub keys: Vec<Key>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// With the arena. The region holds the worker's [`Progress`].
+    Welcome(Region),
+    Task(Task),
+    Enlarged(Region),
+    Refused(Error),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub id: TaskId,
+    pub work: Work,
+    /// Where to write the block. The size is a guess.
+    pub region: Region,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Work {
+    Fetch {
+        items: Vec<Item>,
+        collate_seed: Option<u64>,
+        /// Rows that kill their worker. They are reported as failed without a try.
+        deadly: Vec<u32>,
+        /// Avoid `__getitems__`, so that a death points at one row.
+        one_by_one: bool,
+    },
+    Collate {
+        parts: Vec<Part>,
+        seed: u64,
+    },
+    Stream {
+        rows: u32,
+        collate: bool,
+        pass: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The size of the block, which leaves out the rows that failed.
+    pub bytes: u64,
+    pub rows: u32,
+    pub failure: Option<Cause>,
+}
+
+/// What a task cost, in seconds. Time spent waiting for a free CPU is in neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Effort {
+    pub cpu: f32,
+    pub blocked: f32,
+}
+
+/// What a worker is doing, as one word in shared memory, which outlives a crash.
+///
+/// The high half is the task. The low half is 0, or 1 plus the row in hand.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Progress(pub u64);
+
+impl Progress {
+    pub fn new(task: TaskId, row: Option<u32>) -> Self {
+        Self(task << 32 | row.map_or(0, |row| u64::from(row) + 1))
+    }
+
+    pub fn is_at(self, task: TaskId) -> bool {
+        self.0 >> 32 == task & u64::from(u32::MAX)
+    }
+
+    pub fn row(self) -> Option<u32> {
+        (self.0 as u32).checked_sub(1)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FeedStatus {
+    pub name: String,
+    pub order: String,
+    pub hub_pid: u32,
+    pub window_bytes: u64,
+    pub window_limit: u64,
+    /// The window, and the blocks that are being written or read.
+    pub shared_bytes: u64,
+    pub prepared: u64,
+    pub delivered: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub trainers: Vec<TrainerStatus>,
+    pub workers: Vec<WorkerStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrainerStatus {
+    pub pid: u32,
+    pub delivered: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub skipped: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub pid: u32,
+    pub trainer_pid: Option<u32>,
+    pub state: WorkerState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WorkerState {
+    Starting,
+    Idle,
+    Busy,
+    /// Its task is overdue, and it gets no other until it answers.
+    Stalled,
+}
+
+impl Tally {
+    pub fn rows(&self) -> u64 {
+        self.hits + self.misses
+    }
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.hits += other.hits;
+        self.misses += other.misses;
+        self.skipped += other.skipped;
+    }
+}
