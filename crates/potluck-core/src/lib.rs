@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+pub mod shared_window;
 pub mod task_pool;
 pub mod window;
 
