@@ -5,7 +5,9 @@
 
 #![forbid(unsafe_code)]
 
+pub mod batching;
 mod error;
+pub mod retrier;
 pub mod shared_window;
 pub mod task_pool;
 pub mod window;
