@@ -5,8 +5,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod batching;
 mod error;
 pub mod planner;
+pub mod retrier;
+pub mod shared_window;
 pub mod task_pool;
 pub mod window;
 
