@@ -60,11 +60,19 @@ enum Stop {
 }
 
 impl PlainHasher {
-    fn write(&mut self, out: &mut Stream, value: &Bound<'_, PyAny>, depth: usize) -> Result<(), Stop> {
-        if let Some(text) = value.cast_exact::<PyString>().ok().and_then(|text| text.to_str().ok()) {
+    fn write(
+        &mut self,
+        out: &mut Stream,
+        value: &Bound<'_, PyAny>,
+        depth: usize,
+    ) -> Result<(), Stop> {
+        if let Some(text) = value.cast_exact::<PyString>().ok().and_then(|text| text.to_str().ok())
+        {
             self.note_path(text);
             out.bytes(b's', text.as_bytes());
-        } else if let Some(number) = value.cast_exact::<PyInt>().ok().and_then(|int| int.extract::<i64>().ok()) {
+        } else if let Some(number) =
+            value.cast_exact::<PyInt>().ok().and_then(|int| int.extract::<i64>().ok())
+        {
             out.word(b'i', number as u64);
         } else if let Ok(number) = value.cast_exact::<PyFloat>() {
             out.word(b'f', number.value().to_bits());

@@ -1,0 +1,139 @@
+"""Arrays, tensors and buffers: by content, or by file and offset where they map a file."""
+
+import bisect
+import os
+import sys
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from potluck._fingerprint.parts import SHARED, Parts
+from potluck._native import digest_array
+
+# What stands for mapped data: its path or its content. "skip" reads no array at all.
+DataMode = Literal["path", "content", "skip"]
+
+_SLAB_BYTES = 1 << 24
+
+# Starting a worker by spawn moves the trainer's tensors to shared memory. That is transport and
+# not a channel of the user's, so a storage that was once seen private is not called shared later.
+_once_private: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class _Mapping:
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    path: str
+
+    @property
+    def is_shared_memory(self) -> bool:
+        anonymous = self.path.endswith(" (deleted)") or not self.path.startswith("/")
+        segment = os.path.dirname(self.path) == "/dev/shm" and "w" in self.permissions
+        return "s" in self.permissions and (anonymous or segment)
+
+    @property
+    def mirrors_file(self) -> bool:
+        copy_on_write = "w" in self.permissions and "p" in self.permissions
+        return not copy_on_write and not self.is_shared_memory and os.path.isfile(self.path)
+
+
+class Arrays:
+    def __init__(self, mode: DataMode) -> None:
+        self._mode = mode
+
+    def ndarray(self, value: Any) -> Parts:
+        array = np.ndarray.view(value, np.ndarray)
+        yield ".dtype", repr(array.dtype)
+        yield ".shape", array.shape
+        if array.dtype.hasobject or array.dtype.kind == "T":
+            yield ".flat", array.ravel().tolist()
+        elif self._mode != "skip" and array.size:
+            yield from self._memory(array)
+            if array.dtype.kind in "SU":
+                # Lets the walk notice relative paths.
+                yield ".flat[0]", array.flat[0].item()
+
+    def buffer(self, value: Any) -> Parts:
+        view = memoryview(value)
+        yield ".format", (view.format, view.shape)
+        yield from self.ndarray(np.frombuffer(view if view.c_contiguous else bytes(view), np.uint8))
+
+    def tensor(self, value: Any) -> Parts:
+        torch = sys.modules["torch"]
+        if self._mode == "skip":
+            return
+        with torch._C.DisableTorchFunctionSubclass():
+            tensor = value.detach()
+        yield ".dtype", (str(tensor.dtype), str(tensor.layout), tensor.device.type)
+        if tensor.is_nested:
+            yield ".unbind()", tensor.unbind()
+            return
+        yield ".shape", tuple(tensor.shape)
+        if tensor.is_quantized:
+            yield ".dequantize()", tensor.dequantize()
+        elif tensor.layout != torch.strided:
+            sparse = tensor.to_sparse().coalesce()
+            yield ".to_sparse()", (sparse.indices(), sparse.values())
+        elif tensor.numel() and not tensor.is_meta:
+            if tensor.device.type == "cpu" and _is_shared(tensor.untyped_storage()):
+                yield SHARED
+            flat = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+            flat = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+            # Not `.numpy()`, which would forbid resizing the storage from then on.
+            array = np.from_dlpack(flat)
+            yield from self._memory(array, may_be_shared=False)
+
+    def _memory(self, array: Any, may_be_shared: bool = True) -> Parts:
+        address = array.__array_interface__["data"][0]
+        mapping = self._mapping_at(address) if self._mode == "path" and _borrows(array) else None
+        if mapping and mapping.mirrors_file:
+            offset = mapping.offset + address - mapping.start
+            yield ".file", (mapping.path, offset, array.strides)
+            return
+        if mapping and may_be_shared and mapping.is_shared_memory:
+            yield SHARED
+        yield ".data", _content(array)
+
+    def _mapping_at(self, address: int) -> _Mapping | None:
+        index = bisect.bisect(self._mappings, address, key=lambda mapping: mapping.start) - 1
+        return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
+
+    @cached_property
+    def _mappings(self) -> list[_Mapping]:
+        """The kernel knows which file a view reads; `np.memmap.offset` is wrong after slicing."""
+        mappings = []
+        with open("/proc/self/maps", errors="surrogateescape") as lines:
+            for line in lines:
+                span, permissions, offset, _, inode, *path = line.rstrip("\n").split(None, 5)
+                if inode != "0" and permissions != "rw-p":
+                    start, end = (int(bound, 16) for bound in span.split("-"))
+                    mappings.append(_Mapping(start, end, permissions, int(offset, 16), *path))
+        return mappings
+
+
+def _is_shared(storage: Any) -> bool:
+    if not storage.is_shared():
+        _once_private[id(storage)] = storage
+    return id(storage) not in _once_private
+
+
+def _borrows(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array is not None
+
+
+def _content(array: Any) -> list[object]:
+    """Digests of the elements in C order, slab by slab, so a strided view is never copied whole."""
+    if array.dtype.names:  # Field by field, as padding holds arbitrary bytes.
+        return [_content(array[name]) for name in array.dtype.names]
+    array = np.atleast_1d(array)
+    rows = max(1, _SLAB_BYTES * len(array) // max(1, array.nbytes))
+    slabs = (np.ascontiguousarray(array[at : at + rows]) for at in range(0, len(array), rows))
+    return [digest_array(slab.reshape(-1).view(np.uint8)) for slab in slabs]

@@ -1,0 +1,186 @@
+"""What is known about particular libraries: their handles, and their state that does not count.
+
+Classes are matched by package and name, so no library is imported and modules may move.
+"""
+
+import json
+import os
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from potluck._fingerprint.parts import SHARED, UNREADABLE, Opaque, Parts
+
+
+def _nothing(_: object) -> Parts:
+    yield from ()
+
+
+def _shared(_: object) -> Parts:
+    yield SHARED
+
+
+def _unreadable(_: object) -> Parts:
+    yield UNREADABLE
+
+
+def _descriptor(descriptor: int) -> Parts:
+    path = os.readlink(f"/proc/self/fd/{descriptor}")
+    status = os.fstat(descriptor)
+    if stat.S_ISREG(status.st_mode) and status.st_nlink:
+        yield ".name", path
+    else:
+        yield Opaque("which is not a file with a path")
+
+
+def _file(file: Any) -> Parts:
+    if file.closed:
+        yield ".name", file.name if isinstance(file.name, str | bytes | os.PathLike) else None
+    elif file.readable():  # One that is only written to is a log, and feeds no sample.
+        yield from _descriptor(file.fileno())
+
+
+def _text_file(file: Any) -> Parts:
+    yield ".encoding", (file.encoding, file.errors)
+    yield "", file.buffer
+
+
+def _buffered_file(file: Any) -> Parts:
+    yield "", file.raw
+
+
+def _memory_file(file: Any) -> Parts:
+    yield ".getvalue()", None if file.closed else file.getvalue()
+
+
+def _attributes(*names: str) -> Callable[[Any], Parts]:
+    def parts(value: Any) -> Parts:
+        for name in names:
+            yield f".{name}", getattr(value, name)
+
+    return parts
+
+
+def _weak_reference(reference: Any) -> Parts:
+    yield "()", reference()
+
+
+def _mapping(mapping: Any) -> Parts:
+    yield "", dict(mapping)
+
+
+def _hdf5(node: Any) -> Parts:
+    if not node:  # Closed.
+        return
+    yield ".name", node.name
+    if node.file.driver == "sec2":
+        yield from _descriptor(node.file.id.get_vfd_handle())
+    else:
+        yield Opaque("which is not a file with a path")
+
+
+def _lmdb(environment: Any) -> Parts:
+    yield ".path()", os.path.realpath(environment.path())
+
+
+def _image(image: Any) -> Parts:
+    if getattr(image, "tile", None) and getattr(image, "fp", None):
+        # Not decoded yet, and decoding would change it.
+        yield ".fp", (image.fp, image.tell())
+        return
+    yield ".size", (image.mode, image.size, image.getpalette(), image.info.get("transparency"))
+    yield ".tobytes()", image.tobytes()
+
+
+def _frame(frame: Any) -> Parts:
+    # By column, because pandas regroups its blocks as it pleases.
+    yield ".axes", (frame.columns, frame.index, frame.attrs)
+    for position, (_, column) in enumerate(frame.items()):
+        yield f".iloc[:, {position}]", column.array
+
+
+def _fast_tokenizer_state(tokenizer: Any) -> str:
+    # transformers sets these two from the arguments of every call.
+    return json.dumps(json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None})
+
+
+# Objects of these classes are described by a function, in place of their attributes.
+DESCRIBED: dict[str, Callable[[Any], Parts]] = {
+    "_thread.lock": _nothing,
+    "_thread.RLock": _nothing,
+    "threading.Condition": _nothing,
+    "threading.Semaphore": _nothing,
+    "multiprocessing.Lock": _nothing,
+    "multiprocessing.RLock": _nothing,
+    "multiprocessing.Semaphore": _nothing,
+    "multiprocessing.BoundedSemaphore": _nothing,
+    "multiprocessing.AcquirerProxy": _nothing,
+    "filelock.BaseFileLock": _nothing,
+    "logging.Filterer": _nothing,
+    "logging.LoggerAdapter": _nothing,
+    "loguru.Logger": _nothing,
+    "multiprocessing.SynchronizedBase": _shared,
+    "multiprocessing.BaseProxy": _shared,
+    "multiprocessing.Queue": _shared,
+    "multiprocessing.SimpleQueue": _shared,
+    "multiprocessing.Event": _shared,
+    "multiprocessing.SharedMemory": _shared,
+    "multiprocessing.ShareableList": _shared,
+    "multiprocessing._ConnectionBase": _unreadable,
+    "multiprocessing.BaseProcess": _unreadable,
+    "subprocess.Popen": _unreadable,
+    "threading.Thread": _unreadable,
+    "_socket.socket": _unreadable,
+    "_io.FileIO": _file,
+    "_io.TextIOWrapper": _text_file,
+    "_io.BufferedReader": _buffered_file,
+    "_io.BufferedWriter": _buffered_file,
+    "_io.BufferedRandom": _buffered_file,
+    "_io.BytesIO": _memory_file,
+    "_io.StringIO": _memory_file,
+    "_thread._local": _attributes("__dict__"),
+    "_struct.Struct": _attributes("format"),
+    "builtins.method": _attributes("__func__", "__self__"),
+    "builtins.method-wrapper": _attributes("__name__", "__self__"),
+    "builtins.staticmethod": _attributes("__func__"),
+    "builtins.classmethod": _attributes("__func__"),
+    "builtins.property": _attributes("fget", "fset", "fdel"),
+    "builtins.member_descriptor": _attributes("__name__"),
+    "builtins.getset_descriptor": _attributes("__name__"),
+    "builtins.mappingproxy": _mapping,
+    "functools._lru_cache_wrapper": _attributes("__wrapped__"),
+    "functools.partial": _attributes("func", "args", "keywords"),
+    "weakref.ReferenceType": _weak_reference,
+    "weakref.WeakKeyDictionary": _mapping,
+    "weakref.WeakValueDictionary": _mapping,
+    "h5py.HLObject": _hdf5,
+    "builtins.Environment": _lmdb,
+    "lmdb.Environment": _lmdb,
+    "PIL.Image": _image,
+    "pandas.DataFrame": _frame,
+    "pyarrow.MemoryMappedFile": lambda file: _descriptor(file.fileno()),
+}
+
+# Seeds, caches, and notes about the last call.
+UNCOUNTED: dict[str, set[str]] = {
+    "albumentations.BasicTransform": {"params", "seed"},
+    "albumentations.BaseCompose": {"seed", "_base_seed", "_last_torch_seed"},
+    "datasets.Dataset": {"_fingerprint"},
+    "gymnasium.Env": {"_np_random", "_np_random_seed"},
+    "gymnasium.Space": {"_np_random"},
+    "gymnasium.Wrapper": {"_cached_spec"},
+    "pandas.ExtensionArray": {"_cache"},
+    "pandas.ExtensionDtype": {"_cache"},
+    "random.Random": {"gauss_next"},
+    "transformers.PreTrainedTokenizerBase": {"cache", "deprecation_warnings"},
+}
+
+# Attributes that count by what a function makes of them.
+CONVERTED: dict[str, dict[str, Callable[[Any], object]]] = {
+    "transformers.PreTrainedTokenizerBase": {"_tokenizer": _fast_tokenizer_state},
+}
+
+
+def lineage(cls: type) -> list[str]:
+    """The keys of the tables above that could apply to `cls`, most specific first."""
+    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]

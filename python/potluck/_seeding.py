@@ -1,0 +1,107 @@
+"""Seeds every random generator that dataset code can draw from."""
+
+import contextlib
+import hashlib
+import random
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from potluck._fingerprint import held_generators
+
+_LOW_32 = 0xFFFF_FFFF
+# Any odd increment selects a full-period stream; the seed picks the place in it.
+_PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+class _Generator(NamedTuple):
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+class Seeder:
+    """Seeds the global generators, and those that `roots` hold when the seeder is made."""
+
+    def __init__(self, *roots: object) -> None:
+        self._held = [_adapt(held) for held in _distinct(held_generators(*roots))]
+        # Every generator gets a word of its own: NumPy and torch both use the Mersenne Twister,
+        # and would draw the same numbers from the same seed.
+        self._words = struct.Struct(f"<{4 + len(self._held)}Q")
+
+    def seed(self, seed: int) -> None:
+        """Seed everything from a 64-bit integer. This runs once per sample."""
+        stream = hashlib.shake_128(seed.to_bytes(8, "little")).digest(self._words.size)
+        for_python, for_numpy, for_torch, for_opencv, *for_held = self._words.unpack(stream)
+        random.seed(for_python)
+        np.random.seed(for_numpy & _LOW_32)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(for_torch)
+        if opencv := sys.modules.get("cv2"):
+            opencv.setRNGSeed(for_opencv >> 33)
+        for generator, word in zip(self._held, for_held, strict=True):
+            generator.seed(word)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Put every generator back as it was, on leaving the block."""
+        generators = [*map(_adapt, _global_generators()), *self._held]
+        with contextlib.ExitStack() as restore:
+            for generator in generators:
+                restore.callback(generator.set_state, generator.get_state())
+            if opencv := sys.modules.get("cv2"):
+                # OpenCV cannot report its state, so it goes on from a seed that it draws now.
+                drawn = opencv.randu(np.zeros(1, np.int32), 0, 2**31 - 1)
+                restore.callback(opencv.setRNGSeed, drawn.item())
+            yield
+
+
+def _global_generators() -> list[Any]:
+    generators = [random.seed.__self__, np.random.mtrand._rand]  # type: ignore[attr-defined]
+    if torch := sys.modules.get("torch"):
+        generators.append(torch.default_generator)
+    return generators
+
+
+def _distinct(generators: list[Any]) -> list[Any]:
+    """Drop the global generators, and those that have no state."""
+    known = set(map(id, _global_generators()))
+    return [
+        generator
+        for generator in generators
+        if id(generator) not in known and not isinstance(generator, random.SystemRandom)
+    ]
+
+
+def _adapt(generator: Any) -> _Generator:
+    if isinstance(generator, random.Random):
+        return _Generator(generator.seed, generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.RandomState):
+        get_state = partial(generator.get_state, legacy=False)
+        return _Generator(_legacy_seeder(generator), get_state, generator.set_state)
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits = getattr(generator, "bit_generator", generator)
+        set_state = partial(setattr, bits, "state")
+        return _Generator(partial(_seed_bits, bits), lambda: bits.state, set_state)
+    return _Generator(generator.manual_seed, generator.get_state, generator.set_state)
+
+
+def _legacy_seeder(generator: Any) -> Callable[[int], object]:
+    bits = generator._bit_generator
+    if isinstance(bits, np.random.MT19937):
+        return lambda word: generator.seed(word & _LOW_32)
+    # Through `set_state`, which also forgets a cached normal deviate.
+    return lambda word: generator.set_state(type(bits)(word).state)
+
+
+def _seed_bits(bits: Any, word: int) -> None:
+    if type(bits) is np.random.PCG64:
+        # The default kind. Setting its state is several times faster than making a new one.
+        state = {"state": word << 64 | word, "inc": _PCG_INCREMENT}
+        bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+    else:
+        bits.state = type(bits)(word).state
