@@ -45,7 +45,7 @@ class _Mapping:
 
 class Arrays:
     def __init__(self, mode: DataMode) -> None:
-        self._mode = mode
+        self.mode = mode
 
     def ndarray(self, value: Any) -> Parts:
         array = np.ndarray.view(value, np.ndarray)
@@ -53,7 +53,7 @@ class Arrays:
         yield ".shape", array.shape
         if array.dtype.hasobject or array.dtype.kind == "T":
             yield ".flat", array.ravel().tolist()
-        elif self._mode != "skip" and array.size:
+        elif self.mode != "skip" and array.size:
             yield from self._memory(array)
             if array.dtype.kind in "SU":
                 # Lets the walk notice relative paths.
@@ -66,7 +66,7 @@ class Arrays:
 
     def tensor(self, value: Any) -> Parts:
         torch = sys.modules["torch"]
-        if self._mode == "skip":
+        if self.mode == "skip":
             return
         with torch._C.DisableTorchFunctionSubclass():
             tensor = value.detach()
@@ -91,7 +91,7 @@ class Arrays:
 
     def _memory(self, array: Any, may_be_shared: bool = True) -> Parts:
         address = array.__array_interface__["data"][0]
-        mapping = self._mapping_at(address) if self._mode == "path" and _borrows(array) else None
+        mapping = self._mapping_at(address) if self.mode == "path" and _borrows(array) else None
         if mapping and mapping.mirrors_file:
             offset = mapping.offset + address - mapping.start
             yield ".file", (mapping.path, offset, array.strides)

@@ -87,7 +87,11 @@ def _image(image: Any) -> Parts:
     if getattr(image, "tile", None) and getattr(image, "fp", None):
         # Not decoded yet, and decoding would change it.
         yield ".fp", (image.fp, image.tell())
-        return
+    else:
+        yield from pixels(image)
+
+
+def pixels(image: Any) -> Parts:
     yield ".size", (image.mode, image.size, image.getpalette(), image.info.get("transparency"))
     yield ".tobytes()", image.tobytes()
 
@@ -97,6 +101,11 @@ def _frame(frame: Any) -> Parts:
     yield ".axes", (frame.columns, frame.index, frame.attrs)
     for position, (_, column) in enumerate(frame.items()):
         yield f".iloc[:, {position}]", column.array
+
+
+def _arrow_table(table: Any) -> Parts:
+    # The metadata repeats the library's own fingerprint, which covers unrelated variables.
+    yield ".table", table.table.replace_schema_metadata()
 
 
 def _fast_tokenizer_state(tokenizer: Any) -> str:
@@ -156,6 +165,7 @@ DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "h5py.HLObject": _hdf5,
     "builtins.Environment": _lmdb,
     "lmdb.Environment": _lmdb,
+    "datasets.InMemoryTable": _arrow_table,
     "PIL.Image": _image,
     "pandas.DataFrame": _frame,
     "pyarrow.MemoryMappedFile": lambda file: _descriptor(file.fileno()),
@@ -177,6 +187,7 @@ UNCOUNTED: dict[str, set[str]] = {
 
 # Attributes that count by what a function makes of them.
 CONVERTED: dict[str, dict[str, Callable[[Any], object]]] = {
+    "albumentations.BasicTransform": {"_key2func": lambda methods: sorted(methods.items())},
     "transformers.PreTrainedTokenizerBase": {"_tokenizer": _fast_tokenizer_state},
 }
 

@@ -6,7 +6,7 @@ import inspect
 import random
 import struct
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,10 @@ Describe = Callable[[Any], Parts]
 
 def is_generator(cls: type) -> bool:
     kinds = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-    return issubclass(cls, kinds) or loaded("torch", "Generator") in cls.__mro__
+    # Through `type`, so that no metaclass of the user's has a say.
+    return any(
+        type.__subclasscheck__(kind, cls) for kind in (*kinds, loaded("torch", "Generator")) if kind
+    )
 
 
 class Describer:
@@ -60,6 +63,8 @@ class Describer:
         if issubclass(cls, types.BuiltinFunctionType):
             return _builtin
         lineage = libraries.lineage(cls)
+        if "PIL.Image" in lineage and self._arrays.mode == "content":
+            return libraries.pixels
         for name in lineage:
             if describe := libraries.DESCRIBED.get(name):
                 # A subclass of the user's own may add state.
@@ -109,7 +114,7 @@ class _Instance:
             yield from self.attributes(value)
         yield ".__class__", type(value)
 
-    def attributes(self, value: Any) -> Parts:
+    def attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
         state = {}
         with contextlib.suppress(AttributeError):
             state.update(object.__getattribute__(value, "__dict__"))
@@ -162,7 +167,8 @@ class _Pickled:
 def _declared(value: Any) -> Parts:
     yield ".__potluck_fingerprint__()", value.__potluck_fingerprint__()
     # Its generators are still seeded.
-    yield "", Uncounted([item for _, item in _Instance(type(value), None).attributes(value)])
+    attributes = [item for _, item in _Instance(type(value), None).attributes(value)]
+    yield "", Uncounted([type(value), *attributes])
 
 
 def _builtin(function: Any) -> Parts:

@@ -33,6 +33,7 @@ class _Frame:
 
 class Walk:
     def __init__(self, data: DataMode = "path") -> None:
+        self._name = ""
         self.opaque: str | None = None
         self.generators: list[Any] = []
         names = _working_directory_names() if data == "path" else set()
@@ -91,7 +92,7 @@ class Walk:
         if depth := self._depths.get(id(value)):
             return digest_bytes(b"cycle %d" % (len(self._stack) - depth))
         if not counted:
-            return b"" if isinstance(value, str | bytes | int | float | None) else None
+            return b"" if issubclass(type(value), str | bytes | int | float) else None
         return self._plain.digest(value)
 
     def _leave(self, frame: _Frame) -> None:
