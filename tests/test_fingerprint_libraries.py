@@ -26,15 +26,12 @@ def built(root):
     return [examples.build(root, size, lr=0.1) for size in examples.VARIANTS]
 
 
-def test_a_script_started_twice_agrees_with_itself(root):
-    def run(number):
-        command = [sys.executable, examples.__file__, str(root), f"0.{number}"]
-        environment = os.environ | {"PYTHONHASHSEED": str(number)}
-        return json.loads(subprocess.check_output(command, env=environment))
-
-    first = run(1)
-    assert {name: opaque for name, (_, opaque) in first.items() if opaque} == {}
-    assert run(2) == first
+def test_another_process_with_another_learning_rate_agrees(root, built):
+    here = examples.describe(built[0])
+    assert {name: opaque for name, (_, opaque) in here.items() if opaque} == {}
+    command = [sys.executable, examples.__file__, str(root), "0.2"]
+    there = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "random"})
+    assert json.loads(there) == here
 
 
 def test_different_pipelines_differ(built):

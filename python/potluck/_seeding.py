@@ -84,7 +84,7 @@ def _adapt(generator: Any) -> _Generator:
         get_state = partial(generator.get_state, legacy=False)
         return _Generator(_legacy_seeder(generator), get_state, generator.set_state)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(generator, "bit_generator", generator)
+        bits: Any = getattr(generator, "bit_generator", generator)
         set_state = partial(setattr, bits, "state")
         return _Generator(partial(_seed_bits, bits), lambda: bits.state, set_state)
     return _Generator(generator.manual_seed, generator.get_state, generator.set_state)
@@ -101,7 +101,7 @@ def _legacy_seeder(generator: Any) -> Callable[[int], object]:
 def _seed_bits(bits: Any, word: int) -> None:
     if type(bits) is np.random.PCG64:
         # The default kind. Setting its state is several times faster than making a new one.
-        state = {"state": word << 64 | word, "inc": _PCG_INCREMENT}
+        state: Any = {"state": word << 64 | word, "inc": _PCG_INCREMENT}
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(word).state

@@ -27,13 +27,13 @@ class _Frame:
     value: object
     label: str
     parts: Parts
-    counted: bool
     entries: list[bytes] = field(default_factory=list)
 
 
 class Walk:
     def __init__(self, data: DataMode = "path") -> None:
         self._name = ""
+        self._searching = data == "skip"
         self.opaque: str | None = None
         self.generators: list[Any] = []
         names = _working_directory_names() if data == "path" else set()
@@ -42,11 +42,11 @@ class Walk:
         self._stack: list[_Frame] = []
         self._depths: dict[int, int] = {}
         # Holds the objects too, so that the id of a temporary is not reused.
-        self._finished: dict[tuple[int, bool], tuple[object, bytes]] = {}
+        self._finished: dict[int, tuple[object, bytes]] = {}
         self._generator_ids: set[int] = set()
 
     def digest(self, root: object, name: str) -> bytes:
-        top = _Frame(None, "", iter([("", root)]), counted=True)
+        top = _Frame(None, "", iter([("", root)]))
         self._name = name
         self._stack.append(top)
         while self._stack:
@@ -70,13 +70,13 @@ class Walk:
             self._enter(frame, *part)
 
     def _enter(self, parent: _Frame, label: str, value: Any) -> None:
-        counted = parent.counted
         if type(value) is Uncounted:
-            value, counted = value.value, False
-        digest = self._known_digest(value, counted)
+            if not self._searching:
+                return
+            value = value.value
+        digest = self._known_digest(value)
         if digest is not None:
-            if counted:
-                parent.entries.append(_entry(label, digest))
+            parent.entries.append(_entry(label, digest))
         elif len(self._stack) > _MAX_DEPTH:
             self._note_opaque(parent, Opaque("which is nested without end"))
         else:
@@ -84,15 +84,13 @@ class Walk:
                 self._generator_ids.add(id(value))
                 self.generators.append(value)
             self._depths[id(value)] = len(self._stack)
-            self._stack.append(_Frame(value, label, self._describer.parts(value), counted))
+            self._stack.append(_Frame(value, label, self._describer.parts(value)))
 
-    def _known_digest(self, value: object, counted: bool) -> bytes | None:
-        if finished := self._finished.get((id(value), counted)):
+    def _known_digest(self, value: object) -> bytes | None:
+        if finished := self._finished.get(id(value)):
             return finished[1]
         if depth := self._depths.get(id(value)):
             return digest_bytes(b"cycle %d" % (len(self._stack) - depth))
-        if not counted:
-            return b"" if issubclass(type(value), str | bytes | int | float) else None
         return self._plain.digest(value)
 
     def _leave(self, frame: _Frame) -> None:
@@ -103,13 +101,12 @@ class Walk:
             frame.entries.sort()
         digest = digest_bytes(b"object" + b"".join(frame.entries))
         del self._depths[id(frame.value)]
-        self._finished[id(frame.value), frame.counted] = (frame.value, digest)
-        if frame.counted:
-            self._stack[-1].entries.append(_entry(frame.label, digest))
+        self._finished[id(frame.value)] = (frame.value, digest)
+        self._stack[-1].entries.append(_entry(frame.label, digest))
 
     def _note_opaque(self, frame: _Frame, opaque: Opaque) -> None:
         kind = type_name(type(frame.value))
-        if frame.counted and self.opaque is None:
+        if self.opaque is None:
             path = self._name + "".join(step.label for step in self._stack)
             if len(path) > _MAX_PATH:
                 path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 :]}"
