@@ -142,7 +142,7 @@ class _Pickled:
         yield ".__class__", cls
         try:
             reducer = copyreg.dispatch_table.get(cls)
-            recipe: Any = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
+            recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             if self._hidden:
                 yield UNREADABLE
