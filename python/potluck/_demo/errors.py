@@ -1,0 +1,2 @@
+class DemoError(Exception):
+    """A failure that the user can understand without a traceback."""

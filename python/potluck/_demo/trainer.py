@@ -1,0 +1,38 @@
+"""One trainer of the demo: an ordinary script that reads from a `DataLoader`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from potluck import DataLoader
+from potluck._demo.images import AugmentedImages
+from potluck._demo.model import Classifier
+from potluck._demo.processes import Message, serve
+
+
+def train(
+    data: str, learning_rate: float, epochs: int, workers: int, share: str | None
+) -> Iterator[Message]:
+    arrays = np.load(data)
+    examples = list(zip(arrays["paths"].tolist(), arrays["labels"].tolist(), strict=True))
+    model = Classifier(int(arrays["classes"]))
+    with DataLoader(
+        AugmentedImages(examples),
+        batch_size=32,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=True,
+        share=share,
+        output="numpy",
+    ) as loader:
+        for epoch in range(epochs):
+            for images, labels in loader:
+                model.step(images, labels, learning_rate * (1 - epoch / epochs))
+                yield {"samples": len(labels)}
+        prepared = loader.stats().prepared
+    accuracy = model.accuracy(arrays["test_images"], arrays["test_labels"])
+    yield {"accuracy": accuracy, "prepared": prepared}
+
+
+if __name__ == "__main__":
+    serve(train)
