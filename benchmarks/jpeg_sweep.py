@@ -19,9 +19,8 @@ import uuid
 from pathlib import Path
 
 import cv2
-import torch
-
 import potluck
+import torch
 from potluck._demo.display import table
 from potluck._demo.images import list_examples
 from potluck._demo.photos import cut_jpegs

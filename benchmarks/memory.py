@@ -16,9 +16,8 @@ import time
 import uuid
 from pathlib import Path
 
-import torch
-
 import potluck
+import torch
 from potluck._demo.display import table
 from potluck._demo.processes import Trainers, children, serve
 
