@@ -85,7 +85,8 @@ def build(root, size, lr):
             albumentations.RandomCrop(size, size),
             albumentations.OneOf([albumentations.HorizontalFlip(), albumentations.Blur()], p=1),
             albumentations.Normalize(),
-        ]
+        ],
+        bbox_params=albumentations.BboxParams("pascal_voc", label_fields=["names"]),
     )
     return {
         "file list": ImageFolder(root / f"images{size}"),
@@ -126,7 +127,10 @@ def build(root, size, lr):
         "tokenizer": rows.with_transform(
             lambda batch: tokenize(batch["text"], truncation=True, padding=True, max_length=4)
         ),
-        "albumentations": Reader(augment, lambda augment, _: augment(image=PIXELS)),
+        "albumentations": Reader(
+            augment,
+            lambda augment, _: augment(image=PIXELS, bboxes=[[1, 1, 15, 15]], names=["cat"]),
+        ),
         "h5py": Reader(h5py.File(root / f"{size}.h5")["x"], lambda rows, index: rows[index]),
         "lmdb": Reader(lmdb.open(str(root / f"lmdb{size}"), readonly=True, lock=False), read_lmdb),
         "gymnasium": Reader(size, lambda n, _: roll_out(gymnasium.make("CartPole-v1", n), 0)),

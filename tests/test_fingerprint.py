@@ -275,6 +275,8 @@ def test_an_object_may_say_what_stands_for_it():
 
     assert digest(Reader(1)) == digest(Reader(1)) != digest(Reader(2))
     assert fingerprint(Reader(0)).opaque
+    first, second = (script("dataset = lambda: reader.rows", reader=Reader(n)) for n in (1, 2))
+    assert digest(first) != digest(second)
 
 
 def test_strange_objects_raise_nothing():

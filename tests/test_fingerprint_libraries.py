@@ -46,6 +46,17 @@ def test_reading_samples_changes_nothing(built):
     assert examples.describe(built[0]) == before
 
 
+def test_relative_paths_inside_tables_depend_on_the_working_directory(tmp_path, monkeypatch):
+    columns = {"path": ["data/0.jpg"]}
+    tables = [examples.pd.DataFrame(columns), examples.datasets.Dataset.from_dict(columns)]
+    prints = set()
+    for name in "ab":
+        (tmp_path / name / "data").mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / name)
+        prints.update(map(fingerprint, tables))
+    assert len(prints) == 4
+
+
 def test_an_environment_counts_by_its_settings_and_not_its_episode():
     first, second = (gymnasium.make("CartPole-v1") for _ in range(2))
     before = fingerprint(first)

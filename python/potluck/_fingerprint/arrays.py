@@ -49,7 +49,7 @@ class Arrays:
 
     def ndarray(self, value: Any) -> Parts:
         array = np.ndarray.view(value, np.ndarray)
-        yield ".dtype", repr(array.dtype)
+        yield ".dtype", array.dtype.str if array.dtype.kind in "biufc" else repr(array.dtype)
         yield ".shape", array.shape
         if array.dtype.hasobject or array.dtype.kind == "T":
             yield ".flat", array.ravel().tolist()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+from potluck._fingerprint.origins import is_library_namespace
+
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
@@ -50,6 +52,8 @@ def usage(code: CodeType) -> Usage:
             elif op.opname == "IMPORT_NAME":
                 level, members = ops[at - 2].argval, ops[at - 1].argval or ()
                 imports.append((op.argval, level))
+                if not members:  # `import a.b` binds `a`.
+                    imports.append((op.argval.partition(".")[0], level))
                 imports += [(f"{op.argval}.{member}".lstrip("."), level) for member in members]
     return Usage(tuple(dict.fromkeys(reads)), tuple(imports), frozenset(names), tuple(strings))
 
@@ -80,6 +84,11 @@ def narrow(value: object, steps: tuple[Step, ...]) -> tuple[str, object]:
 
 def _stored_attribute(owner: object, name: str) -> object:
     cls = type(owner)
+    # A library's module is not entered: its globals are caches as often as settings.
+    if issubclass(cls, ModuleType) and is_library_namespace(vars(owner)):
+        return _MISSING
+    if inspect.getattr_static(cls, "__potluck_fingerprint__", None):
+        return _MISSING
     if inspect.getattr_static(cls, "__getattribute__") not in _PLAIN_LOOKUPS:
         return _MISSING
     found = inspect.getattr_static(owner, name, _MISSING)

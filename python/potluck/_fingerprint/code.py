@@ -112,11 +112,7 @@ def _variables(function: FunctionType, usage: bytecode.Usage, cells: dict[str, o
         value = scope[read.name]
         if value is sys and read.steps[:1] == ((".", "argv"),):
             yield " -> sys.argv", sys.argv
-        # A library's module is not entered: its globals are caches as often as settings.
-        if not (isinstance(value, ModuleType) and origins.is_library_namespace(vars(value))):
-            path, value = bytecode.narrow(value, read.steps)
-        else:
-            path = ""
+        path, value = bytecode.narrow(value, read.steps)
         if value is not os.environ:
             yield f" -> {read.name}{path}", value
         else:

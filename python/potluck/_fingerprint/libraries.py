@@ -106,6 +106,23 @@ def _frame(frame: Any) -> Parts:
 def _arrow_table(table: Any) -> Parts:
     # The metadata repeats the library's own fingerprint, which covers unrelated variables.
     yield ".table", table.table.replace_schema_metadata()
+    yield _first_row(table.table)
+
+
+def _mapped_arrow_table(table: Any) -> Parts:
+    yield ".path", (table.path, table.replays)
+    yield _first_row(table.table)
+
+
+def _arrow_column(column: Any) -> Parts:
+    data = column.__arrow_array__()
+    yield ".array", (str(column.dtype), data)
+    yield _first_row(data)
+
+
+def _first_row(data: Any) -> tuple[str, object]:
+    """Arrow's strings are hashed as raw bytes. One row shows whether they are relative paths."""
+    return "[0]", data.slice(0, 1).to_pylist()
 
 
 def _fast_tokenizer_state(tokenizer: Any) -> str:
@@ -166,6 +183,9 @@ DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "builtins.Environment": _lmdb,
     "lmdb.Environment": _lmdb,
     "datasets.InMemoryTable": _arrow_table,
+    "datasets.MemoryMappedTable": _mapped_arrow_table,
+    "pandas.ArrowExtensionArray": _arrow_column,
+    "tarfile.TarFile": _attributes("fileobj"),
     "PIL.Image": _image,
     "pandas.DataFrame": _frame,
     "pyarrow.MemoryMappedFile": lambda file: _descriptor(file.fileno()),
@@ -175,6 +195,7 @@ DESCRIBED: dict[str, Callable[[Any], Parts]] = {
 UNCOUNTED: dict[str, set[str]] = {
     "albumentations.BasicTransform": {"params", "seed"},
     "albumentations.BaseCompose": {"seed", "_base_seed", "_last_torch_seed"},
+    "albumentations.DataProcessor": {"is_sequence_input", "label_manager"},
     "datasets.Dataset": {"_fingerprint"},
     "gymnasium.Env": {"_np_random", "_np_random_seed"},
     "gymnasium.Space": {"_np_random"},
