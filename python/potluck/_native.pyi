@@ -1,6 +1,9 @@
 from collections.abc import Callable
 from typing import Any, final
 
+import numpy as np
+from numpy.typing import NDArray
+
 __version__: str
 
 @final
@@ -26,3 +29,14 @@ class TaskPoolCore:
     def finish(self, tickets: set[int]) -> None: ...
     def next_finished(self) -> int | None: ...
     def drop_tasks(self, tickets: set[int]) -> list[int]: ...
+
+def digest_bytes(data: bytes) -> bytes: ...
+def digest_array(data: NDArray[np.uint8]) -> bytes: ...
+
+@final
+class PlainHasher:
+    saw_local_path: bool
+    def __new__(
+        cls, local_names: set[str], simplify: Callable[[object], object]
+    ) -> PlainHasher: ...
+    def digest(self, value: object) -> bytes | None: ...
