@@ -84,7 +84,7 @@ def descendants_bytes(parent):
 
 def feed_status(share):
     status = subprocess.check_output([sys.executable, "-m", "potluck", "status", "--json"])
-    return next((feed for feed in json.loads(status) if feed["name"] == share), None)
+    return next((feed for feed in json.loads(status)["feeds"] if feed["name"] == share), None)
 
 
 def hub_bytes(share):

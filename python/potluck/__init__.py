@@ -1,8 +1,23 @@
 """A data loader that lets training jobs pool their workers."""
 
+from typing import TYPE_CHECKING, Any
+
 from potluck import errors
 from potluck._native import __version__
 from potluck._shared_window import SharedWindow
 from potluck._task_pool import TaskPool
+from potluck._worker_info import get_worker_info
 
-__all__ = ["SharedWindow", "TaskPool", "__version__", "errors"]
+if TYPE_CHECKING:
+    from potluck._loader import DataLoader
+
+__all__ = ["DataLoader", "SharedWindow", "TaskPool", "__version__", "errors", "get_worker_info"]
+
+
+def __getattr__(name: str) -> Any:
+    # The loader derives from torch's where that is installed, so it is imported on first use.
+    if name == "DataLoader":
+        from potluck._loader import DataLoader
+
+        return DataLoader
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,6 +7,7 @@ pub mod client;
 mod feed;
 mod ledger;
 pub mod protocol;
+pub mod seeds;
 pub mod server;
 
 pub use feed::{Feed, Outgoing, PeerId};

@@ -1,15 +1,32 @@
 //! Python bindings. The module is private; `python/potluck` is the public face.
 
+mod commands;
+mod descriptor;
 mod digest;
 mod errors;
+mod keys;
+mod memory;
+mod process_local;
+mod session;
 mod shared_window;
 mod task_pool;
+mod worker;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("MAX_PREFETCH", potluck_hub::protocol::MAX_PREFETCH)?;
+    module.add("MAX_BATCH_ROWS", potluck_hub::protocol::MAX_BATCH_ROWS)?;
+    module.add_class::<memory::Memory>()?;
+    module.add_class::<session::Session>()?;
+    module.add_class::<worker::Worker>()?;
+    module.add_function(wrap_pyfunction!(commands::parse_size, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::serve_hub, module)?)?;
+    module.add_function(wrap_pyfunction!(keys::sample_seeds, module)?)?;
+    module.add_function(wrap_pyfunction!(worker::die_with, module)?)?;
     module.add_class::<shared_window::WindowCore>()?;
     module.add_class::<task_pool::TaskPoolCore>()?;
     module.add_class::<digest::PlainHasher>()?;

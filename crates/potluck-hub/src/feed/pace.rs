@@ -59,7 +59,9 @@ impl Pace {
     pub fn block_rows(&self, batch_rows: usize, window_bytes: u64) -> usize {
         let Some(cost) = self.cost else { return FIRST_BLOCK_ROWS };
         let in_time = (BLOCK_SECONDS / (cost.cpu + cost.blocked)) as usize;
-        let in_space = self.rows_in(BLOCK_BYTES.min(window_bytes / 8));
+        // A feed without a window shares nothing, and has no need to keep blocks small for it.
+        let share = if window_bytes == 0 { u64::MAX } else { window_bytes / 8 };
+        let in_space = self.rows_in(BLOCK_BYTES.min(share));
         in_time.min(in_space).clamp(1, batch_rows.max(32))
     }
 

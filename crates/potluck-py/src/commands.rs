@@ -1,0 +1,22 @@
+use std::ffi::OsString;
+
+use potluck_core::Error;
+use pyo3::prelude::*;
+
+use crate::errors::OrRaise;
+
+#[pyfunction]
+pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| potluck_cli::run(arguments))
+}
+
+#[pyfunction]
+pub fn serve_hub(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<()> {
+    py.detach(|| potluck_hub::server::serve(&arguments)).or_raise()
+}
+
+#[pyfunction]
+pub fn parse_size(text: &str) -> PyResult<u64> {
+    let size = text.trim().parse::<bytesize::ByteSize>();
+    size.map(|size| size.as_u64()).map_err(Error::invalid).or_raise()
+}

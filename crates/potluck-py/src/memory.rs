@@ -1,0 +1,56 @@
+//! Rust's memory as NumPy sees it. An array over a [`Memory`] keeps it alive.
+
+use potluck_shm::{Buffer, Piece, View};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use pyo3::{intern, pyclass};
+
+use crate::process_local::ProcessLocal;
+
+enum Owner {
+    Buffer(Buffer),
+    Shared(ProcessLocal<View>),
+}
+
+#[pyclass(frozen, module = "potluck._native")]
+pub struct Memory(Owner);
+
+impl From<View> for Memory {
+    fn from(view: View) -> Self {
+        Self(Owner::Shared(ProcessLocal::new(view)))
+    }
+}
+
+#[pymethods]
+impl Memory {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (address, len) = match &self.0 {
+            Owner::Buffer(buffer) => (buffer.address(), buffer.len()),
+            Owner::Shared(view) => view.get().map(|view| (view.address(), view.len()))?,
+        };
+        let interface = PyDict::new(py);
+        interface.set_item(intern!(py, "version"), 3)?;
+        interface.set_item(intern!(py, "typestr"), intern!(py, "|u1"))?;
+        interface.set_item(intern!(py, "shape"), (len,))?;
+        interface.set_item(intern!(py, "data"), (address, false))?;
+        Ok(interface)
+    }
+
+    /// The object that lent this memory, if it is not Potluck's own.
+    #[getter]
+    fn lender(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        let Owner::Buffer(buffer) = &self.0 else { return None };
+        Some(buffer.lender()?.downcast_ref::<Py<PyAny>>()?.clone_ref(py))
+    }
+}
+
+pub type PyPiece = (Vec<u8>, usize, Vec<(Memory, Option<Vec<u64>>)>);
+
+pub fn to_pieces(pieces: Vec<Piece>) -> Vec<PyPiece> {
+    let convert = |Piece { schema, rows, columns }| {
+        let columns = columns.into_iter().map(|c| (Memory(Owner::Buffer(c.bytes)), c.lengths));
+        (schema, rows, columns.collect())
+    };
+    pieces.into_iter().map(convert).collect()
+}

@@ -1,0 +1,114 @@
+//! A worker's end of the protocol. Tasks cross as tuples that begin with their kind.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use potluck_core::{Error, Result};
+use potluck_hub::client::{self, Wake};
+use potluck_hub::protocol::{Cause, Work};
+use potluck_shm::block::{Column, Header, Layout};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::descriptor::duplicate;
+use crate::errors::OrRaise;
+use crate::keys::from_key;
+use crate::memory::{Memory, to_pieces};
+use crate::process_local::ProcessLocal;
+
+#[derive(FromPyObject)]
+enum Width {
+    Dense(u64),
+    Ragged(Vec<u64>),
+}
+
+#[pyclass(frozen, module = "potluck._native")]
+pub struct Worker(ProcessLocal<Mutex<client::Worker>>);
+
+impl Worker {
+    pub fn shared(&self) -> PyResult<&Mutex<client::Worker>> {
+        self.0.get()
+    }
+
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        act: impl FnOnce(&mut client::Worker) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let worker = self.shared()?;
+        py.detach(|| act(&mut *worker.lock().map_err(|_| Error::internal("the worker broke"))?))
+            .or_raise()
+    }
+}
+
+#[pymethods]
+impl Worker {
+    #[new]
+    fn new(control: i32) -> PyResult<Self> {
+        let worker = duplicate(control).and_then(client::Worker::new).or_raise()?;
+        Ok(Self(ProcessLocal::new(Mutex::new(worker))))
+    }
+
+    /// The current task, or `None` if there is none yet.
+    fn next(&self, py: Python<'_>, wait: bool) -> PyResult<Option<Py<PyAny>>> {
+        let timeout = (!wait).then_some(Duration::ZERO);
+        let task = match self.with(py, |worker| worker.next(timeout))? {
+            Wake::Idle => return Ok(None),
+            Wake::Dismissed => ("dismissed",).into_py_any(py),
+            Wake::Work(Work::Fetch { items, collate_seed, deadly, one_by_one }) => {
+                let keys: PyResult<Vec<_>> =
+                    items.iter().map(|item| from_key(py, &item.key)).collect();
+                let seeds: Vec<_> = items.iter().map(|item| item.seed).collect();
+                ("fetch", keys?, seeds, collate_seed, deadly, one_by_one).into_py_any(py)
+            }
+            Wake::Work(Work::Collate { parts, seed }) => {
+                let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
+                    return Ok(None);
+                };
+                ("collate", to_pieces(pieces), seed).into_py_any(py)
+            }
+            Wake::Work(Work::Stream { rows, collate, pass }) => {
+                ("stream", rows, collate, pass).into_py_any(py)
+            }
+        };
+        task.map(Some)
+    }
+
+    fn progress(&self, py: Python<'_>) -> PyResult<Option<Memory>> {
+        Ok(self.with(py, |worker| Ok(worker.progress()))?.map(Memory::from))
+    }
+
+    /// The block's memory and where each column starts, or `None` if the hub is gone.
+    fn reserve(
+        &self,
+        py: Python<'_>,
+        rows: u32,
+        schema: Vec<u8>,
+        columns: Vec<Width>,
+    ) -> PyResult<Option<(Memory, Vec<usize>)>> {
+        let columns = columns.into_iter().map(|width| match width {
+            Width::Dense(row_bytes) => Column::Dense(row_bytes),
+            Width::Ragged(lengths) => Column::Ragged(lengths),
+        });
+        let layout = Layout::new(Header { rows, schema, columns: columns.collect() }).or_raise()?;
+        let view = self.with(py, |worker| worker.reserve(&layout))?;
+        Ok(view.map(|view| (view.into(), layout.starts().collect())))
+    }
+
+    fn finish(
+        &self,
+        py: Python<'_>,
+        failed: Vec<(u32, Vec<u8>)>,
+        error: Option<Vec<u8>>,
+    ) -> PyResult<()> {
+        let failed: Vec<_> = failed.into_iter().map(|(row, error)| (row, error.into())).collect();
+        let samples = (!failed.is_empty()).then_some(Cause::Samples(failed));
+        let failure = error.map(|error| Cause::Task(error.into())).or(samples);
+        self.with(py, |worker| worker.finish(failure))
+    }
+}
+
+#[pyfunction]
+pub fn die_with(pid: u32) -> PyResult<()> {
+    client::die_with(pid).or_raise()
+}

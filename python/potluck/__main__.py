@@ -1,0 +1,19 @@
+"""The `potluck` command."""
+
+import signal
+import sys
+
+from potluck import _native
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["demo"]:
+        from potluck import _demo
+
+        return _demo.main(sys.argv[2:])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.run_command(sys.argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

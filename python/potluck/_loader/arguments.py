@@ -1,0 +1,164 @@
+"""Checks the loader's arguments, and settles what they leave open."""
+
+import importlib.util
+import math
+import numbers
+import re
+from typing import Any
+
+from potluck import _native
+from potluck._loader import base
+from potluck._loader.sampling import is_uniform_shuffle
+from potluck._samples.output import OUTPUTS
+from potluck.errors import InvalidArgument
+
+_MAX_NAME = 1024
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise InvalidArgument(message)
+
+
+def _is_whole(value: object, low: float, high: float = math.inf) -> bool:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_integer and low <= int(value) <= high  # type: ignore[call-overload]
+
+
+def is_stream(dataset: object) -> bool:
+    return isinstance(dataset, base.IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def check_torch_arguments(given: dict[str, Any]) -> None:
+    """Refuse what torch refuses, and what it would trip over later, by name."""
+    dataset, batch_size, workers = given["dataset"], given["batch_size"], given["num_workers"]
+    _require(
+        hasattr(dataset, "__getitem__") or hasattr(dataset, "__iter__"),
+        f"dataset must have __getitem__ or __iter__, and a {type(dataset).__name__} has neither",
+    )
+    if isinstance(dataset, base.IterDataPipe):
+        raise NotImplementedError("dataset is an IterDataPipe; wrap it in an IterableDataset")
+    _require(
+        batch_size is None or _is_whole(batch_size, 1, _native.MAX_BATCH_ROWS),
+        f"batch_size must be None or from 1 to {_native.MAX_BATCH_ROWS}, not {batch_size!r}",
+    )
+    _require(_is_whole(workers, 0), f"num_workers must be 0 or more, not {workers!r}")
+    timeout, prefetch = given["timeout"], given["prefetch_factor"]
+    _require(
+        isinstance(timeout, numbers.Real) and float(timeout) >= 0,
+        f"timeout must be 0 or more seconds, not {timeout!r}",
+    )
+    # Half the hub's limit, since requests of an abandoned pass may still be open.
+    most = _native.MAX_PREFETCH // 2 // max(workers, 1) - 1
+    _require(
+        prefetch is None or _is_whole(prefetch, 1, most),
+        f"prefetch_factor must be from 1 to {most} with {workers} workers, not {prefetch!r}",
+    )
+    for name in ("prefetch_factor", "persistent_workers", "multiprocessing_context"):
+        _require(workers or not given[name], f"{name} needs num_workers above 0")
+    for name in ("collate_fn", "worker_init_fn"):
+        _require(given[name] is None or callable(given[name]), f"{name} must be callable")
+
+    used = {
+        "shuffle": bool(given["shuffle"]),
+        "sampler": given["sampler"] is not None,
+        "batch_sampler": given["batch_sampler"] is not None,
+        "an iterable dataset": is_stream(dataset),
+        "batch_size": batch_size != 1,
+        "batch_size=None": batch_size is None,
+        "drop_last": given["drop_last"],
+    }
+    conflicts = {
+        "an iterable dataset": ("shuffle", "sampler", "batch_sampler"),
+        "sampler": ("shuffle",),
+        "batch_sampler": ("batch_size", "shuffle", "sampler", "drop_last"),
+        "batch_size=None": ("drop_last",),
+    }
+    for one, others in conflicts.items():
+        for other in others:
+            _require(not (used[one] and used[other]), f"{other} cannot be combined with {one}")
+
+
+def choice(name: str, value: object, *options: str) -> str:
+    tidy = value.strip().lower() if isinstance(value, str) else None
+    listed = ", ".join(map(repr, options))
+    _require(tidy in options, f"{name} must be one of {listed}, not {value!r}")
+    return str(tidy)
+
+
+def text(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or not 0 < len(value.strip()) <= _MAX_NAME:
+        raise InvalidArgument(
+            f"{name} must be None or a text of 1 to {_MAX_NAME} characters, not {value!r:.80}"
+        )
+    return value.strip().encode(errors="backslashreplace").decode()
+
+
+def seed(value: Any) -> int | None:
+    _require(
+        value is None or _is_whole(value, -math.inf), f"seed must be an integer, not {value!r}"
+    )
+    return None if value is None else int(value)
+
+
+def window_bytes(value: Any) -> int:
+    complaint = (
+        f"window must be a positive number of bytes, or a size such as '1GiB', not {value!r}"
+    )
+    if isinstance(value, str):
+        # "1,5 GiB" is 1.5 to some and 15 to others.
+        _require(re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", value), complaint)
+        try:
+            value = _native.parse_size(value)
+        except InvalidArgument:
+            raise InvalidArgument(complaint) from None
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    _require(_is_whole(value, 1, 1 << 45), complaint)
+    return int(value)
+
+
+def output(value: object, pin_memory: bool) -> str:
+    default = "torch" if base.HAS_TORCH else "numpy"
+    name = default if value is None else choice("output", value, *OUTPUTS)
+    _require(
+        importlib.util.find_spec(name), f"output={name!r} needs {name}, which is not installed"
+    )
+    _require(name == "torch" or not pin_memory, f"pin_memory needs output='torch', not {name!r}")
+    return name
+
+
+def order(loader: Any) -> str:
+    """The order that applies, given the loader's other arguments."""
+    stream = is_stream(loader.dataset)
+    if loader.order is None:
+        shuffled = loader.share and loader.seed is None and is_uniform_shuffle(loader)
+        return "any" if shuffled and not stream else "fixed"
+    name = choice("order", loader.order, "any", "fixed", "latest")
+    _require(name != "latest" or stream, "order='latest' needs an iterable dataset")
+    _require(
+        name != "any" or (not stream and is_uniform_shuffle(loader)),
+        "order='any' needs a uniform shuffle: shuffle=True, a plain RandomSampler, or a "
+        "shuffling DistributedSampler",
+    )
+    _require(
+        name == "fixed" or loader.seed is None,
+        f"seed cannot be combined with order={name!r}, whose samples depend on the company",
+    )
+    return name
+
+
+def check_combinations(loader: Any) -> None:
+    _require(
+        loader.on_error == "raise" or not is_stream(loader.dataset),
+        "on_error='skip' needs a map-style dataset, from which to draw substitutes",
+    )
+    _require(
+        not loader.timeout or loader.num_workers or loader.share,
+        "timeout needs num_workers above 0",
+    )
+    for name in ("executor", "endpoint"):
+        if (value := getattr(loader, name)) is not None:
+            raise NotImplementedError(f"{name}={value!r}: this release runs on one host only")

@@ -1,0 +1,180 @@
+"""A trainer's place in one feed: its session with the hub, and the workers that it lends."""
+
+import dataclasses
+import os
+import secrets
+import socket
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from potluck import _hub, _native
+from potluck._log import count, say
+from potluck._seeding import Seeder
+from potluck._workers.child import Badge, work
+from potluck._workers.process import Child, end_all
+from potluck._workers.recipe import Recipe
+from potluck._workers.tasks import Tasks
+from potluck.errors import Internal
+
+# How often a worker may die in a row before it has started.
+_FALSE_STARTS = 8
+
+
+@dataclass(frozen=True)
+class Sharing:
+    name: str
+    order: str
+    fingerprint: bytes
+    window_bytes: int
+
+
+@dataclass
+class History:
+    """What this process has read from a feed. A rebuilt loader must not read it again."""
+
+    cursor: tuple[int, int] | None = None
+    passes: int = 0
+
+
+_histories: dict[tuple[str, str, bytes], History] = {}
+os.register_at_fork(after_in_child=_histories.clear)
+
+
+class DatasetChanged(Exception):
+    """A new worker would not have the fingerprint that the feed was joined with."""
+
+
+class Feed:
+    def __init__(
+        self,
+        recipe: Recipe,
+        badge: Badge,
+        context: Any,
+        sharing: Sharing | None,
+        is_unchanged: Callable[[], bool],
+    ) -> None:
+        self.recipe, self.sharing = recipe, sharing
+        self.user: object = None
+        """The pass that is reading. A feed serves one at a time."""
+        self._badge, self._context, self._is_unchanged = badge, context, is_unchanged
+        self._false_starts = 0
+        self._counted = 0
+        self._workers: dict[int, Child] = {}
+        self._standby: tuple[Tasks, Seeder] | None = None
+
+        address = None
+        self.history = History()
+        if sharing:
+            address = (*dataclasses.astuple(sharing), _hub.command())
+            self.history = _histories.setdefault(address[:3], self.history)
+        self.passes = self.history.passes
+        self.session = _native.Session(address, self.history.cursor)
+        self.close = weakref.finalize(self, _leave, os.getpid(), self.session, self._workers)
+        try:
+            self.hub_id = self._join()
+            if sharing and not badge.num_workers:
+                self._stand_by()
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self) -> int:
+        while not (event := self.session.next(None, True, 1.0, None)):
+            pass
+        _, hub_id, window_bytes, company, workers = event
+        if self.sharing:
+            say(self._greeting(self.sharing, window_bytes, company, workers))
+        return int(hub_id)
+
+    def _greeting(
+        self, sharing: Sharing, window_bytes: int, company: list[int], workers: int
+    ) -> str:
+        feed = f"feed {sharing.name!r} ({sharing.fingerprint.hex()[:8]}, order {sharing.order})"
+        if company:
+            pids = ", ".join(map(str, company[:8])) + ", ..." * (len(company) > 8)
+            others = count(len(company), "other trainer")
+            line = (
+                f"joined {feed}, sharing with {others} (pid {pids}) and {count(workers, 'worker')}"
+            )
+        else:
+            line = f"joined {feed}, with no other trainer yet"
+        if window_bytes != sharing.window_bytes:
+            line += f"; the first trainer's window of {window_bytes} bytes applies"
+        if namesakes := self.session.namesakes():
+            others = count(namesakes, "other feed")
+            line += (
+                f"; not sharing with {others} of this name, whose dataset, code or order differs"
+            )
+        return line
+
+    def start_workers(self) -> None:
+        for number in range(self._badge.num_workers):
+            self._start_worker(number)
+
+    def _start_worker(self, number: int) -> None:
+        # An endless stream must not repeat itself in a worker's successor.
+        seed = secrets.randbits(62) if self._badge.is_endless else self._badge.seed + number
+        badge = dataclasses.replace(self._badge, number=number, seed=seed)
+        child = self._workers[number] = Child(self._context, work, self.recipe, badge)
+        self.session.lend(number, child.pid, child.pipe.fileno(), False)
+
+    def _stand_by(self) -> None:
+        near, far = socket.socketpair()
+        with near, far:
+            seeder = Seeder(self.recipe.dataset)
+            self._standby = Tasks(self.recipe, seeder, far.fileno(), False), seeder
+            self.session.lend(0, os.getpid(), near.fileno(), True)
+
+    def next(self, batch: int, in_order: bool, timeout: float) -> tuple[Any, ...] | None:
+        """The next event about a batch or a dead worker, or None if there is none yet."""
+        event = self.session.next(batch, in_order, timeout, self._standby and self._standby[0].link)
+        if self._standby:
+            # Also when the batch has come: others may be waiting for these samples.
+            tasks, seeder = self._standby
+            while (task := tasks.link.next(wait=False)) and task != ("dismissed",):
+                with seeder.preserved():
+                    seeder.seed(secrets.randbits(64))
+                    tasks.do(task)
+        if event and event[0] == "joined":
+            say("the feed's hub was lost; going on with a new one")
+            return None
+        return event
+
+    def bury(self, number: int) -> str:
+        """Reap a dead worker and say what happened. Raises if another would die too."""
+        child = self._workers.pop(number)
+        try:
+            has_started = bool(child.said())
+        finally:
+            obituary = f"worker {number} (pid {child.pid}) {child.end()}"
+        self._false_starts = 0 if has_started else self._false_starts + 1
+        if self._false_starts >= _FALSE_STARTS * self._badge.num_workers:
+            raise Internal(f"workers keep dying before they have started: {obituary}")
+        return obituary
+
+    def replace(self, number: int) -> None:
+        if not self._is_unchanged():
+            raise DatasetChanged
+        self._start_worker(number)
+
+    def remember(self) -> None:
+        """Note how far this process has read, for a loader that is rebuilt."""
+        history, cursor = self.history, self.session.cursor
+        same_hub = history.cursor and cursor and history.cursor[0] == cursor[0]
+        history.cursor = max(history.cursor, cursor) if same_hub else cursor  # type: ignore[type-var]
+        history.passes = max(history.passes, self.passes)
+
+    def newly_prepared(self) -> int:
+        """How many samples the whole feed has prepared since this was last asked."""
+        before, self._counted = self._counted, self.session.prepared
+        return self._counted - before
+
+
+def _leave(pid: int, session: _native.Session, workers: dict[int, Child]) -> None:
+    if os.getpid() == pid:
+        try:
+            session.close()
+        finally:
+            end_all(workers.values())

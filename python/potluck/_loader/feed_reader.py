@@ -1,0 +1,155 @@
+"""Gets the batches of one pass from a feed."""
+
+import itertools
+import logging
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from potluck._loader import pinning
+from potluck._loader.feed import Feed
+from potluck._loader.passes import AnyPass, Delivery, Pass, StreamPass, Ticket
+from potluck._loader.skipping import Skipper
+from potluck._log import say
+from potluck._samples.decode import batch_of, samples_of
+from potluck._samples.output import Output
+from potluck._samples.pickling import dump_key, load_key
+from potluck._seeding import Seeder
+from potluck._workers.failure import Failure
+from potluck._workers.recipe import describe
+from potluck.errors import Internal, Unavailable
+
+_stream_numbers = itertools.count(1)
+
+
+class FeedReader:
+    """Keeps a few requests open at the hub, and turns what comes back into batches."""
+
+    def __init__(self, loader: Any, current: Pass, feed: Feed, output: Output, pins: bool) -> None:
+        self._loader, self._pass, self.feed, self._output = loader, current, feed, output
+        self._skipper = Skipper(current) if loader.on_error == "skip" else None
+        self._open: dict[int, Ticket] = {}
+        # One more than is prefetched: the batch that is about to be returned.
+        self._depth = (loader.prefetch_factor or 2) * (loader.num_workers or 1) + 1
+        self._buffers_to_lend = self._depth if pins else 0
+        self._is_endless = loader._order == "latest"
+        self._feed_picks = isinstance(current, AnyPass) and feed.sharing is not None
+        self._stream = next(_stream_numbers)
+
+        if feed.recipe.collate_fn is None or not loader.num_workers:
+            self._collation = "rows"
+        else:
+            self._collation = "separate" if feed.sharing or self._is_endless else "fused"
+        needs = current.needs() if isinstance(current, AnyPass) and self._feed_picks else []
+        feed.session.begin(needs, self._collation, not feed.recipe.seeds_each_sample)
+        self._seeder = Seeder(feed.recipe.collate_fn) if not loader.num_workers else None
+
+    def next(self) -> Delivery | None:
+        deadline = time.monotonic() + (self._loader.timeout or math.inf)
+        while True:
+            while len(self._open) < self._depth and (ticket := self._pass.ticket()):
+                self._open[self._request(ticket)] = ticket
+            if not self._open:
+                return None
+            left = deadline - time.monotonic()
+            event = self.feed.next(next(iter(self._open)), self._loader.in_order, min(left, 1.0))
+            match event:
+                case "batch", batch, pieces, indices, hits, misses, skipped:
+                    ticket = self._open.pop(batch)
+                    if pieces or not isinstance(self._pass, StreamPass):
+                        return self._deliver(ticket, pieces, indices, hits, misses, skipped)
+                    self._pass.end(ticket)
+                case "failed", batch, attempt, indices, samples, error:
+                    self._on_failure(batch, attempt, indices, samples, error)
+                case "died", number:
+                    self._on_death(number)
+                case None if left <= 0:
+                    raise Unavailable(self._timeout_message())
+
+    def _request(self, ticket: Ticket) -> int:
+        session, seed = self.feed.session, self._pass.seed_for("collate", ticket.number)
+        if self._is_endless:
+            return session.request_latest(self._loader.batch_size or 1, seed)
+        if isinstance(self._pass, StreamPass):
+            return session.request_stream(
+                ticket.position, self._loader.batch_size or 1, self._stream
+            )
+        if self._feed_picks:
+            return session.request_any(len(ticket.keys), seed)
+        together = not self.feed.recipe.seeds_each_sample
+        return session.request_fixed(
+            ticket.listed(), dump_key, self._pass.seed or 0, ticket.position, together, seed
+        )
+
+    def _deliver(
+        self, ticket: Ticket, pieces: Any, indices: bytes, hits: int, misses: int, skipped: int
+    ) -> Delivery:
+        recipe = self.feed.recipe
+        if self._buffers_to_lend:
+            pinning.lend_buffers(self.feed.session, pieces, self._buffers_to_lend, self._depth)
+            self._buffers_to_lend = 1
+        try:
+            if self._collation != "rows":
+                (batch,) = samples_of(pieces)
+            elif recipe.collate_fn is None and recipe.batched:
+                batch = batch_of(pieces, self._output)
+            elif recipe.collate_fn is not None and self._seeder:
+                with self._seeder.preserved():
+                    self._seeder.seed(self._pass.seed_for("collate", ticket.number))
+                    batch = recipe.collate(samples_of(pieces))
+            else:
+                batch = self._output.convert(samples_of(pieces)[0])
+        except Exception:
+            self._pass.settle(ticket, indices, delivered=False)
+            raise
+        return Delivery(batch, ticket, indices, hits, misses, skipped)
+
+    def _on_failure(
+        self,
+        batch: int,
+        attempt: int,
+        indices: list[int],
+        samples: list[tuple[int, bytes]],
+        error: bytes | None,
+    ) -> None:
+        ticket = self._open[batch]
+        failures = {position: Failure.unpack(packed) for position, packed in samples}
+        try:
+            if failures and self._skipper:
+                substitutes = self._skipper.substitutes(ticket, attempt, failures)
+                return self.feed.session.substitute(batch, substitutes, dump_key)
+            if failures:
+                raise next(iter(failures.values())).exception()
+            keys = indices or ([] if ticket.keys is None else ticket.listed())
+            if error:
+                raise Failure.unpack(error).exception()
+            raise Internal(f"workers keep dying on the batch of {_some(keys)}, or in collating it")
+        except Exception:
+            # As in torch, that batch is lost and the pass can go on.
+            if self.feed.session.give_up(batch, indices):
+                self._pass.settle(self._open.pop(batch), np.array(indices, "I").tobytes(), False)
+                raise
+
+    def _on_death(self, number: int) -> None:
+        try:
+            obituary = self.feed.bury(number)
+            if isinstance(self._pass, StreamPass) and not self._is_endless:
+                raise Internal(f"{obituary}, and its part of the iterable dataset cannot be redone")
+        except Exception:
+            self.feed.close()
+            raise
+        say(f"{obituary}; starting another", logging.WARNING)
+        self.feed.replace(number)
+
+    def _timeout_message(self) -> str:
+        message = f"DataLoader timed out after {self._loader.timeout} seconds"
+        pid, keys = self.feed.session.refresh() or (None, [])
+        if keys:
+            message += f", waiting for {_some(list(map(load_key, keys)))}"
+        return message + (f" in process {pid}" if pid else "; no worker is free")
+
+
+def _some(keys: list[Any]) -> str:
+    return ", ".join(map(describe, keys[:8])) + ", ..." * (len(keys) > 8) or "a stream"

@@ -1,0 +1,173 @@
+"""Decides, before each pass, which feed a loader belongs in, and says why if in none."""
+
+import dataclasses
+import hashlib
+import multiprocessing
+import os
+import weakref
+from typing import Any
+
+from potluck._fingerprint import Fingerprint, fingerprint
+from potluck._loader import arguments, base, sampling
+from potluck._loader.feed import Feed, Sharing
+from potluck._log import warn
+from potluck._workers.child import Badge
+from potluck._workers.probe import probe
+from potluck._workers.recipe import Recipe, has_getitems
+from potluck.errors import InvalidArgument
+
+_VOUCH = ". If it is the same in every trainer, vouch for that with fingerprint="
+
+
+def recipe_of(loader: Any, order: str, is_shared: bool) -> Recipe:
+    batched = loader.batch_sampler is not None
+    default = base.default_collate if batched else base.default_convert
+    fetches_batches = batched and has_getitems(loader.dataset)
+    is_repeatable = order == "fixed" and (is_shared or loader.seed is not None)
+    return Recipe(
+        dataset=loader.dataset,
+        collate_fn=None if loader.collate_fn in (None, default) else loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn if loader.num_workers else None,
+        batched=batched,
+        fetches_batches=fetches_batches,
+        seeds_each_sample=is_repeatable and not fetches_batches,
+    )
+
+
+def _pipeline(recipe: Recipe) -> Fingerprint:
+    dataset = fingerprint(recipe.dataset)
+    setup = fingerprint(recipe.worker_init_fn, "worker_init_fn")
+    return Fingerprint(dataset.digest + setup.digest, dataset.opaque or setup.opaque)
+
+
+class Membership:
+    def __init__(self, order: str) -> None:
+        self._order = order
+        self.kept: Feed | None = None
+        """The feed whose workers outlive a pass."""
+        self._kept_for: object = None
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._first_digest: bytes | None = None
+        self._verdict: tuple[bytes, Sharing | None] | None = None
+        self._warned: set[str] = set()
+
+    def close(self) -> None:
+        self.kept = None
+        for feed in list(self._feeds):
+            feed.close()
+
+    def feed(self, loader: Any, seed: int, may_keep: bool = True) -> Feed | None:
+        """A feed whose workers have the dataset as it is now. None: prepare in this process."""
+        recipe = recipe_of(loader, self._order, is_shared=True)
+        badge = Badge(
+            number=0,
+            num_workers=loader.num_workers,
+            seed=seed,
+            trainer_pid=os.getpid(),
+            uses_torch=base.HAS_TORCH,
+            is_endless=self._order == "latest",
+            drop_last=loader.drop_last,
+        )
+        pipeline = sharing = None
+        stamp: object = loader.num_workers
+        keeps = loader.persistent_workers
+        if loader.share:
+            pipeline, collate = _pipeline(recipe), fingerprint(recipe.collate_fn)
+            sharing = self._sharing(loader, recipe, badge, pipeline)
+            stamp = loader.num_workers, pipeline.digest, collate.digest
+            keeps = keeps or (sharing and not collate.opaque)
+
+        if may_keep and self.kept:
+            if self.kept.close.alive and stamp == self._kept_for:
+                return self.kept
+            self.kept.user = None
+            self.kept.close()
+            self.kept = None
+        feed = self._join(loader, recipe, badge, sharing, pipeline)
+        if feed:
+            self._feeds.add(feed)
+            try:
+                feed.start_workers()
+            except BaseException:
+                feed.close()
+                raise
+            if may_keep and (loader.persistent_workers or (keeps and feed.sharing)):
+                self.kept, self._kept_for = feed, stamp
+        return feed
+
+    def _join(
+        self, loader: Any, recipe: Recipe, badge: Badge, sharing: Sharing | None, pipeline: Any
+    ) -> Feed | None:
+        context = _context(loader)
+        if sharing:
+            try:
+                return Feed(
+                    recipe,
+                    badge,
+                    context,
+                    sharing,
+                    lambda: _pipeline(recipe).digest == pipeline.digest,
+                )
+            except InvalidArgument as error:
+                self._refuse(loader, str(error))
+        if not loader.num_workers:
+            return None
+        return Feed(recipe_of(loader, self._order, False), badge, context, None, lambda: True)
+
+    def _sharing(
+        self, loader: Any, recipe: Recipe, badge: Badge, pipeline: Fingerprint
+    ) -> Sharing | None:
+        if self._verdict is None or self._verdict[0] != pipeline.digest:
+            self._first_digest = self._first_digest or pipeline.digest
+            self._verdict = pipeline.digest, self._judge(loader, recipe, badge, pipeline)
+        return self._verdict[1]
+
+    def _judge(
+        self, loader: Any, recipe: Recipe, badge: Badge, pipeline: Fingerprint
+    ) -> Sharing | None:
+        is_stream, vouched = arguments.is_stream(loader.dataset), loader.fingerprint
+        if is_stream and self._order != "latest":
+            return self._refuse(loader, "an iterable dataset is shared only under order='latest'")
+        if pipeline.opaque and not vouched:
+            return self._refuse(loader, pipeline.opaque + _VOUCH)
+
+        # What is vouched for is the dataset as it first was.
+        is_as_vouched = vouched and pipeline.digest == self._first_digest
+        parts = [vouched, None if is_as_vouched else pipeline.digest]
+        if self._order == "fixed":
+            parts.append(recipe.fetches_batches)
+        if self._order == "any":
+            sampler = sampling.batching(loader)[0]
+            parts.append(len(getattr(sampler, "data_source", loader.dataset)))
+        if not is_stream and (recipe.fetches_batches or not vouched):
+            if multiprocessing.current_process().daemon:
+                return self._refuse(loader, "a daemonic process cannot start the probe" + _VOUCH)
+            prober = dataclasses.replace(badge, num_workers=1, seed=0)
+            found = probe(_context(loader), recipe, prober, _probe_keys(loader), loader.timeout)
+            if not found.has_rows:
+                return self._refuse(
+                    loader, "dataset.__getitems__ does not return a list of samples"
+                )
+            if found.varying and not vouched:
+                why = f"{found.varying} differs between two tries with the same seed"
+                return self._refuse(loader, why + _VOUCH)
+            parts.append(None if vouched else found.digest)
+        key = hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+        return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window))
+
+    def _refuse(self, loader: Any, why: str) -> None:
+        if why not in self._warned:
+            self._warned.add(why)
+            warn(f"share={loader.share!r} has no effect, and this loader works alone: {why}")
+
+
+def _context(loader: Any) -> Any:
+    return loader.multiprocessing_context or multiprocessing
+
+
+def _probe_keys(loader: Any) -> list[int]:
+    try:
+        length = len(loader.dataset)
+    except (TypeError, NotImplementedError):
+        return []
+    return sorted({0, length // 2, length - 1}) if length else []

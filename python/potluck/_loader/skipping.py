@@ -1,0 +1,47 @@
+"""`on_error="skip"`: substitutes for the samples that fail in one pass."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from potluck._loader.passes import Pass, Ticket
+from potluck._log import say
+from potluck._workers.failure import Failure
+from potluck.errors import PotluckError
+
+# Substitutes are random draws, so they measure how much of the dataset fails. With 30% bad
+# samples, failures get this far ahead of successes in about one pass in a billion.
+_LEAD_TO_GIVE_UP = 24
+_LOGGED_PER_PASS = 20
+
+
+class Skipper:
+    def __init__(self, current: Pass) -> None:
+        self._pass = current
+        self._tried = 0
+        self._failed = 0
+
+    def substitutes(
+        self, ticket: Ticket, attempt: int, failures: dict[int, Failure]
+    ) -> list[tuple[int, Any, int]]:
+        """For each failed position of a batch, a key of the same shard and a fresh seed."""
+        self._failed += len(failures) if attempt else 0
+        if 2 * self._failed - self._tried >= _LEAD_TO_GIVE_UP or attempt >= 4 * _LEAD_TO_GIVE_UP:
+            last = next(iter(failures.values()))
+            raise PotluckError(
+                f"on_error='skip' gives up, because most samples fail: so did {self._failed} of "
+                f"{self._tried} substitutes. For one, {last.summary}"
+            ) from last.exception()
+        substitutes = []
+        for position, failure in failures.items():
+            self._tried += 1
+            if self._tried <= _LOGGED_PER_PASS:
+                rest = "; later ones in this pass are only counted" * (
+                    self._tried == _LOGGED_PER_PASS
+                )
+                say(f"skipped a sample: {failure.summary}{rest}", logging.WARNING)
+            seed = self._pass.seed_for("substitute", ticket.position + position, attempt)
+            key = self._pass.spares[seed % len(self._pass.spares)]
+            substitutes.append((position, int(key) if type(key) is np.uint32 else key, seed))
+        return substitutes

@@ -1,0 +1,138 @@
+"""The stored state. Every later release must open what this one writes: see docs/resume.md."""
+
+import base64
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from potluck._loader import base, sampling
+from potluck._loader.passes import from_bitmap, to_bitmap
+from potluck.errors import InvalidArgument
+
+FORMAT = 1
+# No field that Potluck writes is longer than the bitmap of the largest dataset.
+_MAX_FIELD_BYTES = sampling.MAX_SHUFFLED // 8
+
+State = dict[str, Any]
+
+
+def pack(data: bytes) -> str:
+    return base64.b85encode(zlib.compress(data, 1)).decode()
+
+
+def unpack(text: str) -> bytes:
+    return zlib.decompressobj().decompress(base64.b85decode(text), _MAX_FIELD_BYTES)
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    fields = {name: value for name, value in state.items() if name != "checksum"}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def write(loader: Any, order: str, dataset: State, number: int, progress: State | None) -> State:
+    rank, world_size = sampling.shard(loader)
+    generator = sampling.random_states(loader).get("own")
+    state = {
+        "format": FORMAT,
+        "dataset": dataset,
+        "order": order,
+        "rank": rank,
+        "world_size": world_size,
+        "epoch": number,
+        "generator": generator and pack(generator),
+        "progress": progress,
+    }
+    # Through JSON, so that it is a copy, and of plain types alone.
+    plain: State = json.loads(json.dumps(state, default=int))
+    return {**plain, "checksum": _checksum(plain)}
+
+
+def read(stored: Any, loader: Any, order: str, dataset: State) -> State:
+    """Check one state or all ranks' states, and return the state for this loader."""
+    if isinstance(stored, Mapping) and set(stored) == {"ranks"}:
+        stored = stored["ranks"]
+    states = list(stored) if isinstance(stored, list | tuple) and stored else [stored]
+    for state in states:
+        _check_intact(state)
+        _check_dataset(state["dataset"], dataset)
+    first = states[0]
+    if any(state["progress"] is None for state in states):
+        if any(state["progress"] for state in states):
+            raise InvalidArgument("the ranks' states were not taken at the same step")
+        return dict(first)
+    if first["order"] != order:
+        raise InvalidArgument(
+            f"the state was taken within a pass under order={first['order']!r}, and this loader "
+            f"has order={order!r}"
+        )
+
+    rank, world_size = sampling.shard(loader)
+    for state in states:
+        if (state["rank"], state["world_size"]) == (rank, world_size):
+            return dict(state)
+    return {**first, "progress": _reshard(states, rank, world_size)}
+
+
+def _check_intact(state: Any) -> None:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise InvalidArgument(f"this is not the state of a Potluck loader: {state!r:.80}")
+    if state["format"] != FORMAT:
+        raise InvalidArgument(
+            f"the state has format {state['format']!r:.20}, and this release reads up to {FORMAT}"
+        )
+    try:
+        is_intact = state.get("checksum") == _checksum(state)
+    except (TypeError, ValueError, RecursionError):
+        is_intact = False
+    if not is_intact:
+        raise InvalidArgument("the state is damaged: it does not match its checksum")
+
+
+def _check_dataset(stored: State, own: State) -> None:
+    if own["fingerprint"] is None:
+        aspects = ["length", "class", "contents"]
+    else:
+        aspects = ["length"] + ["fingerprint"] * (stored["fingerprint"] is not None)
+    for aspect in aspects:
+        if stored[aspect] != own[aspect]:
+            advice = ". If it is the same data, vouch for that with fingerprint="
+            raise InvalidArgument(
+                f"the state is for another dataset: its {aspect} was {stored[aspect]!r}, and is "
+                f"now {own[aspect]!r}{advice * (aspect in ('class', 'contents'))}"
+            )
+
+
+def _reshard(states: list[State], rank: int, world_size: int) -> State:
+    """Deal out what all ranks left undelivered, padded to equal shares as torch pads."""
+    first, ranks = states[0], sorted(state["rank"] for state in states)
+    if ranks != list(range(first["world_size"])):
+        raise InvalidArgument(
+            f"the state is that of rank {', '.join(map(str, ranks))} of {first['world_size']}, and "
+            f"this is rank {rank} of {world_size}. Load the rank's own state, or a list of all"
+        )
+    if len({(state["epoch"], state["world_size"]) for state in states}) > 1:
+        raise InvalidArgument("the ranks' states were not taken at the same step")
+    if any("undelivered" not in state["progress"] for state in states):
+        raise InvalidArgument(
+            "a pass can change its world size only under order='any' or a plain DistributedSampler"
+        )
+    left = np.unique(
+        np.concatenate([from_bitmap(unpack(s["progress"]["undelivered"])) for s in states])
+    )
+    seed = min(state["progress"]["seed"] for state in states)
+    padded = base.count_batches(len(left), world_size, drop_last=False) * world_size
+    share = pack(to_bitmap(np.resize(sampling.shuffled(left, seed), padded)[rank::world_size]))
+    return {
+        "seed": sampling.mix(seed, rank, world_size),
+        "sampler_epoch": first["progress"]["sampler_epoch"],
+        "undelivered": share,
+        **(
+            {"remainder": share, "reach": 0, "gaps": [], "check": 0}
+            if first["order"] == "fixed"
+            else {}
+        ),
+    }

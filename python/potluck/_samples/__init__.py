@@ -1,0 +1,1 @@
+"""Samples on their way through shared memory, and the batches that they become."""

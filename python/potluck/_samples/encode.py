@@ -1,0 +1,125 @@
+"""Writes samples into a block, one column for each leaf that they have in common."""
+
+import collections
+import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck._samples.pickling import dumps, is_plain_tensor, tensor_over
+from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors
+
+# Deeper structures, and longer lists of scalars, are pickled whole.
+_MAX_DEPTH = 32
+_MAX_SCALARS = 32
+_SCALARS = (int, float, bool, str, bytes)
+_NUMBER_DTYPES = {bool: "?", int: "<i8", float: "<f8"}
+
+_Bytes = NDArray[np.uint8]
+
+
+class Encoded:
+    """Samples that are ready to be written. Arrays and tensors are copied only then."""
+
+    def __init__(self, samples: Sequence[Any]) -> None:
+        self.rows = len(samples)
+        self.widths: list[int | list[int]] = []
+        """For each column, the bytes of every row, or of each row."""
+        self._writers: list[tuple[int, Callable[[_Bytes], object]]] = []
+        self.schema = dumps(self._describe(samples, 0), canonical=True)
+
+    def write(self, block: _Bytes, starts: list[int]) -> None:
+        for (size, write), start in zip(self._writers, starts, strict=True):
+            if size:
+                write(block[start : start + size])
+
+    def _describe(self, values: Sequence[Any], depth: int) -> Schema:
+        schema: Schema | None = None
+        if len(set(map(type, values))) == 1:
+            first = values[0]
+            if type(first) in (np.ndarray, np.memmap):
+                schema = self._arrays(values)
+            elif type(first) in _NUMBER_DTYPES or isinstance(first, np.number | np.bool_):
+                schema = self._numbers(values)
+            elif is_plain_tensor(first):
+                schema = self._tensors(values)
+            elif depth < _MAX_DEPTH:
+                schema = self._fields(values, depth + 1)
+        return self._objects(values) if schema is None else schema
+
+    def _add_dense(self, row_bytes: int, write: Callable[[_Bytes], object]) -> None:
+        self.widths.append(row_bytes)
+        self._writers.append((row_bytes * self.rows, write))
+
+    def _arrays(self, arrays: Sequence[Any]) -> Schema | None:
+        dtype, shape = arrays[0].dtype, arrays[0].shape
+        if dtype.kind not in "biufc" or len({(a.dtype, a.shape) for a in arrays}) > 1:
+            return None
+        self._add_dense(arrays[0].nbytes, partial(_write_arrays, arrays))
+        return Arrays(dtype.str, shape)
+
+    def _numbers(self, numbers: Sequence[Any]) -> Schema | None:
+        python_dtype = _NUMBER_DTYPES.get(type(numbers[0]))
+        try:
+            array = np.array(numbers, python_dtype)
+        except OverflowError:
+            return None
+        if array.dtype.kind not in "biufc":
+            return None
+        self._add_dense(array.itemsize, lambda into: np.copyto(into, array.view(np.uint8)))
+        return Numbers(array.dtype.str, python_dtype is not None)
+
+    def _tensors(self, tensors: Sequence[Any]) -> Schema | None:
+        first = tensors[0]
+        if len({(t.dtype, t.shape, t.requires_grad) for t in tensors}) > 1:
+            return None
+        shape = tuple(first.shape)
+        self._add_dense(math.prod(shape) * first.element_size(), partial(_write_tensors, tensors))
+        return Tensors(first.dtype, shape, type(first))
+
+    def _fields(self, values: Sequence[Any], depth: int) -> Schema | None:
+        first, cls = values[0], type(values[0])
+        if cls in (dict, collections.OrderedDict):
+            keys = tuple(first)
+            if not set(map(type, keys)) <= {str, int} or len(set(map(tuple, values))) > 1:
+                return None
+            children = [self._describe([value[key] for value in values], depth) for key in keys]
+            return Fields(cls, keys, tuple(children))
+        if cls not in (tuple, list) and not (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+            return None
+        is_long = len(first) > _MAX_SCALARS and (self.rows > 1 or isinstance(first[0], _SCALARS))
+        if is_long or len(set(map(len, values))) > 1:
+            return None
+        columns = zip(*values, strict=True)
+        return Fields(cls, None, tuple(self._describe(column, depth) for column in columns))
+
+    def _objects(self, values: Sequence[Any]) -> Schema:
+        pickles = list(map(dumps, values))
+        lengths = list(map(len, pickles))
+        self.widths.append(lengths)
+        self._writers.append((sum(lengths), partial(_write_pickles, pickles)))
+        return Objects()
+
+
+def _write_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
+    dtype, shape = arrays[0].dtype, arrays[0].shape
+    if shape:
+        np.concatenate(arrays, out=into.view(dtype).reshape(-1, *shape[1:]))
+    else:
+        into.view(dtype)[:] = arrays
+
+
+def _write_tensors(tensors: Sequence[Any], into: _Bytes) -> None:
+    rows = tensor_over(into, tensors[0].dtype, (len(tensors), *tensors[0].shape))
+    sys.modules["torch"].stack(tensors, out=rows)
+
+
+def _write_pickles(pickles: list[bytes], into: _Bytes) -> None:
+    rest = into.data
+    for pickled in pickles:
+        rest[: len(pickled)] = pickled
+        rest = rest[len(pickled) :]

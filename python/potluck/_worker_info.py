@@ -1,0 +1,33 @@
+"""What a worker knows about itself."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a worker, its `id`, `num_workers`, `seed` and `dataset`. Elsewhere None.
+
+    `torch.utils.data.get_worker_info` says the same; this one works without torch.
+    """
+    return _info
+
+
+def set_worker_info(info: WorkerInfo) -> None:
+    global _info
+    _info = info
+    if "torch" in sys.modules:
+        from torch.utils.data._utils import worker
+
+        worker._worker_info = worker.WorkerInfo(**vars(info))

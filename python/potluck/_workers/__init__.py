@@ -1,0 +1,1 @@
+"""The processes that run the user's dataset, and what they do."""

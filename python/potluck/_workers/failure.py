@@ -1,0 +1,85 @@
+"""Exceptions on their way from a worker to a trainer."""
+
+import contextlib
+import os
+import pickle
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_MAX_TEXT = 32 << 10
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    """One line: what was being done, and the exception."""
+    report: str
+    """The message for the trainer, with the worker's traceback."""
+    lineage: list[tuple[str, str]]
+    """The module and name of the exception's class, then of its bases."""
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException, doing: str) -> "Failure":
+        trace = "".join(traceback.format_exception(error))[-_MAX_TEXT:]
+        line = traceback.format_exception_only(error)[-1].strip()[:500]
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        return cls(
+            summary=f"{doing} raised {line!r}",
+            report=f"{doing} failed in process {os.getpid()}:\n\n{trace}",
+            lineage=[_name(base) for base in type(error).__mro__],
+            pickled=pickled if len(pickled) <= _MAX_TEXT else b"",
+        )
+
+    def pack(self) -> bytes:
+        return pickle.dumps(self)
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Failure":
+        failure: Failure = pickle.loads(packed)
+        return failure
+
+    def exception(self) -> BaseException:
+        """An exception of the original type, with its attributes, that shows the report."""
+        original = None
+        with contextlib.suppress(Exception):
+            original = pickle.loads(self.pickled)
+        known = {_name(cls): cls for cls in _descendants(Exception)}
+        cls = next((known[name] for name in self.lineage if name in known), RuntimeError)
+        # A StopIteration would end the training loop as if the pass were complete.
+        if not issubclass(cls, StopIteration):
+            with contextlib.suppress(Exception):
+                # Without `__init__`, whose arguments are anyone's guess.
+                error: Any = cls.__new__(cls)
+                vars(error).update(vars(original) if original else {})
+                error.args = (_Verbatim(self.report),)
+                if isinstance(original, OSError):
+                    error.errno = original.errno
+                if self.report in str(error):
+                    return error  # type: ignore[no-any-return]
+            if isinstance(original, cls):
+                original.__cause__ = RuntimeError(self.report)
+                return original
+        return RuntimeError(self.report)
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument, which would put the report on one line."""
+
+    def __repr__(self) -> str:
+        return self
+
+
+def _name(cls: type) -> tuple[str, str]:
+    return str(cls.__module__).replace("__mp_main__", "__main__"), cls.__qualname__
+
+
+def _descendants(cls: type[Exception]) -> Iterator[type[Exception]]:
+    """By search and not by import, which also finds classes that a function defined."""
+    yield cls
+    for child in cls.__subclasses__():
+        yield from _descendants(child)
