@@ -84,7 +84,7 @@ def descendants_bytes(parent):
 
 def feed_status(share):
     status = subprocess.check_output([sys.executable, "-m", "potluck", "status", "--json"])
-    return next((feed for feed in json.loads(status) if feed["name"] == share), None)
+    return next((feed for feed in json.loads(status)["feeds"] if feed["name"] == share), None)
 
 
 def hub_bytes(share):
@@ -111,9 +111,9 @@ def over_epochs(name, epochs, marks):
             elif (
                 number == 1 and share and report["epoch"] in marks and (feed := feed_status(share))
             ):
-                windows.append(feed["window_bytes"])
+                windows.append((feed["window_bytes"], feed["shared_bytes"]))
     figures = [*(used[mark] for mark in marks), max(used.values())]
-    window = f"{max(windows) / MIB:.0f}" if windows else ""
+    window = " / ".join(f"{max(column) / MIB:.0f}" for column in zip(*windows, strict=True))
     return [name, *(f"{figure / MIB:.0f}" for figure in figures), window]
 
 
@@ -144,7 +144,7 @@ def main():
     options = parser.parse_args()
 
     marks = sorted({max(1, options.epochs * tenths // 10) for tenths in (1, 5, 10)})
-    rows = [["MiB", *(f"epoch {mark}" for mark in marks), "peak", "peak in the window"]]
+    rows = [["MiB", *(f"epoch {mark}" for mark in marks), "peak", "window / with blocks in use"]]
     rows += [over_epochs(name, options.epochs, marks) for name in LOADERS]
     print(
         f"{TRAINERS} trainers of unequal speed, with one worker each. The window is "
