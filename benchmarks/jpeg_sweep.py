@@ -19,8 +19,9 @@ import uuid
 from pathlib import Path
 
 import cv2
-import potluck
 import torch
+
+import potluck
 from potluck._demo.display import table
 from potluck._demo.images import list_examples
 from potluck._demo.photos import cut_jpegs

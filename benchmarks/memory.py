@@ -16,8 +16,9 @@ import time
 import uuid
 from pathlib import Path
 
-import potluck
 import torch
+
+import potluck
 from potluck._demo.display import table
 from potluck._demo.processes import Trainers, children, serve
 

@@ -20,14 +20,17 @@ Example = tuple[str, int]
 class AugmentedImages:
     """Decodes an image, crops it at random, and flips it half of the time."""
 
-    def __init__(self, examples: list[Example]) -> None:
+    def __init__(self, examples: list[Example], tally: str) -> None:
         self.examples = examples
+        self.tally = tally
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         path, label = self.examples[index]
+        with open(self.tally, "ab", buffering=0) as tally:
+            tally.write(b".")  # The file's size counts the decodes of all processes.
         pixels = load(path, random.uniform(0.6, 1), random.random(), random.random())
         return (np.fliplr(pixels).copy() if random.random() < 0.5 else pixels), label
 

@@ -100,7 +100,9 @@ def _sweep(split: _Split, rates: list[float], epochs: int, share: str | None) ->
     workers = min(_MOST_WORKERS, math.ceil(len(os.sched_getaffinity(0)) / len(rates)))
     common = {"data": str(split.file), "epochs": epochs, "workers": workers, "share": share}
     title = "shared loader" if share else "separate loaders"
-    results = {}
+    tally = split.file.with_name(title)
+    common["tally"] = str(tally)
+    accuracies = [0.0] * len(rates)
     cpu_before = finished_cpu_seconds()
     with (
         Trainers(["-m", "potluck._demo.trainer"], len(rates)) as trainers,
@@ -111,16 +113,9 @@ def _sweep(split: _Split, rates: list[float], epochs: int, share: str | None) ->
             if "samples" in report:
                 progress.advance(report["samples"])
             else:
-                results[number] = report
+                accuracies[number] = report["accuracy"]
         seconds = time.monotonic() - start
-    # Each trainer reports the count of its whole feed.
-    prepared = [result["prepared"] for result in results.values()]
-    return _Outcome(
-        seconds,
-        finished_cpu_seconds() - cpu_before,
-        max(prepared) if share else sum(prepared),
-        [results[number]["accuracy"] for number in range(len(rates))],
-    )
+    return _Outcome(seconds, finished_cpu_seconds() - cpu_before, tally.stat().st_size, accuracies)
 
 
 def _report(rates: list[float], separate: _Outcome, shared: _Outcome, classes: int) -> None:

@@ -11,13 +11,13 @@ from potluck._demo.processes import Message, serve
 
 
 def train(
-    data: str, learning_rate: float, epochs: int, workers: int, share: str | None
+    data: str, tally: str, learning_rate: float, epochs: int, workers: int, share: str | None
 ) -> Iterator[Message]:
     arrays = np.load(data)
     examples = list(zip(arrays["paths"].tolist(), arrays["labels"].tolist(), strict=True))
     model = Classifier(int(arrays["classes"]))
     with DataLoader(
-        AugmentedImages(examples),
+        AugmentedImages(examples, tally),
         batch_size=32,
         shuffle=True,
         num_workers=workers,
@@ -29,9 +29,8 @@ def train(
             for images, labels in loader:
                 model.step(images, labels, learning_rate * (1 - epoch / epochs))
                 yield {"samples": len(labels)}
-        prepared = loader.stats().prepared
     accuracy = model.accuracy(arrays["test_images"], arrays["test_labels"])
-    yield {"accuracy": accuracy, "prepared": prepared}
+    yield {"accuracy": accuracy}
 
 
 if __name__ == "__main__":
