@@ -19,11 +19,12 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image
-from potluck._fingerprint import fingerprint
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
+
+from potluck._fingerprint import fingerprint
 
 VARIANTS = (8, 9)
 PIXELS = np.arange(16 * 16 * 3).reshape(16, 16, 3).astype(np.uint8)

@@ -15,6 +15,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+
 from potluck._fingerprint import fingerprint, sample_digest
 
 

@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 
-import fingerprint_datasets as examples
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+
+import fingerprint_datasets as examples
 from potluck._fingerprint import fingerprint, sample_digest
 
 

@@ -8,6 +8,7 @@ import albumentations
 import cv2
 import numpy as np
 import torch
+
 from potluck._seeding import Seeder
 
 GLOBAL_GENERATOR = np.random.default_rng()
