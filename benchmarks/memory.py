@@ -16,8 +16,9 @@ import time
 import uuid
 from pathlib import Path
 
-import potluck
 import torch
+
+import potluck
 from potluck._demo.display import table
 from potluck._demo.processes import Trainers, children, serve
 
@@ -111,9 +112,9 @@ def over_epochs(name, epochs, marks):
             elif (
                 number == 1 and share and report["epoch"] in marks and (feed := feed_status(share))
             ):
-                windows.append(feed["window_bytes"])
+                windows.append((feed["window_bytes"], feed["shared_bytes"]))
     figures = [*(used[mark] for mark in marks), max(used.values())]
-    window = f"{max(windows) / MIB:.0f}" if windows else ""
+    window = " / ".join(f"{max(column) / MIB:.0f}" for column in zip(*windows, strict=True))
     return [name, *(f"{figure / MIB:.0f}" for figure in figures), window]
 
 
@@ -144,7 +145,7 @@ def main():
     options = parser.parse_args()
 
     marks = sorted({max(1, options.epochs * tenths // 10) for tenths in (1, 5, 10)})
-    rows = [["MiB", *(f"epoch {mark}" for mark in marks), "peak", "peak in the window"]]
+    rows = [["MiB", *(f"epoch {mark}" for mark in marks), "peak", "window / with blocks in use"]]
     rows += [over_epochs(name, options.epochs, marks) for name in LOADERS]
     print(
         f"{TRAINERS} trainers of unequal speed, with one worker each. The window is "
