@@ -81,7 +81,7 @@ def _set_up_torch() -> None:
     torch.set_num_threads(1)
 
     def stack_privately(batch: Any, **options: Any) -> Any:
-        # In a worker torch stacks into /dev/shm, which is slow, may be small, and is of no use here.
+        # In a worker torch stacks into /dev/shm, which is slow, may be small, and is not needed.
         info, worker._worker_info = worker._worker_info, None
         try:
             return collate.collate_tensor_fn(batch, **options)
