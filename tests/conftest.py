@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+from harness import Trainer
+
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 
@@ -14,3 +16,17 @@ def potluck_dir(monkeypatch):
     monkeypatch.setenv("POTLUCK_DIR", path)
     yield path
     shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def start():
+    """Starts trainer processes, and ends whichever are left after the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Trainer(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for trainer in started:
+        trainer.discard()

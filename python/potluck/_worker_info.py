@@ -27,7 +27,7 @@ def get_worker_info() -> WorkerInfo | None:
 def set_worker_info(info: WorkerInfo) -> None:
     global _info
     _info = info
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         from torch.utils.data._utils import worker
 
         worker._worker_info = worker.WorkerInfo(**vars(info))

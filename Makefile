@@ -1,0 +1,44 @@
+# Every target sets up what it needs under .venv. It takes Rust and Python 3.10 or later.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+export VIRTUAL_ENV := $(CURDIR)/.venv
+
+.PHONY: build demo test lint chaos bench
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/%.installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --requirements pyproject.toml --extra demo --group $*
+	touch $@
+
+build: .venv/build.installed
+	$(BIN)/maturin develop --quiet --release --uv
+
+demo: build
+	$(BIN)/potluck demo
+
+test: .venv/test.installed build
+	cargo test --quiet --workspace --exclude potluck-py
+	$(BIN)/pytest
+
+lint: .venv/test.installed
+	cargo fmt --all --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo clippy --quiet --workspace --all-targets -- -D warnings
+	cargo clippy --quiet --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+chaos: .venv/test.installed build
+	$(BIN)/python tests/chaos.py
+
+bench: .venv/bench.installed build
+	$(BIN)/python benchmarks/jpeg_sweep.py
+	$(BIN)/python benchmarks/memory.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py

@@ -1,0 +1,142 @@
+"""Kills and stops the processes of eight trainers at random. `make chaos` runs it at length.
+
+Each trainer checks every byte that it gets, and that each pass is exact and has no copy again.
+Two of them are never killed, and their memory and descriptors must stay flat.
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import random
+import signal
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from harness import Trainer, assert_nothing_left, hubs, wait_until
+
+DATASET = {"length": 240, "width": 2048, "delay": 0.0005}
+KINDS = [
+    {"num_workers": 2},
+    {"batch_size": 5, "collate_fn": "stack_and_scribble"},
+    {"batch_size": 16},
+    {"num_workers": 0},
+    {"num_workers": 2, "batch_size": 3},
+    {"batch_size": 24, "collate_fn": "stack"},
+    {"seed": 1},
+    {"seed": 1, "batch_size": 12, "collate_fn": "stack"},
+]
+SURVIVORS = 2
+
+
+@dataclass
+class Report:
+    faults: collections.Counter
+    batches: int
+    descriptors: list[tuple[int, int]]
+    """Of each survivor, before and after."""
+    megabytes: list[tuple[float, float]]
+
+
+def signal_if_there(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+class Table:
+    """The eight trainers, each replaced when it is killed."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.trainers = [self.seat(place) for place in range(len(KINDS))]
+
+    def seat(self, place):
+        trainer = Trainer(DATASET, window="2MiB", **KINDS[place])
+        return trainer.send(f"forever({str(self.folder / str(place))!r})")
+
+    def batches(self):
+        files = [self.folder / str(place) for place in range(len(KINDS))]
+        return [file.read_bytes().count(b"\n") if file.exists() else 0 for file in files]
+
+    def settle(self):
+        """Wait until everyone reads again, and measure the survivors."""
+        marks = [count + 100 for count in self.batches()]
+        wait_until(lambda: all(map(int.__ge__, self.batches(), marks)), 60)
+        survivors = [psutil.Process(trainer.pid) for trainer in self.trainers[:SURVIVORS]]
+        memory = [process.memory_info() for process in survivors]
+        return [p.num_fds() for p in survivors], [(m.rss - m.shared) / 1e6 for m in memory]
+
+    def strike(self, rng, stopped):
+        """Cause one fault, and name it. None if there was no such process just now."""
+        place = rng.randrange(len(KINDS))
+        trainer = self.trainers[place]
+        kind = rng.choice(["worker", "worker", "trainer", "hub"])
+        kills = rng.random() < 0.6 and (kind != "trainer" or place >= SURVIVORS)
+        pids = {"worker": trainer.workers, "hub": hubs, "trainer": lambda: [trainer.pid]}[kind]()
+        if not pids:
+            return None
+        if kills and kind == "trainer":
+            assert "Traceback" not in trainer.log(), trainer.log()
+            assert trainer.process.poll() is None, trainer.log()
+            trainer.discard()
+            self.trainers[place] = self.seat(place)
+        elif kills:
+            signal_if_there(rng.choice(pids), signal.SIGKILL)
+        else:
+            # Half the time a trainer stops as by Ctrl-Z, with its workers.
+            whole = kind == "trainer" and rng.random() < 0.5
+            for pid in pids + trainer.workers() if whole else [rng.choice(pids)]:
+                with contextlib.suppress(psutil.Error):
+                    process = psutil.Process(pid)
+                    process.suspend()
+                    stopped.append((time.monotonic() + rng.uniform(0.05, 2), process))
+        return f"{'kill' if kills else 'stop'} {kind}"
+
+
+def wake(stopped, now):
+    for entry in [entry for entry in stopped if entry[0] <= now]:
+        stopped.remove(entry)
+        with contextlib.suppress(psutil.Error):
+            entry[1].resume()
+
+
+def run(faults, seed, folder):
+    rng, table, stopped, struck = random.Random(seed), Table(folder), [], collections.Counter()
+    try:
+        descriptors, megabytes = table.settle()
+        while sum(struck.values()) < faults:
+            time.sleep(rng.expovariate(1 / 0.15))
+            wake(stopped, time.monotonic())
+            if fault := table.strike(rng, stopped):
+                struck[fault] += 1
+        wake(stopped, float("inf"))
+        after = table.settle()
+        for place, trainer in enumerate(table.trainers):
+            (table.folder / f"{place}.stop").touch()
+            assert trainer.answer()
+            trainer.quit()
+    finally:
+        wake(stopped, float("inf"))
+        for trainer in table.trainers:
+            trainer.discard()
+    assert_nothing_left()
+    pairs = [list(zip(*both, strict=True)) for both in zip((descriptors, megabytes), after, strict=True)]
+    report = Report(struck, sum(table.batches()), *pairs)
+    assert all(late <= early for early, late in report.descriptors), report
+    assert all(late <= early + 8 for early, late in report.megabytes), report
+    return report
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    options = parser.parse_args()
+    print(f"seed {options.seed}", flush=True)
+    with tempfile.TemporaryDirectory() as runtime, tempfile.TemporaryDirectory() as reports:
+        os.environ["POTLUCK_DIR"] = runtime
+        print(run(options.faults, options.seed, reports))

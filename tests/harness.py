@@ -1,0 +1,129 @@
+"""Separately started trainers, and a view of their feeds from outside."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+
+
+class TrainerError(Exception):
+    pass
+
+
+class Trainer:
+    """A `puppet.py` process, in a process group of its own as a shell would start it."""
+
+    def __init__(self, dataset=None, prefix=(), **options):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, HERE / "puppet.py"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+        )
+        self.pid = self.process.pid
+        self._unanswered = 0
+        self.send(f"make({dataset or {}!r}, **{options!r})")
+
+    def send(self, line):
+        self._unanswered += 1
+        print(line, file=self.process.stdin, flush=True)
+        return self
+
+    def answer(self):
+        """Wait for everything that was sent, and return the last value."""
+        value = None
+        while self._unanswered:
+            self._unanswered -= 1
+            line = self.process.stdout.readline()
+            assert line, f"the trainer died:\n{self.log()}"
+            answer = json.loads(line)
+            if "error" in answer:
+                raise TrainerError(answer["error"])
+            value = answer["value"]
+        return value
+
+    def call(self, line):
+        return self.send(line).answer()
+
+    def workers(self):
+        with contextlib.suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(self.pid).children() if is_live(child)]
+        return []
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def quit(self):
+        self.process.stdin.close()
+        assert self.process.wait(30) == 0, self.log()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def discard(self):
+        self.kill()
+        for file in (self.process.stdin, self.process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                file.close()
+
+
+def is_live(process):
+    with contextlib.suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s: {condition.__code__}"
+        time.sleep(0.02)
+    return result
+
+
+def potluck(*arguments):
+    command = [sys.executable, "-m", "potluck", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def feeds():
+    return json.loads(potluck("status", "--json"))["feeds"]
+
+
+def descendants():
+    """Every live process that was started with this `POTLUCK_DIR`, however it detached."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            marked = process.environ().get("POTLUCK_DIR") == os.environ["POTLUCK_DIR"]
+            if marked and is_live(process) and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+def hubs():
+    """The hubs' process ids, also of those that cannot answer."""
+    found = []
+    for process in descendants():
+        with contextlib.suppress(psutil.Error):
+            if any(word.endswith("_hub.py") for word in process.cmdline()):
+                found.append(process.pid)
+    return found
+
+
+def assert_nothing_left():
+    """Shared memory has no name, so it is gone with the last process."""
+    directory = Path(os.environ["POTLUCK_DIR"])
+    wait_until(lambda: not descendants() and not list(directory.glob("*")), seconds=10)
