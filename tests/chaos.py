@@ -124,7 +124,9 @@ def run(faults, seed, folder):
         for trainer in table.trainers:
             trainer.discard()
     assert_nothing_left()
-    pairs = [list(zip(*both, strict=True)) for both in zip((descriptors, megabytes), after, strict=True)]
+    pairs = [
+        list(zip(*both, strict=True)) for both in zip((descriptors, megabytes), after, strict=True)
+    ]
     report = Report(struck, sum(table.batches()), *pairs)
     assert all(late <= early for early, late in report.descriptors), report
     assert all(late <= early + 8 for early, late in report.megabytes), report

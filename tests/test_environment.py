@@ -19,13 +19,23 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be a
 
 def test_a_tiny_dev_shm_does_not_matter(start):
     mount = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
-    prefix = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0), "sh", "-c", mount, "-"]
+    prefix = [
+        "unshare",
+        "--mount",
+        *["--map-root-user"] * (os.geteuid() != 0),
+        "sh",
+        "-c",
+        mount,
+        "-",
+    ]
     trainer = start({"length": 96, "width": 1 << 17}, prefix, batch_size=32, num_workers=2)
     assert_exact(trainer.call("finish()"), 96)
 
 
 def test_a_sample_may_be_larger_than_the_window(start):
-    trainers = [start({"length": 50, "width": 4096}, window=100).send("finish(2)") for _ in range(2)]
+    trainers = [
+        start({"length": 50, "width": 4096}, window=100).send("finish(2)") for _ in range(2)
+    ]
     for trainer in trainers:
         assert_exact(trainer.answer(), 50)
 

@@ -182,7 +182,9 @@ def test_what_is_not_built_yet_is_not_ignored(name):
 def test_arguments_may_be_typed_loosely():
     from potluck._loader.arguments import window_bytes
 
-    assert {window_bytes(size) for size in ("1GiB", " 1 gib\n", "1024 MiB", "1Gi", 2**30)} == {2**30}
+    assert {window_bytes(size) for size in ("1GiB", " 1 gib\n", "1024 MiB", "1Gi", 2**30)} == {
+        2**30
+    }
     assert {window_bytes(size) for size in ("1g", "1 GB", "1000mb", 1e9)} == {10**9}
     loader = DataLoader([1], shuffle=True, order=" Any", on_error="SKIP", output="Torch ")
     assert torch.equal(next(iter(loader)), torch.tensor([1]))

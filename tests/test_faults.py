@@ -68,7 +68,8 @@ def test_any_trainer_may_be_killed(trio, victim):
     leave(trio)
 
 
-def test_killing_every_trainer_leaves_nothing(trio):
+def test_killing_every_trainer_leaves_nothing_even_if_a_worker_is_stopped(trio):
+    os.kill(*trio[0].workers(), signal.SIGSTOP)
     for trainer in trio:
         trainer.send("finish(100)").kill()
     assert_nothing_left()

@@ -220,7 +220,9 @@ def test_a_shared_loader_sees_changes_to_its_collate_fn():
 
 def test_a_collate_fn_runs_in_the_trainers_own_workers(start):
     start(num_workers=2).call("read()")
-    loader = DataLoader(Samples(), 8, True, num_workers=1, collate_fn=lambda _: os.getppid(), share="test")
+    loader = DataLoader(
+        Samples(), 8, True, num_workers=1, collate_fn=lambda _: os.getppid(), share="test"
+    )
     assert set(loader) == {os.getpid()}
 
 
@@ -240,7 +242,9 @@ def test_getitems_may_return_a_whole_batch():
 def test_keys_need_not_be_integers_nor_samplers_finite(share):
     import itertools
 
-    loader = DataLoader({"a": 1, (2, 3): 2}, sampler=itertools.cycle(["a", (2, 3)]), num_workers=1, share=share)
+    loader = DataLoader(
+        {"a": 1, (2, 3): 2}, sampler=itertools.cycle(["a", (2, 3)]), num_workers=1, share=share
+    )
     assert [int(batch) for batch in itertools.islice(loader, 5)] == [1, 2, 1, 2, 1]
 
 
@@ -283,7 +287,10 @@ def test_numpy_output(workers):
     (batch,) = DataLoader(dataset, 2, num_workers=workers, output="numpy")
     pair = [np.ones(2, np.int8), np.ones(2, bool)]
     tensors = np.ones((2, 2), np.float32)
-    assert_same(batch, {"t": tensors, "i": np.ones(2, int), "f": np.full(2, 0.5), "s": ["a", "a"], "p": pair})
+    assert_same(
+        batch,
+        {"t": tensors, "i": np.ones(2, int), "f": np.full(2, 0.5), "s": ["a", "a"], "p": pair},
+    )
 
 
 def test_no_framework_is_imported_or_needed():

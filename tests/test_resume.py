@@ -55,7 +55,10 @@ class OwnShuffle:
     "make",
     [
         lambda: {"shuffle": True},
-        lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(random.getrandbits(9))},
+        lambda: {
+            "shuffle": True,
+            "generator": torch.Generator().manual_seed(random.getrandbits(9)),
+        },
         lambda: {"sampler": data.WeightedRandomSampler([1.0] * 200, 200)},
         lambda: {"sampler": OwnShuffle()},
         lambda: {"shuffle": True, "in_order": False},

@@ -105,3 +105,15 @@ def test_generators_are_found_behind_a_declared_fingerprint():
     dataset = Dataset()
     seeder = Seeder(dataset)
     assert seeded(seeder, lambda: dataset[0], 1) == seeded(seeder, lambda: dataset[0], 1)
+
+
+def test_a_long_table_is_searched_whole_only_if_it_begins_with_generators():
+    from potluck._fingerprint import held_generators
+
+    class Unread:
+        def __potluck_fingerprint__(self):
+            visits.append(self)
+
+    visits, generators = [], [random.Random() for _ in range(1000)]
+    assert held_generators([Unread() for _ in range(10_000)], generators) == generators
+    assert len(visits) < 1000

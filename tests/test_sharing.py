@@ -204,7 +204,12 @@ def test_status_and_the_joining_line(start):
     assert feed["name"] == name
     assert [trainer["pid"] for trainer in feed["trainers"]] == [first.pid, second.pid]
     assert sorted(w["pid"] for w in feed["workers"]) == sorted(first.workers() + second.workers())
-    assert (feed["delivered"], feed["prepared"], feed["hits"], feed["misses"]) == (400, 200, 200, 200)
+    assert (feed["delivered"], feed["prepared"], feed["hits"], feed["misses"]) == (
+        400,
+        200,
+        200,
+        200,
+    )
     assert feed["delivered_per_prepared"] == 2
     assert 0 < feed["window_bytes"] < feed["window_limit"] == 1 << 30
     text = potluck("status")

@@ -16,12 +16,13 @@ class WorkerInfo:
 _info: WorkerInfo | None = None
 
 
-def get_worker_info() -> WorkerInfo | None:
+def get_worker_info() -> Any:
     """In a worker, its `id`, `num_workers`, `seed` and `dataset`. Elsewhere None.
 
     `torch.utils.data.get_worker_info` says the same; this one works without torch.
     """
-    return _info
+    data = sys.modules.get("torch.utils.data")
+    return (data and data.get_worker_info()) or _info
 
 
 def set_worker_info(info: WorkerInfo) -> None:

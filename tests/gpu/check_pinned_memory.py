@@ -12,7 +12,11 @@ class Filled:
         return 1024
 
     def __getitem__(self, index):
-        return {"index": index, "tensor": torch.full((256, 256), index), "array": np.full(999, index)}
+        return {
+            "index": index,
+            "tensor": torch.full((256, 256), index),
+            "array": np.full(999, index),
+        }
 
 
 def collate(samples):
@@ -48,7 +52,9 @@ def check(late, **options):
             for tensor in on_gpu.values():
                 assert (tensor.reshape(8, -1).cpu() == torch.tensor(indices)[:, None]).all()
         assert sorted(index for indices, _ in copies for index in indices) == list(range(1024))
-    print(f"{options}: intact; {len(late)} of {3 * len(copies)} tensors were pinned by a second copy")
+    print(
+        f"{options}: intact; {len(late)} of {3 * len(copies)} tensors were pinned by a second copy"
+    )
     assert not options or len(late) < len(copies) // 2
 
 

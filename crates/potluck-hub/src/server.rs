@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
@@ -58,7 +59,9 @@ pub fn serve_privately() -> Result<Uninherited> {
 struct Peer {
     /// `None` once it is expelled. It is then kept until its process ends.
     link: Option<Link>,
-    process: Option<Process>,
+    process: Option<Rc<Process>>,
+    /// For a worker, its trainer's process.
+    lender: Option<Rc<Process>>,
     since: Instant,
     awaits_room: bool,
 }
@@ -138,16 +141,28 @@ impl Server {
             if now - tidied >= HOUSEKEEPING {
                 tidied = now;
                 // An unseated hub leaves, so that its trainers meet the others at the new one.
-                if !seat.is_held() || !self.feed.has_trainers() && now - had_trainers >= LINGER {
+                let is_unseated = !seat.is_held();
+                self.tidy(now);
+                if is_unseated || !self.feed.has_trainers() && now - had_trainers >= LINGER {
                     return Ok(());
                 }
-                let loiters =
-                    |peer: &Peer| peer.process.is_none() && now - peer.since > STRANGER_PATIENCE;
-                let strangers =
-                    self.peers.iter().filter(|(_, peer)| loiters(peer)).map(|(id, _)| *id);
-                strangers.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
             }
         }
+    }
+
+    fn tidy(&mut self, now: Instant) {
+        let mut strangers = Vec::new();
+        for (id, peer) in &self.peers {
+            match (&peer.process, &peer.lender) {
+                (None, _) if now - peer.since > STRANGER_PATIENCE => strangers.push(*id),
+                // A worker that is stopped cannot see that its trainer has died.
+                (Some(worker), Some(trainer)) if trainer.wait(Some(Duration::ZERO)) => {
+                    worker.kill()
+                }
+                _ => {}
+            }
+        }
+        strangers.into_iter().for_each(|id| self.remove(id));
     }
 
     fn watch(&self, fd: impl AsFd, token: u64) -> Result<()> {
@@ -170,8 +185,13 @@ impl Server {
         let link = Link::new(socket, DIALECT)?;
         self.last_id += 1;
         self.watch(&link, 2 * self.last_id)?;
-        let peer =
-            Peer { link: Some(link), process: None, since: Instant::now(), awaits_room: false };
+        let peer = Peer {
+            link: Some(link),
+            process: None,
+            lender: None,
+            since: Instant::now(),
+            awaits_room: false,
+        };
         self.peers.insert(self.last_id, peer);
         Ok(self.last_id)
     }
@@ -206,6 +226,8 @@ impl Server {
                 self.check_room()?;
                 let worker = self.admit(socket)?;
                 self.follow(worker, process)?;
+                let lender = self.peers.get(&id).and_then(|peer| peer.process.clone());
+                self.peers.entry(worker).and_modify(|peer| peer.lender = lender);
                 self.feed.lend(id, worker, loan).inspect_err(|_| self.remove(worker))?;
                 continue;
             }
@@ -228,7 +250,7 @@ impl Server {
             return Err(Error::invalid("a peer introduced itself twice"));
         }
         self.watch(&process, 2 * id + 1)?;
-        self.peers.entry(id).and_modify(|peer| peer.process = Some(process.into()));
+        self.peers.entry(id).and_modify(|peer| peer.process = Some(Rc::new(process.into())));
         Ok(())
     }
 

@@ -19,6 +19,8 @@ from potluck._native import PlainHasher, digest_bytes
 # Properties that invent a new object at each step would otherwise be followed for ever.
 _MAX_DEPTH = 1_000_000
 _MAX_PATH = 200
+# Every worker searches for generators, so it reads only this far into a table that shows none.
+_SEARCH_ROWS = 256
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
 
 
@@ -27,6 +29,7 @@ class _Frame:
     value: object
     label: str
     parts: Parts
+    generators_before: int = 0
     entries: list[bytes] = field(default_factory=list)
 
 
@@ -60,7 +63,12 @@ class Walk:
             part = next(frame.parts, None)
         except Exception:
             part = UNREADABLE
-        if part is None:
+        is_barren = (
+            len(frame.entries) >= _SEARCH_ROWS
+            and self._is_searched_table(frame.value)
+            and len(self.generators) == frame.generators_before
+        )
+        if part is None or is_barren:
             self._leave(frame)
         elif isinstance(part, Opaque):
             self._note_opaque(frame, part)
@@ -84,14 +92,19 @@ class Walk:
                 self._generator_ids.add(id(value))
                 self.generators.append(value)
             self._depths[id(value)] = len(self._stack)
-            self._stack.append(_Frame(value, label, self._describer.parts(value)))
+            self._stack.append(
+                _Frame(value, label, self._describer.parts(value), len(self.generators))
+            )
 
     def _known_digest(self, value: object) -> bytes | None:
         if finished := self._finished.get(id(value)):
             return finished[1]
         if depth := self._depths.get(id(value)):
             return digest_bytes(b"cycle %d" % (len(self._stack) - depth))
-        return self._plain.digest(value)
+        return None if self._is_searched_table(value) else self._plain.digest(value)
+
+    def _is_searched_table(self, value: Any) -> bool:
+        return self._searching and type(value) in (list, tuple, dict) and len(value) > _SEARCH_ROWS
 
     def _leave(self, frame: _Frame) -> None:
         self._stack.pop()

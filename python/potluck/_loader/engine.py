@@ -150,7 +150,7 @@ class Batches:
         tally.skipped += delivery.skipped
         if feed:
             tally.prepared += feed.newly_prepared()
-            feed.remember()
+            feed.history.advance(feed.session.cursor, feed.passes)
         else:
             tally.prepared += delivery.misses
         current.settle(delivery.ticket, delivery.indices, delivered=True)

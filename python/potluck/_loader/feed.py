@@ -16,7 +16,7 @@ from potluck._workers.child import Badge, work
 from potluck._workers.process import Child, end_all
 from potluck._workers.recipe import Recipe
 from potluck._workers.tasks import Tasks
-from potluck.errors import Internal
+from potluck.errors import Internal, PotluckError
 
 # How often a worker may die in a row before it has started.
 _FALSE_STARTS = 8
@@ -32,10 +32,16 @@ class Sharing:
 
 @dataclass
 class History:
-    """What this process has read from a feed. A rebuilt loader must not read it again."""
+    """What a process has read from a feed, and a rebuilt or resumed loader must not."""
 
     cursor: tuple[int, int] | None = None
+    """A hub, and a place in its window."""
     passes: int = 0
+
+    def advance(self, cursor: tuple[int, int] | None, passes: int) -> None:
+        if cursor and (not self.cursor or cursor[0] != self.cursor[0] or cursor > self.cursor):
+            self.cursor = cursor
+        self.passes = max(self.passes, passes)
 
 
 _histories: dict[tuple[str, str, bytes], History] = {}
@@ -54,11 +60,13 @@ class Feed:
         context: Any,
         sharing: Sharing | None,
         is_unchanged: Callable[[], bool],
+        resumed: History | None = None,
     ) -> None:
         self.recipe, self.sharing = recipe, sharing
         self.user: object = None
         """The pass that is reading. A feed serves one at a time."""
         self._badge, self._context, self._is_unchanged = badge, context, is_unchanged
+        self._event: tuple[Any, ...] | None = None
         self._false_starts = 0
         self._counted = 0
         self._workers: dict[int, Child] = {}
@@ -69,6 +77,8 @@ class Feed:
         if sharing:
             address = (*dataclasses.astuple(sharing), _hub.command())
             self.history = _histories.setdefault(address[:3], self.history)
+        if resumed:
+            self.history.advance(self.history.cursor or resumed.cursor, resumed.passes)
         self.passes = self.history.passes
         self.session = _native.Session(address, self.history.cursor)
         self.close = weakref.finalize(self, _leave, os.getpid(), self.session, self._workers)
@@ -127,9 +137,19 @@ class Feed:
             self._standby = Tasks(self.recipe, seeder, far.fileno(), False), seeder
             self.session.lend(0, os.getpid(), near.fileno(), True)
 
+    def begin(self, needs: list[bytes], collation: str) -> None:
+        self._event = self._event if self._event and self._event[0] == "died" else None
+        self.session.begin(needs, collation, not self.recipe.seeds_each_sample)
+
     def next(self, batch: int, in_order: bool, timeout: float) -> tuple[Any, ...] | None:
         """The next event about a batch or a dead worker, or None if there is none yet."""
-        event = self.session.next(batch, in_order, timeout, self._standby and self._standby[0].link)
+        link = self._standby and self._standby[0].link
+        try:
+            # Kept here, in case Ctrl-C interrupts a task and the user then goes on.
+            self._event = self._event or self.session.next(batch, in_order, timeout, link)
+        except PotluckError:
+            self.close()
+            raise
         if self._standby:
             # Also when the batch has come: others may be waiting for these samples.
             tasks, seeder = self._standby
@@ -137,6 +157,7 @@ class Feed:
                 with seeder.preserved():
                     seeder.seed(secrets.randbits(64))
                     tasks.do(task)
+        event, self._event = self._event, None
         if event and event[0] == "joined":
             say("the feed's hub was lost; going on with a new one")
             return None
@@ -158,13 +179,6 @@ class Feed:
         if not self._is_unchanged():
             raise DatasetChanged
         self._start_worker(number)
-
-    def remember(self) -> None:
-        """Note how far this process has read, for a loader that is rebuilt."""
-        history, cursor = self.history, self.session.cursor
-        same_hub = history.cursor and cursor and history.cursor[0] == cursor[0]
-        history.cursor = max(history.cursor, cursor) if same_hub else cursor  # type: ignore[type-var]
-        history.passes = max(history.passes, self.passes)
 
     def newly_prepared(self) -> int:
         """How many samples the whole feed has prepared since this was last asked."""

@@ -43,7 +43,7 @@ class FeedReader:
         else:
             self._collation = "separate" if feed.sharing or self._is_endless else "fused"
         needs = current.needs() if isinstance(current, AnyPass) and self._feed_picks else []
-        feed.session.begin(needs, self._collation, not feed.recipe.seeds_each_sample)
+        feed.begin(needs, self._collation)
         self._seeder = Seeder(feed.recipe.collate_fn) if not loader.num_workers else None
 
     def next(self) -> Delivery | None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from potluck._loader import arguments, base, sampling, state
 from potluck._loader.engine import Batches, Engine
+from potluck._loader.feed import History
 from potluck._loader.identity import identify
 from potluck._loader.stats import Stats
 from potluck.errors import InvalidArgument
@@ -144,6 +145,8 @@ class DataLoader(base.Loader[_Sample]):
         own = state.read(state_dict, self, self._order, self._identity)
         epochs = self._engine.epochs
         epochs.number, epochs.resumed, epochs.current = own["epoch"], own["progress"], None
+        cursor = own["cursor"] and tuple(own["cursor"])
+        self._engine.membership.resume(History(cursor, own["feed_passes"]))
         if own["generator"]:
             sampling.set_random_states(self, {"own": state.unpack(own["generator"])})
 

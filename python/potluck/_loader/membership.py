@@ -9,7 +9,7 @@ from typing import Any
 
 from potluck._fingerprint import Fingerprint, fingerprint
 from potluck._loader import arguments, base, sampling
-from potluck._loader.feed import Feed, Sharing
+from potluck._loader.feed import Feed, History, Sharing
 from potluck._log import warn
 from potluck._workers.child import Badge
 from potluck._workers.probe import probe
@@ -45,11 +45,17 @@ class Membership:
         self._order = order
         self.kept: Feed | None = None
         """The feed whose workers outlive a pass."""
+        self.history = History()
+        """Of the last feed, or from a stored state."""
+        self._is_resumed = False
         self._kept_for: object = None
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._first_digest: bytes | None = None
         self._verdict: tuple[bytes, Sharing | None] | None = None
         self._warned: set[str] = set()
+
+    def resume(self, history: History) -> None:
+        self.history, self._is_resumed = history, True
 
     def close(self) -> None:
         self.kept = None
@@ -100,14 +106,15 @@ class Membership:
     ) -> Feed | None:
         context = _context(loader)
         if sharing:
+
+            def is_unchanged() -> bool:
+                return bool(_pipeline(recipe).digest == pipeline.digest)
+
             try:
-                return Feed(
-                    recipe,
-                    badge,
-                    context,
-                    sharing,
-                    lambda: _pipeline(recipe).digest == pipeline.digest,
-                )
+                resumed = self.history if self._is_resumed else None
+                feed = Feed(recipe, badge, context, sharing, is_unchanged, resumed)
+                self.history, self._is_resumed = feed.history, False
+                return feed
             except InvalidArgument as error:
                 self._refuse(loader, str(error))
         if not loader.num_workers:

@@ -34,6 +34,7 @@ def _checksum(state: Mapping[str, Any]) -> str:
 
 
 def write(loader: Any, order: str, dataset: State, number: int, progress: State | None) -> State:
+    history = loader._engine.membership.history
     rank, world_size = sampling.shard(loader)
     generator = sampling.random_states(loader).get("own")
     state = {
@@ -45,6 +46,9 @@ def write(loader: Any, order: str, dataset: State, number: int, progress: State 
         "epoch": number,
         "generator": generator and pack(generator),
         "progress": progress,
+        "cursor": history.cursor,
+        # The pass that is under way will be begun again.
+        "feed_passes": max(0, history.passes - bool(progress)),
     }
     # Through JSON, so that it is a copy, and of plain types alone.
     plain: State = json.loads(json.dumps(state, default=int))

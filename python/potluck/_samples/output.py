@@ -43,7 +43,9 @@ class Output:
 class NumpyOutput(Output):
     def finish(self, batch: Any) -> Any:
         # A collate_fn may have made tensors.
-        return _map_leaves(_to_numpy, batch, keep_tuples=True) if sys.modules.get("torch") else batch
+        return (
+            _map_leaves(_to_numpy, batch, keep_tuples=True) if sys.modules.get("torch") else batch
+        )
 
 
 class JaxOutput(Output):
