@@ -1,0 +1,270 @@
+//! Calls become batches, and outputs become answers. Nothing here touches a socket.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use potluck_core::batching::{self, BatchScheduler, Options};
+use potluck_core::{Error, ErrorKind, Result};
+use potluck_shm::block::Header;
+use potluck_shm::{Arena, BufferPool, Gathered, Piece, Region};
+
+use super::meter::Meter;
+use crate::Status;
+use crate::protocol::{CallId, Failure, Reply};
+use crate::rows::{Block, Outbox, Rows};
+
+pub type PeerId = u64;
+/// Numbers the calls of all peers.
+type Ticket = u64;
+type Batch = Vec<batching::Piece<Ticket>>;
+
+/// A batch does not wait for a caller that has been quiet for this long.
+const DORMANT_AFTER: Duration = Duration::from_secs(1);
+
+/// Calls share a queue if their rows are alike and none must run alone.
+#[derive(PartialEq)]
+struct QueueKey {
+    row: Header,
+    alone: Option<Ticket>,
+}
+
+struct Caller {
+    inputs: Arena,
+    answers: Outbox,
+    unreleased: HashSet<Region>,
+    one_at_a_time: bool,
+    in_flight: usize,
+    active: Instant,
+}
+
+struct Call {
+    peer: PeerId,
+    id: CallId,
+    alone: bool,
+    arrived: Instant,
+    input: Block,
+    output: Option<Block>,
+}
+
+pub struct Work {
+    name: String,
+    origin: Instant,
+    scheduler: BatchScheduler<QueueKey, Ticket>,
+    callers: BTreeMap<PeerId, Caller>,
+    /// A piece whose call is not here is skipped: the call failed, or its caller left.
+    calls: BTreeMap<Ticket, Call>,
+    next_ticket: Ticket,
+    running: Batch,
+    /// The parts of batches that failed. They go before anything queued.
+    halves: VecDeque<Batch>,
+    buffers: BufferPool,
+    meter: Meter,
+    pub replies: Vec<(PeerId, Reply)>,
+}
+
+fn rows_in(batch: &Batch) -> u32 {
+    batch.iter().map(|piece| piece.rows.end - piece.rows.start).sum()
+}
+
+impl Work {
+    pub fn new(name: String, options: Options) -> Result<Self> {
+        Ok(Self {
+            name,
+            origin: Instant::now(),
+            scheduler: BatchScheduler::new(options)?,
+            callers: BTreeMap::new(),
+            calls: BTreeMap::new(),
+            next_ticket: 0,
+            running: Vec::new(),
+            halves: VecDeque::new(),
+            buffers: BufferPool::default(),
+            meter: Meter::default(),
+            replies: Vec::new(),
+        })
+    }
+
+    pub fn join(&mut self, peer: PeerId, inputs: Arena, answers: Outbox, one_at_a_time: bool) {
+        let (unreleased, active) = (HashSet::new(), Instant::now());
+        let caller = Caller { inputs, answers, unreleased, one_at_a_time, in_flight: 0, active };
+        self.callers.insert(peer, caller);
+    }
+
+    pub fn leave(&mut self, peer: PeerId) {
+        if self.callers.remove(&peer).is_some() {
+            self.calls.retain(|_, call| call.peer != peer);
+        }
+    }
+
+    pub fn call(&mut self, peer: PeerId, id: CallId, block: Region, alone: bool) {
+        if let Err(error) = self.enqueue(peer, id, block, alone) {
+            if error.kind == ErrorKind::Unavailable {
+                self.meter.queue_was_full();
+            }
+            self.replies.push((peer, Reply::Refused(id, error)));
+        }
+    }
+
+    fn enqueue(&mut self, peer: PeerId, id: CallId, block: Region, alone: bool) -> Result<()> {
+        let stranger = || Error::invalid("a call came before its caller joined");
+        let caller = self.callers.get_mut(&peer).ok_or_else(stranger)?;
+        let input = Block::open(&mut caller.inputs, block)?;
+        let (ticket, arrived, header) = (self.next_ticket, Instant::now(), input.header());
+        let key =
+            QueueKey { row: Header { rows: 1, ..header.clone() }, alone: alone.then_some(ticket) };
+        self.scheduler.schedule(key, &ticket, header.rows, arrived - self.origin)?;
+        self.calls.insert(ticket, Call { peer, id, alone, arrived, input, output: None });
+        self.next_ticket += 1;
+        caller.in_flight += 1;
+        Ok(())
+    }
+
+    pub fn release(&mut self, peer: PeerId, region: Region) {
+        if let Some(caller) = self.callers.get_mut(&peer)
+            && caller.unreleased.remove(&region)
+        {
+            caller.answers.free(region);
+        }
+    }
+
+    /// The time as the scheduler sees it: waiting is over once nobody else may call.
+    fn scheduler_time(&self) -> Duration {
+        let now = Instant::now();
+        let may_call = |caller: &Caller| match caller.in_flight {
+            0 => now - caller.active < DORMANT_AFTER,
+            _ => !caller.one_at_a_time,
+        };
+        if self.callers.values().any(may_call) { now - self.origin } else { Duration::MAX }
+    }
+
+    /// How long until [`begin`](Self::begin) has something, if no call comes.
+    pub fn time_to_batch(&self) -> Duration {
+        let due = if self.halves.is_empty() { self.scheduler.due() } else { Some(Duration::ZERO) };
+        due.map_or(Duration::MAX, |due| due.saturating_sub(self.scheduler_time()))
+    }
+
+    /// Gathers the next batch, if one is due.
+    pub fn begin(&mut self) -> Option<Piece> {
+        loop {
+            let now = self.scheduler_time();
+            self.running = self.halves.pop_front().or_else(|| self.scheduler.next_batch(now))?;
+            self.running.retain(|piece| self.calls.contains_key(&piece.task));
+            let Some(first) = self.running.first() else { continue };
+            let first = &self.calls[&first.task];
+            if first.alone {
+                self.replies.push((first.peer, Reply::RunningAlone(first.id)));
+            }
+            match self.gather(&first.input) {
+                Ok(batch) => return Some(batch),
+                Err(error) => self.finish(Err(error.into())),
+            }
+        }
+    }
+
+    fn gather(&self, first: &Block) -> Result<Piece> {
+        let header = first.header();
+        let real = rows_in(&self.running);
+        let rows = self.scheduler.options().padded(real);
+        let filler = self.running[0].rows.start;
+        self.buffers.keep_at_least(2 * header.columns.len());
+        let column = |column| {
+            let row_bytes = first.span(column, 0..1)?.len();
+            let mut bytes = self.buffers.take(row_bytes.saturating_mul(rows as usize))?;
+            let (into, mut at) = (bytes.bytes_mut(), 0);
+            for piece in &self.running {
+                let input = &self.calls[&piece.task].input;
+                at += input.read(column, piece.rows.clone(), &mut into[at..])?;
+            }
+            for _ in real..rows {
+                at += first.read(column, filler..filler + 1, &mut into[at..])?;
+            }
+            Ok(Gathered { bytes, lengths: None })
+        };
+        let columns = (0..header.columns.len()).map(column).collect::<Result<_>>()?;
+        Ok(Piece { schema: header.schema.clone(), rows: rows as usize, columns })
+    }
+
+    /// Ends the batch that [`begin`](Self::begin) gave.
+    pub fn finish(&mut self, outcome: Result<Rows<'_>, Failure>) {
+        let mut batch = std::mem::take(&mut self.running);
+        let real = rows_in(&batch);
+        let padded = self.scheduler.options().padded(real);
+        let outcome = outcome.and_then(|outputs| match outputs.count {
+            count if count == padded => Ok(outputs),
+            count => {
+                let message = format!("the model gave {count} rows for a batch of {padded}");
+                Err(Error::invalid(message).into())
+            }
+        });
+        match (outcome, batch.as_slice()) {
+            (Ok(outputs), _) => {
+                self.meter.batch(real, padded);
+                self.scatter(&batch, outputs);
+            }
+            (Err(_), []) => {}
+            (Err(failure), [culprit]) => self.settle(culprit.task, Some(failure)),
+            (Err(_), _) => {
+                self.halves.push_front(batch.split_off(batch.len() / 2));
+                self.halves.push_front(batch);
+            }
+        }
+    }
+
+    fn scatter(&mut self, batch: &Batch, outputs: Rows<'_>) {
+        let mut first = 0;
+        for piece in batch {
+            match self.write(piece, outputs, first) {
+                Ok(()) if !piece.is_last => {}
+                written => self.settle(piece.task, written.err().map(Failure::from)),
+            }
+            first += piece.rows.end - piece.rows.start;
+        }
+    }
+
+    fn write(
+        &mut self,
+        piece: &batching::Piece<Ticket>,
+        outputs: Rows<'_>,
+        first: u32,
+    ) -> Result<()> {
+        let Some(call) = self.calls.get_mut(&piece.task) else { return Ok(()) };
+        let Some(caller) = self.callers.get_mut(&call.peer) else { return Ok(()) };
+        let header = outputs.header(call.input.header().rows)?;
+        let output = match &call.output {
+            Some(output) if *output.header() == header => output,
+            Some(_) => {
+                let message = "the outputs for the pieces of a split call differ in shape or type";
+                return Err(Error::invalid(message));
+            }
+            None => call.output.insert(caller.answers.allocate(header)?),
+        };
+        output.write(piece.rows.clone(), outputs, first)
+    }
+
+    fn settle(&mut self, ticket: Ticket, failure: Option<Failure>) {
+        let Some(call) = self.calls.remove(&ticket) else { return };
+        let Some(caller) = self.callers.get_mut(&call.peer) else { return };
+        caller.in_flight -= 1;
+        caller.active = Instant::now();
+        let region = call.output.map(|output| output.region).unwrap_or_default();
+        if failure.is_some() {
+            self.meter.failed();
+            caller.answers.free(region);
+        } else {
+            self.meter.answered(caller.active - call.arrived);
+            caller.unreleased.insert(region);
+        }
+        self.replies.push((call.peer, Reply::Answer(call.id, failure.map_or(Ok(region), Err))));
+    }
+
+    pub fn status(&self, loaded: bool) -> Status {
+        Status {
+            name: self.name.clone(),
+            pid: std::process::id(),
+            loaded,
+            callers: self.callers.len(),
+            queued_calls: self.scheduler.num_enqueued(),
+            queued_rows: self.scheduler.rows_enqueued(),
+            ..self.meter.read()
+        }
+    }
+}
