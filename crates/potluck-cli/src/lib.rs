@@ -1,5 +1,6 @@
 //! The `potluck` command.
 
+mod model_status;
 mod status;
 
 use std::ffi::OsString;
@@ -20,7 +21,7 @@ enum Command {
     /// Run a small sweep with separate loaders and then shared, and compare the two
     // Python runs it. It is here for `--help`.
     Demo,
-    /// Show this user's feeds on this host
+    /// Show this user's feeds and shared models on this host
     Status {
         /// Print JSON instead of tables
         #[arg(long)]

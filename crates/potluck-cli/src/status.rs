@@ -11,6 +11,7 @@ use serde::Serialize;
 #[derive(Default, Serialize)]
 struct Status {
     feeds: Vec<Feed>,
+    models: Vec<potluck_model::Status>,
     /// Why some sockets gave no status.
     unreadable: Vec<String>,
 }
@@ -34,13 +35,23 @@ pub fn report(json: bool) -> Result<String> {
                 Report::Unreadable(why) => status.unreadable.push(why),
             }
         }
+        for report in potluck_model::statuses(&directory) {
+            match report {
+                Ok(model) => status.models.push(model),
+                Err(why) => status.unreadable.push(why.message),
+            }
+        }
     }
+    status.models.sort_by(|a, b| a.name.cmp(&b.name));
     status.feeds.sort_by(|a, b| a.status.name.cmp(&b.status.name));
     if json {
         return Ok(format!("{:#}", serde_json::json!(status)));
     }
-    let unreadable = status.unreadable.iter().map(|why| format!("A feed cannot be read: {why}."));
-    let sections: Vec<_> = status.feeds.iter().map(Feed::describe).chain(unreadable).collect();
+    let unreadable =
+        status.unreadable.iter().map(|why| format!("A feed or model cannot be read: {why}."));
+    let models = status.models.iter().map(crate::model_status::describe);
+    let sections: Vec<_> =
+        status.feeds.iter().map(Feed::describe).chain(models).chain(unreadable).collect();
     Ok(if sections.is_empty() { "No feeds are running.".into() } else { sections.join("\n\n") })
 }
 
