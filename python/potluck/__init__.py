@@ -1,5 +1,6 @@
 """A data loader that lets training jobs pool their workers."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from potluck import errors
@@ -20,4 +21,6 @@ def __getattr__(name: str) -> Any:
         from potluck._loader import DataLoader
 
         return DataLoader
+    if name == "batching":
+        return importlib.import_module("potluck.batching")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,6 +15,9 @@ class WorkerInfo:
 
 _info: WorkerInfo | None = None
 
+is_probing = False
+"""Whether samples must repeat bit for bit. A shared model then gives each call its own batch."""
+
 
 def get_worker_info() -> WorkerInfo | None:
     """In a worker, its `id`, `num_workers`, `seed` and `dataset`. Elsewhere None.

@@ -1,11 +1,13 @@
 //! Python bindings. The module is private; `python/potluck` is the public face.
 
+mod batching;
 mod commands;
 mod descriptor;
 mod digest;
 mod errors;
 mod keys;
 mod memory;
+mod model;
 mod process_local;
 mod session;
 mod shared_window;
@@ -32,5 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<digest::PlainHasher>()?;
     module.add_function(wrap_pyfunction!(digest::digest_array, module)?)?;
     module.add_function(wrap_pyfunction!(digest::digest_bytes, module)?)?;
+    batching::register(module)?;
+    model::register(module)?;
     Ok(())
 }

@@ -15,6 +15,12 @@ enum Owner {
 #[pyclass(frozen, module = "potluck._native")]
 pub struct Memory(Owner);
 
+impl From<Buffer> for Memory {
+    fn from(buffer: Buffer) -> Self {
+        Self(Owner::Buffer(buffer))
+    }
+}
+
 impl From<View> for Memory {
     fn from(view: View) -> Self {
         Self(Owner::Shared(ProcessLocal::new(view)))

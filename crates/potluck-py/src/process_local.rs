@@ -20,6 +20,11 @@ impl<T> ProcessLocal<T> {
         let inherited = "this pass was begun before a fork; call iter(loader) again in the child";
         value.ok_or_else(|| to_python(Error::invalid(inherited)))
     }
+
+    pub fn get_mut(&mut self) -> PyResult<&mut T> {
+        let value = self.value.as_mut().filter(|_| self.pid == std::process::id());
+        value.ok_or_else(|| to_python(Error::invalid("this call was begun before a fork")))
+    }
 }
 
 impl<T> Drop for ProcessLocal<T> {

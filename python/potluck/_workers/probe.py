@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from potluck import _worker_info
 from potluck._fingerprint import sample_digest
 from potluck._workers.child import Badge, reporting, settle_in
 from potluck._workers.process import Child
@@ -54,6 +55,7 @@ def probe(context: Any, recipe: Recipe, badge: Badge, keys: list[Any], timeout: 
 def _prepare(pipe: Connection, recipe: Recipe, badge: Badge, keys: list[Any]) -> None:
     with reporting(pipe, "starting a worker"):
         seeder = settle_in(recipe, badge)
+    _worker_info.is_probing = True
 
     def attempt(wanted: list[Any]) -> tuple[Any, bytes]:
         pipe.send(", ".join(map(describe, wanted)))
