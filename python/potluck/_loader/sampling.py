@@ -120,6 +120,8 @@ def open_sampler(loader: Any, steps: list[str], number: int) -> tuple[Iterator[A
             entries = iter(sampler)
         else:
             base_seed = draw_base_seed(loader)
+    # Nothing may call `iter()` on it again: a sampler that is its own iterator would start over.
+    entries = iter(entries.__next__, object())
     # A sampler that is a generator draws its randomness only when it is first read.
     return itertools.chain(list(itertools.islice(entries, 1)), entries), base_seed
 
