@@ -1,14 +1,18 @@
 """The public face of the loader."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from potluck._frameworks import callers, lightning, ranks
 from potluck._loader import arguments, base, sampling, state
 from potluck._loader.engine import Batches, Engine
 from potluck._loader.identity import identify
 from potluck._loader.stats import Stats
 from potluck.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from potluck._frameworks.accelerate import Prepared
 
 _Sample = TypeVar("_Sample", covariant=True)
 _Self = TypeVar("_Self")
@@ -31,6 +35,9 @@ class DataLoader(base.Loader[_Sample]):
         executor: Not implemented yet.
         endpoint: Not implemented yet.
     """
+
+    timeout: Any = callers.NotForCopying()
+    _prepared: "Prepared | None" = None
 
     def __init__(
         self,
@@ -100,8 +107,9 @@ class DataLoader(base.Loader[_Sample]):
         self._identity = identify(dataset, self.fingerprint)
         self._engine = Engine(self._order)
 
-    def __iter__(self) -> Batches:  # type: ignore[override]
-        return Batches(self)
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        lightning.before_pass(self, callers.caller_of(self), self._engine.epochs.number)
+        return self._prepared.run(self, Batches(self)) if self._prepared else Batches(self)
 
     def __len__(self) -> int:
         if arguments.is_stream(self.dataset):
@@ -111,6 +119,22 @@ class DataLoader(base.Loader[_Sample]):
 
     def check_worker_number_rationality(self) -> None:
         """torch warns of more workers than CPUs. A feed wakes only as many as help."""
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate replaces a loader unless this is true, so its asking prepares this one."""
+        caller = callers.caller_of(self)
+        asker = callers.module_of(caller), caller.f_code.co_name
+        if not self._prepared and asker == ("accelerate.accelerator", "prepare_data_loader"):
+            from potluck._frameworks.accelerate import Prepared
+
+            given = caller.f_locals
+            self._prepared = Prepared(self, given["self"], given["device_placement"])
+        return self._prepared is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass, and tell the samplers and an iterable dataset."""
@@ -128,9 +152,20 @@ class DataLoader(base.Loader[_Sample]):
         return self._engine.stats()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where this loader is. `"epoch"` is the number of the pass to go on with."""
+        """Where this loader is. `"epoch"` is the number of the pass to go on with.
+
+        Lightning asks every rank and stores only the first's answer, so it gets all ranks' states.
+        """
+        if self._prepared and self._prepared.state_before_lookahead:
+            return self._prepared.state_before_lookahead
+        caller = callers.caller_of(self)
+        if lightning.is_calling(caller):
+            return ranks.gathered(self._own_state(lightning.has_ended_epoch(caller)))
+        return self._own_state(is_pass_over=False)
+
+    def _own_state(self, is_pass_over: bool) -> dict[str, Any]:
         epochs = self._engine.epochs
-        progress = epochs.progress()
+        progress = None if is_pass_over else epochs.progress()
         is_running = progress and not epochs.resumed and epochs.current
         number = epochs.current.number if is_running and epochs.current else epochs.number
         return state.write(self, self._order, self._identity, number, progress)
@@ -141,7 +176,9 @@ class DataLoader(base.Loader[_Sample]):
         Takes this rank's state, or the list of all ranks' states, which may be of another
         world size.
         """
-        own = state.read(state_dict, self, self._order, self._identity)
+        own = state.read(ranks.narrowed(state_dict), self, self._order, self._identity)
+        if self._prepared:
+            self._prepared.state_before_lookahead = None
         epochs = self._engine.epochs
         epochs.number, epochs.resumed, epochs.current = own["epoch"], own["progress"], None
         if own["generator"]:

@@ -1,0 +1,1 @@
+"""What training frameworks need from a loader. Each is imported only once it calls."""

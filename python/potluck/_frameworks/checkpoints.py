@@ -1,0 +1,60 @@
+"""A prepared loader's state in a checkpoint folder of Accelerate or the Hugging Face Trainer.
+
+Each rank writes a file of its own. Gathering would hang the many scripts that save on the main
+process alone.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from potluck._log import warn
+from potluck.errors import InvalidArgument
+
+
+def _path(folder: str, number: int, rank: int) -> Path:
+    return Path(folder, f"potluck_{number}_rank_{rank}.json")
+
+
+def save(loader: Any, accelerator: Any, folder: str, number: int) -> None:
+    """Store this rank's state of the job's `number`-th loader."""
+    stored = {
+        "processes": accelerator.num_processes,
+        "seed": loader._prepared.seed,
+        "state": loader.state_dict(),
+    }
+    path = _path(folder, number, accelerator.process_index)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(stored))
+
+
+def load(loader: Any, accelerator: Any, folder: str, number: int) -> None:
+    if not _path(folder, number, 0).exists():
+        warn(f"{folder} holds no state of this Potluck loader, which begins a new pass")
+        return
+    first = _read(_path(folder, number, 0))
+    paths = [_path(folder, number, rank) for rank in range(first["processes"])]
+    if loader._prepared.seed is not None and first["seed"] is not None:
+        loader._prepared.seed = first["seed"]
+    if all(path.exists() for path in paths):
+        loader.load_state_dict([_read(path)["state"] for path in paths])
+        return
+    loader.set_epoch(first["state"].get("epoch"))
+    if first["state"].get("progress"):
+        warn(
+            f"{folder} lacks the loader's state of some ranks, so the interrupted pass begins "
+            "again. Call save_state() on every process"
+        )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError:
+        stored = None
+    match stored:
+        case {"processes": int(count), "seed": int() | None, "state": dict()} if (
+            0 < count < 1 << 20
+        ):
+            return dict(stored)
+    raise InvalidArgument(f"{path} is damaged: it is not the state of a Potluck loader")
