@@ -42,3 +42,4 @@ bench: .venv/bench.installed build
 	$(BIN)/python benchmarks/jpeg_sweep.py
 	$(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/shared_model.py

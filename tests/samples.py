@@ -54,7 +54,7 @@ def calls(folder):
 def rows_of(batch):
     """The `(index, copy)` pairs of a batch, after checking every byte of it."""
     indices, copies, payload = map(np.asarray, batch)
-    assert (payload.T == indices + copies).all(), "a batch is corrupt"
+    assert (indices + copies == payload.T).all(), "a batch is corrupt"
     return list(zip(indices.reshape(-1).tolist(), copies.reshape(-1).tolist(), strict=True))
 
 

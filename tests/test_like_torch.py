@@ -119,7 +119,7 @@ class EagerBatches:
         self.length = length
 
     def __iter__(self):
-        return iter([part.tolist() for part in torch.randperm(self.length).split(5)])
+        return iter([part.numpy() for part in torch.randperm(self.length).split(5)])
 
 
 def arguments(seed):

@@ -46,7 +46,7 @@ class Engine:
     def record_order(self, finished: Pass, dataset: Any) -> None:
         if finished.log and hasattr(dataset, "__len__"):
             previous, self._positions = self._positions, Positions(finished.log, len(dataset))
-            self.tally.correlation = previous and previous.correlation(self._positions)
+            self.tally.correlation = previous.correlation(self._positions) if previous else None
 
 
 class Batches:

@@ -75,8 +75,9 @@ class Feed:
         address = None
         self.history = History()
         if sharing:
-            address = (*dataclasses.astuple(sharing), _hub.command())
-            self.history = _histories.setdefault(address[:3], self.history)
+            key = sharing.name, sharing.order, sharing.fingerprint
+            address = (*key, sharing.window_bytes, _hub.command())
+            self.history = _histories.setdefault(key, self.history)
         if resumed:
             self.history.advance(self.history.cursor or resumed.cursor, resumed.passes)
         self.passes = self.history.passes

@@ -77,7 +77,8 @@ class InlineReader:
         if not errors:
             return samples, 0
 
-        positions, good, skipped = list(range(len(keys))), {}, 0
+        good: dict[int, Any] = {}
+        positions, skipped = list(range(len(keys))), 0
         for attempt in itertools.count():
             good |= zip(
                 (p for row, p in enumerate(positions) if row not in errors), samples, strict=True

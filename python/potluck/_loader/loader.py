@@ -146,7 +146,7 @@ class DataLoader(base.Loader[_Sample]):
         stream = self.dataset if arguments.is_stream(self.dataset) else None
         for listener in (self.batch_sampler, inner, stream):
             if hasattr(listener, "set_epoch"):
-                listener.set_epoch(epoch)  # type: ignore[union-attr]
+                listener.set_epoch(epoch)
 
     def stats(self) -> Stats:
         """What this loader has done so far."""

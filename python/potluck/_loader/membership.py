@@ -126,17 +126,21 @@ class Membership:
     ) -> Sharing | None:
         if self._verdict is None or self._verdict[0] != pipeline.digest:
             self._first_digest = self._first_digest or pipeline.digest
-            self._verdict = pipeline.digest, self._judge(loader, recipe, badge, pipeline)
+            verdict = self._judge(loader, recipe, badge, pipeline)
+            if isinstance(verdict, str):
+                self._refuse(loader, verdict)
+            self._verdict = pipeline.digest, None if isinstance(verdict, str) else verdict
         return self._verdict[1]
 
     def _judge(
         self, loader: Any, recipe: Recipe, badge: Badge, pipeline: Fingerprint
-    ) -> Sharing | None:
+    ) -> Sharing | str:
+        """The feed to join, or why there is none."""
         is_stream, vouched = arguments.is_stream(loader.dataset), loader.fingerprint
         if is_stream and self._order != "latest":
-            return self._refuse(loader, "an iterable dataset is shared only under order='latest'")
+            return "an iterable dataset is shared only under order='latest'"
         if pipeline.opaque and not vouched:
-            return self._refuse(loader, pipeline.opaque + _VOUCH)
+            return pipeline.opaque + _VOUCH
 
         # What is vouched for is the dataset as it first was.
         is_as_vouched = vouched and pipeline.digest == self._first_digest
@@ -148,16 +152,14 @@ class Membership:
             parts.append(len(getattr(sampler, "data_source", loader.dataset)))
         if not is_stream and (recipe.fetches_batches or not vouched):
             if multiprocessing.current_process().daemon:
-                return self._refuse(loader, "a daemonic process cannot start the probe" + _VOUCH)
+                return "a daemonic process cannot start the probe" + _VOUCH
             prober = dataclasses.replace(badge, num_workers=1, seed=0)
             found = probe(_context(loader), recipe, prober, _probe_keys(loader), loader.timeout)
             if not found.has_rows:
-                return self._refuse(
-                    loader, "dataset.__getitems__ does not return a list of samples"
-                )
+                return "dataset.__getitems__ does not return a list of samples"
             if found.varying and not vouched:
                 why = f"{found.varying} differs between two tries with the same seed"
-                return self._refuse(loader, why + _VOUCH)
+                return why + _VOUCH
             parts.append(None if vouched else found.digest)
         key = hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
         return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window))

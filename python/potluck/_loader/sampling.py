@@ -121,7 +121,7 @@ def open_sampler(loader: Any, steps: list[str], number: int) -> tuple[Iterator[A
         else:
             base_seed = draw_base_seed(loader)
     # Nothing may call `iter()` on it again: a sampler that is its own iterator would start over.
-    entries = iter(entries.__next__, object())
+    entries = map(next, itertools.repeat(entries))
     # A sampler that is a generator draws its randomness only when it is first read.
     return itertools.chain(list(itertools.islice(entries, 1)), entries), base_seed
 
@@ -144,7 +144,7 @@ def set_random_states(loader: Any, states: dict[str, bytes]) -> None:
         random.setstate((3, tuple(words.tolist()), None))
     if "numpy" in states:
         words = np.frombuffer(states["numpy"], "<u4")
-        np.random.set_state(("MT19937", words[:-1], int(words[-1])))
+        np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
     for name, generator in _torch_generators(loader).items():
         if name in states:
             state = np.frombuffer(states[name], np.uint8).copy()
