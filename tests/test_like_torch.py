@@ -275,6 +275,27 @@ def test_batches_are_never_overwritten():
     assert len(one_pass(views)) == 75
 
 
+@pytest.mark.parametrize("options", [{}, {"share": "a"}, {"collate_fn": data.default_collate}])
+def test_rows_are_copied_straight_into_torchs_pinned_buffers(monkeypatch, options):
+    """Plain memory stands in for pinned. tests/gpu/check_pinned_memory.py uses the real thing."""
+    allocate, pinned = torch.empty, {}
+
+    def empty(*shape, pin_memory=False, **rest):
+        tensor = allocate(*shape, **rest)
+        if pin_memory:
+            pinned[tensor.data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    batches = list(DataLoader(Samples(), 8, num_workers=1, pin_memory=True, **options))
+    assert_exact([one_pass(batches)], 200)
+    # The same storage, not just the same address: that is how torch tracks asynchronous copies.
+    for tensor in (tensor for batch in batches[4:] for tensor in batch):
+        assert tensor.untyped_storage() is pinned.pop(tensor.data_ptr())
+
+
 def test_pin_memory_without_an_accelerator_warns_as_torch_does(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="no accelerator"):

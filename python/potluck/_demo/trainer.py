@@ -16,7 +16,7 @@ def train(
     arrays = np.load(data)
     examples = list(zip(arrays["paths"].tolist(), arrays["labels"].tolist(), strict=True))
     model = Classifier(int(arrays["classes"]))
-    with DataLoader(
+    with DataLoader[object](
         AugmentedImages(examples, tally),
         batch_size=32,
         shuffle=True,
