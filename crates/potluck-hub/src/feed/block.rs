@@ -11,12 +11,17 @@ use potluck_core::{Error, Result};
 use potluck_shm::{Part, Region, Regions};
 
 use super::PeerId;
-use crate::protocol::{Cause, Item, Key, TaskId, Work};
+use crate::protocol::{Cause, Item, Key, Work};
+
+/// Rises in the order of planning.
+pub type BlockId = u64;
 
 /// The hub's own memory for a block and for each row. It counts against the window, or
 /// a window of tiny samples would cost many times its size.
 const BLOCK_OVERHEAD: u64 = 512;
 const ROW_OVERHEAD: u64 = 96;
+/// Far above any real block, and low enough that one peer cannot take all the addresses.
+const MAX_REGION_BYTES: u64 = 1 << 38;
 /// A task that has killed this many workers at one spot is to blame.
 const DEATHS_TO_BLAME: usize = 3;
 
@@ -25,8 +30,9 @@ pub struct Memory(Rc<RefCell<Regions>>);
 
 impl Memory {
     pub fn lease(&self, bytes: u64) -> Result<Lease> {
-        let region = self.0.borrow_mut().allocate(bytes);
-        let region = region.ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
+        let region = (bytes <= MAX_REGION_BYTES).then(|| self.0.borrow_mut().allocate(bytes));
+        let region =
+            region.flatten().ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
         Ok(Lease { region, memory: self.clone() })
     }
 
@@ -90,7 +96,7 @@ pub struct Prepared {
 
 #[derive(Debug)]
 pub struct Block {
-    pub id: TaskId,
+    pub id: BlockId,
     pub job: Job,
     /// The trainer that it was planned for.
     pub lead: PeerId,
@@ -104,7 +110,7 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(id: TaskId, job: Job, lead: PeerId) -> Rc<Self> {
+    pub fn new(id: BlockId, job: Job, lead: PeerId) -> Rc<Self> {
         let (place, prepared, overruns, deaths) = Default::default();
         Rc::new(Self { id, job, lead, place, prepared, overruns, deaths })
     }
@@ -169,7 +175,8 @@ impl Block {
             Some(Cause::Task(error)) => error.len(),
             _ => 0,
         };
-        bytes + errors as u64 + BLOCK_OVERHEAD + ROW_OVERHEAD * self.items().len() as u64
+        let overhead = BLOCK_OVERHEAD + ROW_OVERHEAD * self.items().len() as u64;
+        bytes.saturating_add(errors as u64 + overhead)
     }
 
     pub fn finish(&self, prepared: Prepared) {

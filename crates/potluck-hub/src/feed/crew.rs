@@ -21,13 +21,16 @@ use crate::protocol::{Holdup, Loan, Progress, Task, TaskId, WorkerState};
 const TASKS_IN_FLIGHT: usize = 2;
 /// A worker that has not even begun its task by then is taken to be stopped.
 const PICKUP_DEADLINE: Duration = Duration::from_millis(300);
+/// A worker that is not ready by then no longer keeps trainers from helping themselves.
+const START_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Reads a worker's [`Progress`] from its region.
 pub type ReadProgress<'a> = &'a mut dyn FnMut(Region) -> Progress;
 
 #[derive(Debug)]
 pub struct Attempt {
-    pub task: TaskId,
+    /// Each attempt has its own, so a progress word left by a dead worker matches no other.
+    task: TaskId,
     pub block: Weak<Block>,
     pub lease: Lease,
     /// The blocks that the worker reads, kept alive for as long as it may.
@@ -43,7 +46,7 @@ pub struct Worker {
     ready: bool,
     stalled: bool,
     load: usize,
-    /// When it could begin its current task, or finished its last.
+    /// When it could begin its current task, or finished its last, or was first seen starting.
     since: Duration,
     /// The sizes of its last block of rows and of its last collated batch.
     last_bytes: [u64; 2],
@@ -68,7 +71,14 @@ impl Worker {
 pub struct Crew {
     pub workers: BTreeMap<PeerId, Worker>,
     attempts: TaskPool<PeerId, Attempt>,
+    last_task: TaskId,
     cpus: BTreeSet<u16>,
+}
+
+impl Attempt {
+    fn is_at(&self, block: &Block) -> bool {
+        std::ptr::eq(self.block.as_ptr(), block)
+    }
 }
 
 fn out_of_turn() -> Error {
@@ -94,7 +104,10 @@ impl Crew {
     }
 
     pub fn mark_ready(&mut self, id: PeerId, cpus: Vec<u16>) -> Result<()> {
-        self.workers.get_mut(&id).ok_or_else(out_of_turn)?.ready = true;
+        let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
+        if !worker.ready {
+            (worker.ready, worker.stalled, worker.since) = (true, false, Duration::ZERO);
+        }
         self.cpus.extend(cpus);
         Ok(())
     }
@@ -141,6 +154,12 @@ impl Crew {
         store: &mut Store,
         progress: ReadProgress,
     ) {
+        for worker in self.workers.values_mut().filter(|worker| !worker.ready) {
+            if worker.since.is_zero() {
+                worker.since = now;
+            }
+            worker.stalled = now.saturating_sub(worker.since) >= START_DEADLINE;
+        }
         let mut stalled = Vec::new();
         for (id, worker) in &self.workers {
             let waited = now.saturating_sub(worker.since);
@@ -165,9 +184,9 @@ impl Crew {
         }
     }
 
-    /// Whether a task may yet become overdue.
+    /// Whether a task, or a worker's start, may yet become overdue.
     pub fn is_busy(&self) -> bool {
-        self.workers.values().any(|worker| worker.state() == WorkerState::Busy)
+        self.workers.values().any(|worker| !worker.stalled && (worker.load > 0 || !worker.ready))
     }
 
     /// Whether trainers must prepare samples themselves.
@@ -215,7 +234,7 @@ impl Crew {
     }
 
     pub fn has_attempt(&self, id: PeerId, block: &Block) -> bool {
-        self.attempts_of(id).any(|attempt| attempt.task == block.id)
+        self.attempts_of(id).any(|attempt| attempt.is_at(block))
     }
 
     pub fn assign(
@@ -232,9 +251,10 @@ impl Crew {
             Job::Collate { .. } => worker.last_bytes[1],
             _ => pace.bytes(block.samples()).max(worker.last_bytes[0]),
         };
-        let lease = memory.lease(guess)?;
+        let lease = memory.lease(guess).or_else(|_| memory.lease(0))?;
         let (work, inputs) = block.work();
-        let task = Task { id: block.id, work, region: lease.region };
+        self.last_task += 1;
+        let task = Task { id: self.last_task, work, region: lease.region };
         if worker.load == 0 {
             worker.since = now;
         }
@@ -272,8 +292,7 @@ impl Crew {
 
     /// Who has an unfinished block, and which sample it is at.
     pub fn holdup(&self, block: &Block, progress: ReadProgress) -> Holdup {
-        let holders =
-            self.attempts.pending().iter().filter(|(_, attempt)| attempt.task == block.id);
+        let holders = self.attempts.pending().iter().filter(|(_, attempt)| attempt.is_at(block));
         let at = holders.filter_map(|(id, _)| self.workers.get(id)).map(|worker| {
             let progress = progress(worker.progress.region);
             // A task in wait is held up by the one before it.

@@ -9,13 +9,16 @@ use std::rc::Rc;
 use potluck_core::planner::Needs;
 use potluck_core::window::{Cursor, Window};
 
-use super::block::{Block, Claim, Job};
+use super::block::{Block, BlockId, Claim, Job};
 
 #[derive(Debug, Default)]
 pub struct Reader {
     pub needs: Needs,
     /// The needs to go on with when these are met.
     later: VecDeque<Needs>,
+    /// The last block that it claimed for needs that are met. Such claims are never given up,
+    /// or their rows would come after those of the present needs.
+    last_of_earlier_needs: BlockId,
     /// Set once the trainer asks for rows of an endless stream.
     pub endless: bool,
     /// Just past the last block that it took rows from.
@@ -50,6 +53,7 @@ impl Reader {
                 && let Some(needs) = self.later.pop_front()
             {
                 (self.needs, self.looked_at) = (needs, self.cursor);
+                self.last_of_earlier_needs = self.claims.back().map_or(0, |claim| claim.block.id);
             }
             if self.claimed_rows >= limit || !self.lacks_rows() {
                 return;
@@ -68,20 +72,20 @@ impl Reader {
         }
     }
 
-    /// Gives up a small share of a block that left the window, rather than keep all of it
-    /// alive. Claims therefore hold at most twice the memory of their rows.
-    pub fn shed(&mut self, evicted: &Block) {
-        let sparse = |claim: &Claim| {
-            claim.block.id == evicted.id && claim.rows.len() * 2 < evicted.items().len()
-        };
-        if let Some(claim) = self.claims.iter().position(sparse).and_then(|i| self.claims.remove(i))
+    /// Gives up its share of a block that left the window, rather than keep the block alive,
+    /// unless the share is at least half and begins within the next `soon` rows. So what it
+    /// holds outside the window is at most twice those rows, and a block.
+    pub fn shed(&mut self, evicted: &Block, soon: usize) {
+        let place = self.claims.iter().position(|claim| claim.block.id == evicted.id);
+        let Some(place) = place.filter(|_| evicted.id > self.last_of_earlier_needs) else { return };
+        let ahead: usize = self.claims.iter().take(place).map(|claim| claim.rows.len()).sum();
+        let is_sparse = self.claims[place].rows.len() * 2 < evicted.items().len();
+        if (is_sparse || ahead >= soon)
+            && let Some(claim) = self.claims.remove(place)
         {
             self.claimed_rows -= claim.rows.len();
-            claim
-                .rows
-                .iter()
-                .filter_map(|row| evicted.index(*row))
-                .for_each(|i| self.needs.insert(i));
+            let indices = claim.rows.iter().filter_map(|row| evicted.index(*row));
+            indices.for_each(|index| self.needs.insert(index));
         }
     }
 

@@ -59,6 +59,7 @@ impl Feed {
     ///
     /// The first keeps every useful worker busy, however little each trainer prefetches. The
     /// gap between them lets trainers that do not step in unison still be served together.
+    /// A trainer that never waits plans less far ahead, so that others' blocks can serve it.
     fn margins(&self) -> impl Fn(&Trainer) -> (isize, isize) + use<> {
         let window_bytes = self.store.window.max_bytes();
         let (tasks, pace) = (self.crew.capacity(&self.pace), self.pace.clone());
@@ -66,9 +67,11 @@ impl Feed {
         move |trainer| {
             let block_rows = pace.block_rows(trainer.batch_rows, window_bytes);
             let low = (tasks * block_rows).min(affordable);
-            let high = low + (2 * trainer.batch_rows.max(2 * block_rows)).min(affordable);
+            let high = low + (2 * trainer.batch_rows.max(2 * block_rows)).min(affordable / 2);
             if trainer.batches.is_empty() {
                 (0, high as isize)
+            } else if trainer.is_well_fed() {
+                (low as isize / 2, high as isize)
             } else {
                 (low as isize, high as isize)
             }
@@ -78,7 +81,8 @@ impl Feed {
     fn read_window(&mut self) {
         let (evicted, margins) = (std::mem::take(&mut self.store.evicted), self.margins());
         for trainer in self.trainers.values_mut() {
-            evicted.iter().for_each(|block| trainer.reader.shed(block));
+            let soon = trainer.open_rows + 2 * trainer.batch_rows;
+            evicted.iter().for_each(|block| trainer.reader.shed(block, soon));
             let (_, high) = margins(trainer);
             trainer.read(&self.store, high as usize);
         }

@@ -10,8 +10,8 @@ use potluck_core::window::Window;
 use rustc_hash::FxHashMap;
 
 use super::PeerId;
-use super::block::{Block, Job};
-use crate::protocol::{Item, TaskId};
+use super::block::{Block, BlockId, Job};
+use crate::protocol::Item;
 
 #[derive(Debug)]
 pub struct Store {
@@ -22,7 +22,7 @@ pub struct Store {
     unassigned: VecDeque<Weak<Block>>,
     /// Blocks that left the window since the trainers last looked.
     pub evicted: Vec<Rc<Block>>,
-    last_id: TaskId,
+    last_id: BlockId,
 }
 
 impl Store {

@@ -17,6 +17,9 @@ use crate::protocol::{
     ToTrainer, Want,
 };
 
+/// After this many batches that were ready when asked for, workers are not a trainer's limit.
+const WELL_FED_AFTER: usize = 8;
+
 #[derive(Debug)]
 pub struct Trainer {
     id: PeerId,
@@ -32,6 +35,8 @@ pub struct Trainer {
     /// The batch that its training loop waits for, if it has said so.
     pub awaited: Option<BatchId>,
     pub tally: Tally,
+    /// How many batches it was sent since one last had to wait.
+    prompt_batches: usize,
 }
 
 impl Trainer {
@@ -50,6 +55,7 @@ impl Trainer {
             batch_rows,
             awaited,
             tally,
+            prompt_batches: 0,
         }
     }
 
@@ -160,6 +166,7 @@ impl Trainer {
             } else {
                 batch.stage = Stage::Sent;
                 sent += batch.tally;
+                self.prompt_batches += 1;
                 let parts = batch.claims.iter().filter_map(Claim::part).collect();
                 let (indices, tally) = (std::mem::take(&mut batch.indices), batch.tally);
                 let cursor = self.reader.cursor;
@@ -167,8 +174,15 @@ impl Trainer {
             }
             self.awaited = self.awaited.filter(|awaited| awaited != id);
         }
+        if self.batches.values().any(|batch| batch.stage != Stage::Sent) {
+            self.prompt_batches = 0;
+        }
         self.tally += sent;
         sent
+    }
+
+    pub fn is_well_fed(&self) -> bool {
+        self.prompt_batches >= WELL_FED_AFTER
     }
 
     pub fn release(&mut self, id: BatchId) {
