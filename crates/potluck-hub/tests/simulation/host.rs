@@ -1,0 +1,203 @@
+//! The machine: a clock, processes that can be stopped and killed, and ordered connections.
+
+use std::collections::BTreeMap;
+
+use potluck_hub::PeerId;
+use potluck_hub::protocol::{BatchId, Delivery, Loan, ToHub, ToTrainer, ToWorker};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::memory::Memory;
+use crate::scenario::{Fault, MILLISECOND, Micros, Scenario};
+
+pub type Pid = usize;
+/// Every hub in turn has this id. Trainers follow, in the order of the scenario.
+pub const HUB: Pid = 0;
+/// The sender of signals, which nothing stops.
+pub const KERNEL: Pid = usize::MAX;
+
+#[derive(Debug)]
+pub enum Event {
+    Fault(Fault),
+    Continue(Pid),
+    Kill(Pid),
+
+    Tick,
+    ToHub(PeerId, ToHub),
+    Lend(PeerId, PeerId, Loan),
+    Closed(PeerId),
+
+    Start,
+    ToTrainer(PeerId, ToTrainer),
+    Copied(PeerId, BatchId, Delivery),
+    Trained,
+    HubLost(PeerId),
+    WorkerDied(Pid),
+
+    Introduced(PeerId),
+    ToWorker(PeerId, ToWorker),
+    Worked,
+    TrainerWaits,
+}
+
+#[derive(Debug, Default)]
+pub struct Process {
+    /// For a worker, its trainer and whether it is that trainer's standby.
+    pub owner: Option<(Pid, bool)>,
+    pub is_dead: bool,
+    pub stops: u32,
+    /// What came while it was stopped.
+    pub backlog: Vec<Event>,
+    pub is_waiting: bool,
+    /// The sample that it is preparing.
+    pub in_hand: Option<u32>,
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    pub pid: Pid,
+    /// Which hub it leads to, counting restarts.
+    pub hub: usize,
+    pub is_open: bool,
+    /// When the hub learns of it, and when the last message arrives each way.
+    known: Micros,
+    up: Micros,
+    down: Micros,
+}
+
+pub struct Host<'a> {
+    pub scenario: &'a Scenario,
+    pub now: Micros,
+    pub rng: SmallRng,
+    pub processes: Vec<Process>,
+    pub connections: Vec<Connection>,
+    /// One for each hub so far: a dead hub's memory lives on for those that map it.
+    pub memories: Vec<Memory>,
+    /// The sample in hand, if any, at each death of a worker.
+    pub deaths: Vec<Option<u32>>,
+    /// Samples prepared, as the workers count them.
+    pub prepared: u64,
+    agenda: BTreeMap<(Micros, u64), (Pid, Box<Event>)>,
+    posted: u64,
+}
+
+impl<'a> Host<'a> {
+    pub fn new(scenario: &'a Scenario) -> Self {
+        Self {
+            scenario,
+            now: 0,
+            rng: SmallRng::seed_from_u64(scenario.seed),
+            processes: (0..=scenario.trainers.len()).map(|_| Process::default()).collect(),
+            connections: Vec::new(),
+            memories: Vec::new(),
+            deaths: Vec::new(),
+            prepared: 0,
+            agenda: BTreeMap::new(),
+            posted: 0,
+        }
+    }
+
+    pub fn post(&mut self, delay: Micros, pid: Pid, event: Event) {
+        self.posted += 1;
+        self.agenda.insert((self.now + delay, self.posted), (pid, Box::new(event)));
+    }
+
+    pub fn next_event(&mut self) -> (Pid, Event) {
+        let ((time, _), (pid, event)) = self.agenda.pop_first().expect("the hub always ticks");
+        self.now = time;
+        (pid, *event)
+    }
+
+    pub fn latency(&mut self) -> Micros {
+        self.rng.random_range(0..=self.scenario.latency)
+    }
+
+    pub fn spawn_worker(&mut self, trainer: Pid, standby: bool) -> Pid {
+        self.processes.push(Process { owner: Some((trainer, standby)), ..Process::default() });
+        self.processes.len() - 1
+    }
+
+    pub fn workers_of(&self, trainer: Pid) -> Vec<Pid> {
+        let serves = |p: &Process| !p.is_dead && p.owner.is_some_and(|(t, _)| t == trainer);
+        (0..self.processes.len()).filter(|pid| serves(&self.processes[*pid])).collect()
+    }
+
+    pub fn connection(&mut self, peer: PeerId) -> &mut Connection {
+        &mut self.connections[peer as usize]
+    }
+
+    pub fn memory(&mut self, peer: PeerId) -> &mut Memory {
+        &mut self.memories[self.connections[peer as usize].hub]
+    }
+
+    pub fn connect(&mut self, pid: Pid) -> PeerId {
+        let hub = self.memories.len() - 1;
+        self.connections.push(Connection { pid, hub, is_open: true, known: 0, up: 0, down: 0 });
+        self.connections.len() as PeerId - 1
+    }
+
+    /// Connects a worker to its trainer's hub, which hears the worker only after the loan.
+    pub fn lend(&mut self, trainer: PeerId, loan: Loan) {
+        let worker = self.connect(loan.pid as Pid);
+        self.send_up(trainer, Event::Lend(trainer, worker, loan));
+        let &mut Connection { hub, up, .. } = self.connection(trainer);
+        let connection = self.connection(worker);
+        (connection.hub, connection.known, connection.up) = (hub, up, up);
+        let delay = self.latency();
+        self.post(delay, loan.pid as Pid, Event::Introduced(worker));
+    }
+
+    pub fn send(&mut self, peer: PeerId, message: ToHub) {
+        self.send_up(peer, Event::ToHub(peer, message));
+    }
+
+    fn send_up(&mut self, peer: PeerId, event: Event) {
+        let arrival = (self.now + self.latency()).max(self.connection(peer).up);
+        let connection = self.connection(peer);
+        connection.up = arrival;
+        if matches!(event, Event::ToHub(_, ToHub::Join(_))) {
+            connection.known = arrival;
+        }
+        self.post(arrival - self.now, HUB, event);
+    }
+
+    pub fn send_down(&mut self, peer: PeerId, event: Event) {
+        let arrival = (self.now + self.latency()).max(self.connection(peer).down);
+        let connection = self.connection(peer);
+        connection.down = arrival;
+        let pid = connection.pid;
+        self.post(arrival - self.now, pid, event);
+    }
+
+    /// The news may overtake the peer's last messages, as a pidfd's does.
+    pub fn close(&mut self, peer: PeerId) {
+        if std::mem::take(&mut self.connection(peer).is_open) {
+            self.memory(peer).let_go_of_all(peer);
+            let arrival = (self.now + self.latency()).max(self.connection(peer).known);
+            self.post(arrival - self.now, HUB, Event::Closed(peer));
+        }
+    }
+
+    pub fn kill(&mut self, pid: Pid) {
+        if std::mem::replace(&mut self.processes[pid].is_dead, true) {
+            return;
+        }
+        for peer in 0..self.connections.len() as PeerId {
+            if self.connection(peer).pid == pid {
+                self.close(peer);
+            }
+        }
+        if let Some((trainer, standby)) = self.processes[pid].owner {
+            self.deaths.push(self.processes[pid].in_hand);
+            match standby {
+                true => self.post(0, KERNEL, Event::Kill(trainer)),
+                false => self.post(MILLISECOND, trainer, Event::WorkerDied(pid)),
+            }
+        }
+        // Orphans go on writing for a moment.
+        for worker in self.workers_of(pid) {
+            let delay = self.rng.random_range(0..20 * MILLISECOND);
+            self.post(delay, KERNEL, Event::Kill(worker));
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The real `Feed` and `Ledger` among model trainers, workers and memory, in virtual time.
+//!
+//! The models assert the promises as they go, so every run checks all of them.
+//! `POTLUCK_SCHEDULES` sets how many random schedules run, and `POTLUCK_SEED` replays one.
+
+mod host;
+mod hub;
+mod memory;
+mod pass;
+mod scenario;
+mod trainer;
+mod worker;
+mod world;
+
+mod footprint;
+mod schedules;
+mod sharing;
+mod uniformity;

@@ -1,0 +1,125 @@
+//! What a run is made of. All times are in microseconds.
+
+use potluck_hub::protocol::Collation;
+
+pub type Micros = u64;
+pub const MILLISECOND: Micros = 1_000;
+pub const SECOND: Micros = 1_000_000;
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub order: Order,
+    pub dataset: Dataset,
+    pub window_bytes: u64,
+    pub cpus: u16,
+    /// The longest that a message travels.
+    pub latency: Micros,
+    pub trainers: Vec<Script>,
+    pub faults: Vec<(Micros, Fault)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    Any,
+    Fixed,
+    Latest,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Dataset {
+    pub len: u32,
+    /// The size of the largest sample. With `ragged`, others are down to half as large.
+    pub bytes: u64,
+    pub ragged: bool,
+    pub cost: Micros,
+    /// Samples that take 50 times as long.
+    pub slow: Vec<u32>,
+    pub failing: Vec<u32>,
+    pub deadly: Vec<u32>,
+    /// It has `__getitems__`, so a death points at no row.
+    pub batched: bool,
+    /// Collating and streaming raise now and then.
+    pub flaky: bool,
+}
+
+impl Dataset {
+    pub fn bytes_of(&self, index: u32) -> u64 {
+        if self.ragged { self.bytes - self.bytes * u64::from(index % 5) / 8 } else { self.bytes }
+    }
+
+    pub fn cost_of(&self, index: u32) -> Micros {
+        if self.slow.contains(&index) { 50 * self.cost } else { self.cost }
+    }
+}
+
+/// What one trainer does.
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub start: Micros,
+    /// Without any, it stands by to prepare samples itself.
+    pub workers: u32,
+    pub batch_size: usize,
+    /// How many batches it keeps asked for.
+    pub depth: usize,
+    /// How long it trains on one batch.
+    pub step: Micros,
+    pub collation: Collation,
+    pub in_order: bool,
+    pub substitutes: bool,
+    /// Whether it makes a new loader for each pass.
+    pub rebuilds: bool,
+    /// It reads the indices that this divides.
+    pub stride: usize,
+    /// Trainers with the same one read the same fixed order.
+    pub shuffle_seed: u64,
+    /// For each pass, the number of batches after which it is abandoned, if it is.
+    /// Without any, the trainer only lends its workers, until the others are done.
+    pub passes: Vec<Option<usize>>,
+}
+
+impl Script {
+    pub fn plain(start: Micros, batch_size: usize, step: Micros, passes: usize) -> Self {
+        Self {
+            start,
+            workers: 0,
+            batch_size,
+            depth: 3,
+            step,
+            collation: Collation::Rows,
+            in_order: true,
+            substitutes: false,
+            rebuilds: false,
+            stride: 1,
+            shuffle_seed: 0,
+            passes: vec![None; passes],
+        }
+    }
+
+    pub fn lender(workers: u32) -> Self {
+        Self { workers, ..Self::plain(0, 1, 0, 0) }
+    }
+}
+
+/// Trainers are named by their place in the scenario, and workers by that and their own.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    KillHub,
+    StopHub(Micros),
+    KillTrainer(usize),
+    /// Stops it with its workers, for a time or until the others are done.
+    StopTrainer(usize, Option<Micros>),
+    /// The hub drops it, and it reads on for a time before it ends.
+    Expel(usize, Micros),
+    KillWorker(usize, usize),
+    StopWorker(usize, usize, Option<Micros>),
+}
+
+impl Scenario {
+    /// A feed in any order, without faults.
+    pub fn calm(dataset: Dataset, window_rows: u64, trainers: Vec<Script>) -> Self {
+        let window_bytes = window_rows * dataset.bytes;
+        let (order, faults) = (Order::Any, Vec::new());
+        Self { seed: 0, order, dataset, window_bytes, cpus: 4, latency: 50, trainers, faults }
+    }
+}

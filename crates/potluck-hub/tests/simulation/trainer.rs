@@ -1,0 +1,253 @@
+//! A model trainer: a training loop and its courier, around the real [`Ledger`].
+
+use std::collections::BTreeMap;
+
+use potluck_core::window::Cursor;
+use potluck_hub::protocol::{
+    BatchId, Cause, Delivery, Failures, Item, Join, Key, Loan, ToHub, ToTrainer,
+};
+use potluck_hub::{Ledger, PeerId};
+use rand::RngExt;
+use rustc_hash::FxHashSet;
+
+use crate::host::{Event, Host, Pid};
+use crate::memory::Purpose;
+use crate::pass::Pass;
+use crate::scenario::{Micros, Script};
+
+/// What a trainer has been through.
+#[derive(Debug, Default)]
+pub struct Record {
+    /// For each pass, the indices in the order in which the training loop got them.
+    pub passes: Vec<Vec<u32>>,
+    pub finished: Option<Micros>,
+}
+
+pub struct Trainer<'a> {
+    pid: Pid,
+    script: &'a Script,
+    pub record: Record,
+    pub peer: Option<PeerId>,
+    is_welcome: bool,
+    ledger: Ledger,
+    cursor: Option<(u64, Cursor)>,
+    workers: Vec<Pid>,
+    pass: Option<Pass>,
+    batches_taken: usize,
+    arrived: BTreeMap<BatchId, Result<Vec<u32>, Failures>>,
+    awaited: Option<BatchId>,
+    is_training: bool,
+    /// The seed of every copy that it has received.
+    seen: FxHashSet<u64>,
+}
+
+impl<'a> Trainer<'a> {
+    pub fn new(pid: Pid, script: &'a Script) -> Self {
+        let (record, peer, is_welcome, ledger, cursor, workers) = Default::default();
+        let (pass, batches_taken, arrived, awaited, is_training, seen) = Default::default();
+        Self {
+            pid,
+            script,
+            record,
+            peer,
+            is_welcome,
+            ledger,
+            cursor,
+            workers,
+            pass,
+            batches_taken,
+            arrived,
+            awaited,
+            is_training,
+            seen,
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, host: &mut Host) {
+        match event {
+            Event::Start => self.open_loader(host),
+            Event::HubLost(peer) if Some(peer) == self.peer => self.join(host),
+            Event::ToTrainer(peer, message) if Some(peer) == self.peer => {
+                self.hear(peer, message, host);
+            }
+            Event::Copied(peer, batch, delivery) if Some(peer) == self.peer => {
+                self.copy(peer, batch, delivery, host);
+            }
+            Event::WorkerDied(pid) => {
+                if let Some(number) = self.workers.iter().position(|worker| *worker == pid) {
+                    self.workers[number] = host.spawn_worker(self.pid, false);
+                    self.lend(number, host);
+                }
+            }
+            Event::Trained => self.is_training = false,
+            _ => {}
+        }
+        while !self.is_training && !self.script.passes.is_empty() && self.iterate(host) {}
+    }
+
+    fn open_loader(&mut self, host: &mut Host) {
+        // A standby is part of its trainer's process, and stays.
+        if self.script.workers > 0 {
+            self.workers.drain(..).for_each(|worker| host.kill(worker));
+        }
+        while self.workers.len() < self.script.workers.max(1) as usize {
+            self.workers.push(host.spawn_worker(self.pid, self.script.workers == 0));
+        }
+        self.join(host);
+    }
+
+    fn join(&mut self, host: &mut Host) {
+        self.peer.inspect(|old| host.close(*old));
+        let peer = host.connect(self.pid);
+        (self.peer, self.is_welcome) = (Some(peer), false);
+        let (window_bytes, pid) = (host.scenario.window_bytes, self.pid as u32);
+        let (share, order) = Default::default();
+        host.send(peer, ToHub::Join(Join { share, order, window_bytes, pid, cursor: self.cursor }));
+    }
+
+    /// What is not sent between two hubs is replayed from the ledger.
+    fn send(&self, message: ToHub, host: &mut Host) {
+        if let Some(peer) = self.peer.filter(|_| self.is_welcome) {
+            host.send(peer, message);
+        }
+    }
+
+    fn lend(&self, number: usize, host: &mut Host) {
+        let (pid, standby) = (self.workers[number] as u32, self.script.workers == 0);
+        if let Some(peer) = self.peer.filter(|_| self.is_welcome)
+            && !host.processes[pid as Pid].is_dead
+        {
+            host.lend(peer, Loan { number: number as u32, pid, standby });
+        }
+    }
+
+    fn hear(&mut self, peer: PeerId, message: ToTrainer, host: &mut Host) {
+        match message {
+            ToTrainer::Welcome(welcome) => {
+                (self.is_welcome, self.awaited) = (true, None);
+                let known = self.cursor.filter(|(hub, _)| *hub == welcome.hub_id);
+                self.cursor = known.or(Some((welcome.hub_id, 0)));
+                self.arrived.retain(|_, arrival| arrival.is_ok());
+                let tickets = self.pass.iter_mut().flat_map(|pass| pass.tickets.values_mut());
+                tickets.for_each(|ticket| ticket.substitutes.clear());
+                self.ledger.replay().for_each(|message| self.send(message, host));
+                (0..self.workers.len()).for_each(|number| self.lend(number, host));
+            }
+            ToTrainer::Batch(batch, delivery) => {
+                let delay = host.latency();
+                host.post(delay, self.pid, Event::Copied(peer, batch, delivery));
+            }
+            ToTrainer::Failed(batch, failures) if self.ledger.is_open(batch) => {
+                self.pass().check_failures(batch, &failures, host);
+                self.arrived.insert(batch, Err(failures));
+            }
+            _ => {}
+        }
+    }
+
+    fn pass(&mut self) -> &mut Pass {
+        self.pass.as_mut().expect("a pass has begun")
+    }
+
+    fn copy(&mut self, peer: PeerId, batch: BatchId, delivery: Delivery, host: &mut Host) {
+        let content = host.memory(peer).gather(&delivery.parts);
+        host.memory(peer).let_go(peer, Purpose::Batch(batch));
+        self.send(ToHub::Release(batch), host);
+        self.cursor = self.cursor.map(|(hub, known)| (hub, known.max(delivery.cursor)));
+        if self.ledger.settle(batch, &delivery.indices) {
+            let reader = (self.pid, self.script.collation);
+            self.pass().check_content(batch, &delivery.indices, &content, reader);
+            self.pass().settle(batch, &delivery.indices);
+            for sample in &content.samples {
+                assert!(self.seen.insert(sample.seed), "{sample:?} came twice");
+            }
+            self.arrived.insert(batch, Ok(delivery.indices));
+        }
+    }
+
+    /// One turn of the training loop. Returns false if it must wait, or has ended.
+    fn iterate(&mut self, host: &mut Host) -> bool {
+        let (script, number) = (self.script, self.record.passes.len());
+        if number == 0 || script.passes[number - 1] == Some(self.batches_taken) {
+            return self.next_pass(host);
+        }
+        while self.pass().tickets.len() < script.depth
+            && let Some((request, ticket)) = self.pass().next_ticket(script.batch_size, host)
+        {
+            let (batch, message) = self.ledger.request(request);
+            self.pass().tickets.insert(batch, ticket);
+            self.send(message, host);
+        }
+        let Some(&first) = self.pass().tickets.keys().next() else {
+            self.pass().assert_exact(host.scenario.order);
+            return self.next_pass(host);
+        };
+        let arrival = match script.in_order {
+            true => self.arrived.remove_entry(&first),
+            false => self.arrived.pop_first(),
+        };
+        host.processes[self.pid].is_waiting = arrival.is_none();
+        let Some((batch, arrival)) = arrival else {
+            if script.workers == 0 && self.awaited.replace(first) != Some(first) {
+                self.send(ToHub::Ping(Some(first)), host);
+                host.post(0, self.workers[0], Event::TrainerWaits);
+            }
+            return false;
+        };
+        self.awaited = None;
+        match arrival {
+            Ok(indices) => {
+                self.pass().tickets.remove(&batch);
+                self.record.passes[number - 1].extend(indices);
+                self.batches_taken += 1;
+                self.is_training = true;
+                host.post(script.step, self.pid, Event::Trained);
+            }
+            Err(failures) => self.answer(batch, failures, host),
+        }
+        true
+    }
+
+    fn answer(&mut self, batch: BatchId, failures: Failures, host: &mut Host) {
+        match failures.cause {
+            // The hub that reported it is gone, and the next one will try again.
+            _ if !self.is_welcome => {}
+            Cause::Samples(failed) if self.script.substitutes && failures.round < 3 => {
+                let len = i64::from(host.scenario.dataset.len);
+                let rng = &mut host.rng;
+                let mut draw =
+                    || Item { key: Key::Index(rng.random_range(0..len)), seed: rng.random() };
+                let substitutes: Vec<_> = failed.iter().map(|(at, _)| (*at, draw())).collect();
+                let ticket = self.pass().tickets.get_mut(&batch).expect("the batch is open");
+                ticket.substitutes.extend(substitutes.clone());
+                self.send(ToHub::Substitute(batch, substitutes), host);
+            }
+            _ => {
+                assert!(self.ledger.settle(batch, &failures.indices));
+                self.pass().settle(batch, &failures.indices);
+                self.pass().tickets.remove(&batch);
+                self.send(ToHub::Release(batch), host);
+            }
+        }
+    }
+
+    fn next_pass(&mut self, host: &mut Host) -> bool {
+        let (script, number) = (self.script, self.record.passes.len());
+        if number == script.passes.len() {
+            self.record.finished = Some(host.now);
+            host.kill(self.pid);
+            return false;
+        }
+        if number > 0 && script.rebuilds {
+            self.ledger = Ledger::default();
+            self.open_loader(host);
+        }
+        let pass = Pass::new(host.scenario, script, number, self.pass.as_ref());
+        let message = self.ledger.begin(pass.announcement(host.scenario, script));
+        self.send(message, host);
+        self.arrived.clear();
+        self.record.passes.push(Vec::new());
+        (self.pass, self.batches_taken, self.awaited) = (Some(pass), 0, None);
+        true
+    }
+}

@@ -1,0 +1,181 @@
+//! A model worker. It does its tasks in order, one sample at a time.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use potluck_hub::PeerId;
+use potluck_hub::protocol::{Cause, Effort, Key, Outcome, Progress, Task, ToHub, ToWorker, Work};
+use potluck_shm::Region;
+use rand::RngExt;
+use serde_bytes::ByteBuf;
+
+use crate::host::{Event, Host, Pid};
+use crate::memory::{Content, Purpose, Sample};
+use crate::scenario::Micros;
+
+/// The exception of a sample names it.
+pub fn exception(index: u32) -> ByteBuf {
+    ByteBuf::from(index.to_le_bytes())
+}
+
+#[derive(Debug, Default)]
+struct Effect {
+    row: u32,
+    content: Content,
+    failure: Option<Cause>,
+    spent: Micros,
+    awaits_room: bool,
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    pid: Pid,
+    trainer: Pid,
+    standby: bool,
+    /// The connection in use, and the newest that its trainer has sent.
+    peer: Option<PeerId>,
+    newest: Option<PeerId>,
+    progress: BTreeMap<PeerId, Region>,
+    tasks: VecDeque<Task>,
+    /// What the first task has come to, once it is begun.
+    current: Option<Effect>,
+}
+
+impl Worker {
+    pub fn new(pid: Pid, trainer: Pid, standby: bool) -> Self {
+        let (peer, newest, progress, tasks, current) = Default::default();
+        Self { pid, trainer, standby, peer, newest, progress, tasks, current }
+    }
+
+    pub fn handle(&mut self, event: Event, host: &mut Host) {
+        match event {
+            Event::Introduced(peer) => {
+                self.newest = self.newest.max(Some(peer));
+                self.current.take_if(|effect| effect.awaits_room && self.newest != self.peer);
+            }
+            Event::ToWorker(peer, ToWorker::Welcome(region)) => {
+                self.progress.insert(peer, region);
+            }
+            Event::ToWorker(peer, message) if Some(peer) == self.peer => self.hear(message, host),
+            Event::Worked => self.work(host),
+            _ => {}
+        }
+        let may_work = !self.standby || host.processes[self.trainer].is_waiting;
+        if self.current.is_some() || !may_work {
+            return;
+        }
+        if self.newest != self.peer {
+            self.switch(host);
+        }
+        if let (Some(peer), Some(task)) = (self.peer, self.tasks.front()) {
+            host.memory(peer).note(self.progress[&peer], Progress::new(task.id, None));
+            self.current = Some(Effect::default());
+            self.work(host);
+        }
+    }
+
+    fn switch(&mut self, host: &mut Host) {
+        self.peer.inspect(|old| host.close(*old));
+        self.tasks.clear();
+        self.peer = self.newest;
+        let peer = self.peer.expect("it was introduced");
+        host.send(peer, ToHub::Ready((0..host.scenario.cpus).collect()));
+    }
+
+    fn hear(&mut self, message: ToWorker, host: &mut Host) {
+        match message {
+            ToWorker::Task(task) => self.tasks.push_back(task),
+            ToWorker::Enlarged(region) if self.current.is_some() => {
+                self.tasks[0].region = region;
+                self.finish(host);
+            }
+            ToWorker::Welcome(_) | ToWorker::Enlarged(_) => {}
+            ToWorker::Refused(error) => panic!("{error}"),
+        }
+    }
+
+    /// Takes up the next sample of the current task, or finishes the task.
+    fn work(&mut self, host: &mut Host) {
+        let (Some(peer), Some(effect)) = (self.peer, &mut self.current) else { return };
+        let (task, dataset, row) = (&self.tasks[0], &host.scenario.dataset, effect.row);
+        let raises = |seed: u64| dataset.flaky && seed.is_multiple_of(11);
+        effect.row += 1;
+        let cost = match &task.work {
+            Work::Fetch { items, deadly, one_by_one, .. } if (row as usize) < items.len() => {
+                let item = &items[row as usize];
+                let Key::Index(index) = item.key else { panic!("nobody asked for {item:?}") };
+                let index = index as u32;
+                if !deadly.contains(&row) {
+                    host.processes[self.pid].in_hand = Some(index);
+                    let known = (!dataset.batched || *one_by_one).then_some(row);
+                    host.memory(peer).note(self.progress[&peer], Progress::new(task.id, known));
+                    if dataset.deadly.contains(&index) {
+                        return host.kill(self.pid);
+                    }
+                }
+                if deadly.contains(&row) || dataset.failing.contains(&index) {
+                    match effect.failure.get_or_insert(Cause::Samples(Vec::new())) {
+                        Cause::Samples(failed) => failed.push((row, exception(index))),
+                        _ => unreachable!("a task fails as a whole only at its end"),
+                    }
+                } else {
+                    effect.content.samples.push(Sample { index, seed: item.seed });
+                    host.prepared += 1;
+                }
+                dataset.cost_of(index)
+            }
+            Work::Stream { rows, .. } if row < *rows => {
+                effect.content.samples.push(Sample { index: 0, seed: host.rng.random() });
+                host.prepared += 1;
+                dataset.cost
+            }
+            Work::Collate { .. } if row == 0 => dataset.cost,
+            work => {
+                let collate_seed = match work {
+                    Work::Fetch { collate_seed, .. } => *collate_seed,
+                    Work::Collate { parts, seed } => {
+                        effect.content = host.memory(peer).gather(parts);
+                        Some(*seed)
+                    }
+                    Work::Stream { .. } => None,
+                };
+                let is_stream = matches!(work, Work::Stream { .. });
+                if collate_seed.is_some_and(raises) || is_stream && raises(host.rng.random()) {
+                    effect.failure.get_or_insert(Cause::Task(ByteBuf::new()));
+                }
+                if effect.failure.is_some() && (is_stream || collate_seed.is_some()) {
+                    effect.content.samples.clear();
+                }
+                effect.content.collated = collate_seed.map(|seed| (self.trainer, seed));
+                return self.finish(host);
+            }
+        };
+        effect.spent += cost;
+        host.post(cost, self.pid, Event::Worked);
+    }
+
+    fn finish(&mut self, host: &mut Host) {
+        let (Some(peer), Some(mut effect)) = (self.peer, self.current.take()) else { return };
+        let (id, region) = (self.tasks[0].id, self.tasks[0].region);
+        let samples = &effect.content.samples;
+        let bytes = samples.iter().map(|sample| host.scenario.dataset.bytes_of(sample.index)).sum();
+        host.memory(peer).let_go(peer, Purpose::Output(id));
+        if bytes > region.len {
+            effect.awaits_room = true;
+            // A hub that has been replaced will never answer.
+            self.current = (self.newest == self.peer).then_some(effect);
+            return host.send(peer, ToHub::Enlarge(bytes));
+        }
+        let most = if effect.content.collated.is_some() { 1 } else { usize::MAX };
+        let rows = samples.len().min(most) as u32;
+        let memory = host.memory(peer);
+        if rows > 0 {
+            memory.write(Region { len: bytes, ..region }, effect.content);
+        }
+        memory.let_go(peer, Purpose::Enlarged);
+        memory.let_go(peer, Purpose::Input(id));
+        host.processes[self.pid].in_hand = None;
+        self.tasks.pop_front();
+        let effort = Effort { cpu: effect.spent as f32 / 1e6, blocked: 0.0 };
+        host.send(peer, ToHub::Done(id, Outcome { bytes, rows, failure: effect.failure }, effort));
+    }
+}
