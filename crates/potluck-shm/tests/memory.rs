@@ -1,0 +1,110 @@
+//! Regions of the arena, and the buffers that batches live in.
+
+use std::os::fd::AsFd;
+
+use potluck_shm::{Arena, BufferPool, Region, Regions, Uninherited};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+const LARGE: usize = 1 << 20;
+
+proptest! {
+    #[test]
+    fn live_regions_never_overlap(steps in vec((0..4, 0..1_000_u64, 0..100_usize), 0..100)) {
+        let (mut regions, mut live) = (Regions::default(), Vec::<Region>::new());
+        for (action, len, which) in steps {
+            match (action, which.checked_rem(live.len())) {
+                (0, Some(which)) => regions.free(live.remove(which)),
+                (1, Some(which)) => {
+                    let kept = len.min(live[which].len);
+                    live[which] = regions.trim(live[which], len);
+                    prop_assert_eq!(live[which].len, kept.next_multiple_of(64));
+                }
+                _ => {
+                    let region = regions.allocate(len).unwrap();
+                    prop_assert!(region.len >= len && region.offset.is_multiple_of(64));
+                    prop_assert!(region.offset + region.len <= regions.extent());
+                    live.push(region);
+                }
+            }
+            live.retain(|region| region.len > 0);
+            live.sort_by_key(|region| region.offset);
+            prop_assert!(live.is_sorted_by(|a, b| a.offset + a.len <= b.offset));
+            prop_assert_eq!(regions.in_use(), live.iter().map(|region| region.len).sum::<u64>());
+        }
+        live.into_iter().for_each(|region| regions.free(region));
+        let extent = regions.extent();
+        prop_assert_eq!(regions.allocate(extent).unwrap().offset, 0, "free space has not merged");
+    }
+}
+
+#[test]
+fn freed_memory_is_reused_before_fresh_memory() {
+    let mut regions = Regions::default();
+    let [first, _] = [4_096; 2].map(|len| regions.allocate(len).unwrap());
+    regions.free(first);
+    assert_eq!((regions.allocate(4_096), regions.extent()), (Some(first), 8_192));
+}
+
+#[test]
+fn an_absurd_size_gets_no_region() {
+    let mut regions = Regions::default();
+    assert_eq!([u64::MAX, 1 << 60].map(|len| regions.allocate(len)), [None, None]);
+}
+
+#[test]
+fn an_attached_arena_follows_growth_and_old_views_stay_valid() {
+    let mut owner = Arena::create().unwrap();
+    let mut guest = Arena::attach(Uninherited::duplicate(&owner.as_fd()).unwrap()).unwrap();
+    let (near, far) = (Region { offset: 0, len: 64 }, Region { offset: 1 << 26, len: 64 });
+    owner.grow(64).unwrap();
+    let early = guest.view(near).unwrap();
+    assert!(guest.view(far).is_err());
+    owner.grow(far.offset + far.len).unwrap();
+    for (region, word) in [(near, 1_u64), (far, 2)] {
+        owner.view(region).unwrap().write(0, &word.to_ne_bytes()).unwrap();
+    }
+    assert_eq!(guest.view(far).unwrap().load_word().unwrap(), 2);
+    assert_eq!(early.load_word().unwrap(), 1);
+    assert!(early.write(60, &[0; 8]).is_err() && early.read(usize::MAX, &mut [0]).is_err());
+}
+
+/// Fresh memory is zeroed, so a mark tells a reused buffer from a new one.
+fn mark_and_drop(pool: &BufferPool, buffers: usize) {
+    let mut buffers: Vec<_> = (0..buffers).map(|_| pool.take(LARGE).unwrap()).collect();
+    buffers.iter_mut().for_each(|buffer| buffer.bytes_mut()[0] = 1);
+}
+
+#[test]
+fn only_as_many_buffers_as_asked_for_are_reused_and_each_once() {
+    let pool = BufferPool::default();
+    pool.keep_at_least(2);
+    mark_and_drop(&pool, 3);
+    let mut buffers = [LARGE; 3].map(|len| pool.take(len).unwrap());
+    assert_eq!(buffers.each_mut().map(|buffer| buffer.bytes_mut()[0]), [1, 1, 0]);
+    assert_ne!(buffers[0].address(), buffers[1].address());
+}
+
+#[test]
+fn a_buffer_is_reused_only_for_a_similar_size() {
+    let pool = BufferPool::default();
+    pool.keep_at_least(4);
+    mark_and_drop(&pool, 1);
+    for (len, is_reused) in [(LARGE + 1, false), (LARGE / 4, false), (LARGE / 2, true)] {
+        let mut buffer = pool.take(len).unwrap();
+        assert_eq!((buffer.len(), buffer.bytes_mut()[0] == 1), (len, is_reused));
+        assert!(buffer.address().is_multiple_of(64));
+    }
+}
+
+#[test]
+fn a_buffer_outlives_its_pool() {
+    let mut buffer = BufferPool::default().take(LARGE).unwrap();
+    buffer.bytes_mut().fill(7);
+    assert_eq!(buffer.bytes_mut()[LARGE - 1], 7);
+}
+
+#[test]
+fn a_buffer_that_cannot_be_allocated_is_an_error() {
+    assert!(BufferPool::default().take(usize::MAX).is_err());
+}
