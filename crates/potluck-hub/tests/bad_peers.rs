@@ -1,0 +1,178 @@
+//! Whatever its peers say, a feed neither panics nor gives up, and it frees what they held.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use potluck_hub::protocol::{
+    Cause, Collation, Effort, Item, Join, Key, Loan, Outcome, Pass, Progress, Request, ToHub,
+    ToWorker, Want,
+};
+use potluck_hub::{Feed, Outgoing, PeerId};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use serde_bytes::ByteBuf;
+
+/// Makes up messages. Most numbers are small, so that they often refer to something.
+struct Babbler(SmallRng);
+
+impl Babbler {
+    fn below(&mut self, limit: usize) -> usize {
+        self.0.random_range(0..limit)
+    }
+
+    fn number(&mut self) -> u64 {
+        match self.below(12) {
+            0 => u64::MAX >> self.below(64),
+            _ => self.below(6) as u64,
+        }
+    }
+
+    fn list<T>(&mut self, element: impl Fn(&mut Self) -> T) -> Vec<T> {
+        (0..self.below(5)).map(|_| element(self)).collect()
+    }
+
+    fn bytes(&mut self) -> ByteBuf {
+        self.list(|this| this.0.random::<u8>()).into()
+    }
+
+    fn item(&mut self) -> Item {
+        let key = match self.below(4) {
+            0 => Key::Pickled(self.bytes()),
+            _ => Key::Index(self.number() as i64),
+        };
+        Item { key, seed: self.number() }
+    }
+
+    fn join(&mut self) -> ToHub {
+        let window_bytes = [0, 2_000, 1 << 20, u64::MAX][self.below(4)];
+        let (share, order, cursor) = (String::new(), String::new(), Some((0, self.number())));
+        ToHub::Join(Join { share, order, window_bytes, pid: 0, cursor })
+    }
+
+    fn want(&mut self) -> Want {
+        // Sizes just within the limit are left out only because they are slow.
+        let rows = [0, 1, 2, 3, 5, 40, u32::MAX][self.below(7)];
+        match self.below(6) {
+            0 => Want::Latest(rows),
+            1 => Want::Stream { worker: self.number() as u32, rows, pass: self.number() },
+            2 | 3 => Want::Fixed(self.list(Self::item)),
+            _ => Want::Any(rows),
+        }
+    }
+
+    fn as_trainer(&mut self) -> ToHub {
+        match self.below(12) {
+            0 | 1 => {
+                let collation =
+                    [Collation::Rows, Collation::Separate, Collation::Fused][self.below(3)];
+                let (needs, indivisible) = (self.list(Self::bytes), self.0.random());
+                ToHub::Begin(Pass { needs, collation, indivisible })
+            }
+            2 => ToHub::Substitute(self.number(), self.list(|b| (b.number() as u32, b.item()))),
+            3..6 => ToHub::Release(self.number()),
+            6 => ToHub::Ping(Some(self.number())),
+            7 => ToHub::Status,
+            _ => ToHub::Request(self.number(), Request { want: self.want(), collate_seed: 0 }),
+        }
+    }
+
+    fn seconds(&mut self) -> f32 {
+        [0.0, 1e-30, 0.001, 0.001, -1.0, f32::MAX, f32::INFINITY, f32::NAN][self.below(8)]
+    }
+
+    fn as_worker(&mut self, task: u64, room: u64) -> ToHub {
+        let failure = match self.below(10) {
+            0 => Some(Cause::Deadly),
+            1 => Some(Cause::Task(self.bytes())),
+            2..5 => {
+                let rows = BTreeSet::from_iter(self.list(|this| this.number() as u32));
+                Some(Cause::Samples(rows.into_iter().map(|row| (row, self.bytes())).collect()))
+            }
+            _ => None,
+        };
+        let bytes = if self.0.random() { room } else { self.number() };
+        let outcome = Outcome { bytes, rows: self.number() as u32, failure };
+        match self.below(8) {
+            0 => ToHub::Ready(self.list(|this| this.number() as u16)),
+            1 => ToHub::Enlarge(1 << self.below(64)),
+            _ => {
+                ToHub::Done(task, outcome, Effort { cpu: self.seconds(), blocked: self.seconds() })
+            }
+        }
+    }
+}
+
+/// Returns how many samples the feed delivered.
+fn babble(seed: u64) -> u64 {
+    let (mut feed, mut babbler) = (Feed::new(seed), Babbler(SmallRng::seed_from_u64(seed)));
+    let mut tasks: BTreeMap<PeerId, VecDeque<(u64, u64)>> = BTreeMap::new();
+    let (mut peers, mut last_peer, mut now) = (Vec::new(), 0, Duration::ZERO);
+    for _ in 0..300 {
+        let word = Progress::new(babbler.number(), Some(babbler.number() as u32 / 2));
+        let progress = &mut |_| word;
+        let place = babbler.below(peers.len().max(1));
+        let mut peer = peers.get(place).copied().unwrap_or_default();
+        let task = tasks.get(&peer).and_then(|tasks| tasks.front().copied());
+        let message = match babbler.below(40) {
+            _ if peers.len() < 2 => {
+                (last_peer, peer) = (last_peer + 1, last_peer + 1);
+                peers.push(peer);
+                babbler.join()
+            }
+            0..4 => {
+                last_peer += 1;
+                let (number, standby) = (babbler.number() as u32, babbler.below(5) == 0);
+                if feed.lend(peer, last_peer, Loan { number, pid: 0, standby }).is_ok() {
+                    peer = last_peer;
+                    peers.push(peer);
+                }
+                ToHub::Ready(vec![0])
+            }
+            4 => {
+                feed.leave(peers.remove(place), progress);
+                continue;
+            }
+            5 | 6 => {
+                now += Duration::from_secs(babbler.below(3) as u64);
+                feed.tick(now, progress);
+                ToHub::Status
+            }
+            7 => babbler.join(),
+            8 => babbler.as_worker(0, 0),
+            _ => match task {
+                Some((task, room)) => babbler.as_worker(task, room),
+                None => babbler.as_trainer(),
+            },
+        };
+        let is_answer = matches!(message, ToHub::Done(..));
+        match feed.handle(peer, message, now, progress) {
+            Ok(()) if is_answer => drop(tasks.entry(peer).or_default().pop_front()),
+            // The server expels at once. Staying on reaches many more states.
+            Err(_) if babbler.below(10) == 0 => feed.expel(peer),
+            _ => {}
+        }
+        feed.step(now).expect("one peer has brought the hub down");
+        for (peer, message) in feed.outgoing() {
+            let tasks = tasks.entry(peer).or_default();
+            match (message, tasks.front_mut()) {
+                (Outgoing::Worker(ToWorker::Enlarged(region)), Some(task)) => task.1 = region.len,
+                (Outgoing::Worker(ToWorker::Task(task)), _) => {
+                    tasks.push_back((task.id, task.region.len));
+                }
+                _ => {}
+            }
+        }
+    }
+    peers.into_iter().for_each(|peer| feed.leave(peer, &mut |_| Progress::default()));
+    feed.step(now).unwrap();
+    let status = feed.status();
+    assert!(status.shared_bytes <= status.window_bytes, "{status:?}");
+    status.delivered
+}
+
+#[test]
+fn arbitrary_messages_never_bring_a_feed_down() {
+    let run = |seed| std::panic::catch_unwind(|| babble(seed)).unwrap_or_else(|_| panic!("{seed}"));
+    let delivered: u64 = (0..3_000).map(run).sum();
+    assert!(delivered > 3_000, "with {delivered} samples delivered, little was reached");
+}
