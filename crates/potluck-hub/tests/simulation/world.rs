@@ -1,6 +1,6 @@
 //! Runs a scenario: hands each event to its process, and brings about the faults.
 
-use potluck_hub::PeerId;
+use potluck_hub::protocol::ToTrainer;
 
 use crate::host::{Event, HUB, Host, KERNEL, Pid};
 use crate::hub::Hub;
@@ -8,7 +8,7 @@ use crate::scenario::{Fault, Micros, SECOND, Scenario};
 use crate::trainer::{Record, Trainer};
 use crate::worker::Worker;
 
-/// No trainer that runs may go this long without a batch.
+/// While a trainer runs, some batch must arrive or fail within this time.
 const PATIENCE: Micros = 120 * SECOND;
 
 #[derive(Debug)]
@@ -86,7 +86,9 @@ impl World<'_> {
             return process.backlog.push(event);
         }
         match event {
-            Event::Trained | Event::Start => self.last_batch = self.host.now,
+            Event::Start | Event::Trained | Event::ToTrainer(_, ToTrainer::Failed(..)) => {
+                self.last_batch = self.host.now
+            }
             Event::Tick => {
                 self.peak_bytes = self.peak_bytes.max(self.hub.feed.status().shared_bytes);
             }
@@ -146,7 +148,7 @@ impl World<'_> {
                 }
             }
             Fault::Expel(trainer, duration) => {
-                self.trainers[trainer].peer.inspect(|peer: &PeerId| self.hub.expel(*peer));
+                self.trainers[trainer].peer.inspect(|peer| self.hub.expel(*peer));
                 self.host.post(duration, KERNEL, Event::Kill(trainer + 1));
             }
             Fault::KillWorker(trainer, worker) => {
