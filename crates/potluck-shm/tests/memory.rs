@@ -1,7 +1,5 @@
 //! Regions of the arena, and the buffers that batches live in.
 
-use std::os::fd::AsFd;
-
 use potluck_shm::{Arena, BufferPool, Region, Regions, Uninherited};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -55,7 +53,7 @@ fn an_absurd_size_gets_no_region() {
 #[test]
 fn an_attached_arena_follows_growth_and_old_views_stay_valid() {
     let mut owner = Arena::create().unwrap();
-    let mut guest = Arena::attach(Uninherited::duplicate(&owner.as_fd()).unwrap()).unwrap();
+    let mut guest = Arena::attach(Uninherited::duplicate(&owner).unwrap()).unwrap();
     let (near, far) = (Region { offset: 0, len: 64 }, Region { offset: 1 << 26, len: 64 });
     owner.grow(64).unwrap();
     let early = guest.view(near).unwrap();
