@@ -33,19 +33,21 @@ def torchrun(processes=2):
 
 @contextlib.contextmanager
 def python(*arguments, **environment):
-    """A running interpreter. Unless it has ended by then, it is ended when the block is left."""
+    """A running interpreter. What is left of its process group ends with the block."""
     paths = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, **LOCAL_ONLY, "PYTHONPATH": paths, **environment},
         stdout=subprocess.PIPE,
         text=True,
+        start_new_session=True,
     ) as process:
         try:
             yield process
         finally:
             # Not SIGKILL, which would leave torchrun's ranks behind.
-            process.send_signal(signal.SIGTERM)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
 
 
 def output_of(process):
