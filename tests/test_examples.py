@@ -1,0 +1,46 @@
+import re
+
+from jobs.launch import TESTS, output_of, python, torchrun
+
+EXAMPLES = TESTS.parent / "examples"
+
+
+def run(*arguments):
+    with python(*arguments) as process:
+        return output_of(process)
+
+
+def numbers(pattern, text):
+    return [float(found) for found in re.findall(pattern, text)]
+
+
+def test_optuna_sweep():
+    output = run(EXAMPLES / "optuna_sweep.py")
+    states = re.findall(r"^([A-Z]+) ", output, re.MULTILINE)
+    assert len(states) == 12
+    assert set(states) == {"COMPLETE", "PRUNED"}
+    assert max(numbers(r"(\d+)% prepared", output)) > 25
+    assert numbers(r"best accuracy (\S+)", output)[0] > 0.7
+
+
+def test_ddp_mixup_resumes_in_the_middle_of_an_epoch(tmp_path):
+    script = EXAMPLES / "ddp_mixup.py", tmp_path / "run.pt"
+    before = 20 * 32 * 2
+    assert run(*torchrun(), *script, "--stop-after", 20) == f"trained on {before} samples\n"
+    assert run(*torchrun(1), *script) == f"trained on {3 * 1024 - before} samples\n"
+
+
+def test_jax_loop():
+    first, second, third = numbers(r"loss (\S+)", run(EXAMPLES / "jax_loop.py"))
+    assert first > second > third
+
+
+def test_rollouts(capfd):
+    output = run(EXAMPLES / "rollouts.py")
+    pattern = r"(\w+): read (\d+), skipped (\d+), shared (\d+), from (\d+) workers, error (\S+)"
+    learners = {name: list(map(float, rest)) for name, *rest in re.findall(pattern, output)}
+    read, _, _, workers, error = learners["fast"]
+    assert (read, workers >= 2, error < 0.01) == (601 * 64, True, True)
+    _, skipped, shared, _, _ = learners["slow"]
+    assert skipped > 0 and shared > 0
+    assert "starting another" in capfd.readouterr().err
