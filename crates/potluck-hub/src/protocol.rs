@@ -77,6 +77,8 @@ pub struct Loan {
     pub pid: u32,
     /// The trainer itself, which works only while it waits and nobody else can.
     pub standby: bool,
+    /// Workers with one number share their CPUs. The hub's own host is 0.
+    pub host: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

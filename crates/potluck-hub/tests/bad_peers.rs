@@ -122,7 +122,7 @@ fn babble(seed: u64) -> u64 {
             0..4 => {
                 last_peer += 1;
                 let (number, standby) = (babbler.number() as u32, babbler.below(5) == 0);
-                if feed.lend(peer, last_peer, Loan { number, pid: 0, standby }).is_ok() {
+                if feed.lend(peer, last_peer, Loan { number, pid: 0, standby, host: 0 }).is_ok() {
                     peer = last_peer;
                     peers.push(peer);
                 }

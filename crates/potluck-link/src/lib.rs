@@ -7,8 +7,10 @@ mod directory;
 pub mod frame;
 mod link;
 mod process;
+mod token;
 
 pub use directory::{Address, Connection, RuntimeDir, Seat};
 pub use frame::Dialect;
 pub use link::{Link, socket_pair, wait_for};
 pub use process::Process;
+pub use token::Token;

@@ -51,10 +51,10 @@ impl Session {
         })
     }
 
-    fn lend(&self, number: u32, pid: u32, control: i32, standby: bool) -> PyResult<()> {
+    fn lend(&self, number: u32, pid: u32, control: i32, standby: bool, host: u32) -> PyResult<()> {
         self.inner
             .get()?
-            .lend(Loan { number, pid, standby }, duplicate(control).or_raise()?)
+            .lend(Loan { number, pid, standby, host }, duplicate(control).or_raise()?)
             .or_raise()
     }
 

@@ -12,6 +12,8 @@ use crate::{Arena, Buffer, BufferPool, Region, View};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
     pub block: Region,
+    /// Tells apart the blocks that a region holds one after the other.
+    pub serial: u64,
     pub rows: Vec<u32>,
 }
 

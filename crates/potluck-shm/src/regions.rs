@@ -3,6 +3,7 @@ use serde::{Deserialize, Serialize};
 
 /// Regions and columns start on a cache line, which suits every dtype.
 pub(crate) const ALIGNMENT: u64 = 64;
+const ADDRESSES: u64 = 1 << 46;
 
 /// A range of an arena, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,14 +25,14 @@ pub struct Regions {
 
 impl Default for Regions {
     fn default() -> Self {
-        Self { free: RangeAllocator::new(0..1 << 46), extent: 0, in_use: 0 }
+        Self { free: RangeAllocator::new(0..ADDRESSES), extent: 0, in_use: 0 }
     }
 }
 
 impl Regions {
     /// Returns a region of at least `len` bytes, or `None` if no address space is that large.
     pub fn allocate(&mut self, len: u64) -> Option<Region> {
-        let len = len.max(1).checked_next_multiple_of(ALIGNMENT)?;
+        let len = (len <= ADDRESSES).then(|| len.max(1).next_multiple_of(ALIGNMENT))?;
         let range = self.free.allocate_range(len).ok()?;
         self.extent = self.extent.max(range.end);
         self.in_use += len;

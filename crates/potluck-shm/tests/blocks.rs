@@ -103,7 +103,7 @@ proptest! {
         let (mut shelf, mut parts, mut chosen) = (Shelf::new(), Vec::new(), Vec::new());
         for (stored, rows) in blocks {
             chosen.extend(rows.iter().map(|row| stored[*row as usize].clone()));
-            parts.push(Part { block: shelf.store("alike", &stored), rows });
+            parts.push(Part { block: shelf.store("alike", &stored), serial: 0, rows });
         }
         let mut pieces = gather(&mut shelf.arena, &parts, &BufferPool::default()).unwrap();
         prop_assert_eq!((pieces.len(), pieces[0].rows), (1, chosen.len()));
@@ -134,7 +134,7 @@ fn impossible_headers_are_refused() {
 #[test]
 fn a_change_of_schema_begins_a_new_piece() {
     let mut shelf = Shelf::new();
-    let part = |schema| Part { block: shelf.store(schema, &[vec![1]]), rows: vec![0] };
+    let part = |schema| Part { block: shelf.store(schema, &[vec![1]]), serial: 0, rows: vec![0] };
     let parts = ["a", "a", "b", "a"].map(part);
     let pieces = gather(&mut shelf.arena, &parts, &BufferPool::default()).unwrap();
     let found: Vec<_> = pieces.iter().map(|piece| (piece.schema[0], piece.rows)).collect();
@@ -152,7 +152,7 @@ fn rows_and_regions_that_do_not_exist_are_errors() {
         (Region { len: 2, ..block }, 0, "overrun"),
     ];
     for (block, row, why) in cases {
-        let parts = [Part { block, rows: vec![row] }];
+        let parts = [Part { block, serial: 0, rows: vec![row] }];
         let error = gather(&mut shelf.arena, &parts, &BufferPool::default()).unwrap_err();
         assert!(error.to_string().contains(why), "{error}");
     }

@@ -129,14 +129,14 @@ class Feed:
         seed = secrets.randbits(62) if self._badge.is_endless else self._badge.seed + number
         badge = dataclasses.replace(self._badge, number=number, seed=seed)
         child = self._workers[number] = Child(self._context, work, self.recipe, badge)
-        self.session.lend(number, child.pid, child.pipe.fileno(), False)
+        self.session.lend(number, child.pid, child.pipe.fileno(), False, 0)
 
     def _stand_by(self) -> None:
         near, far = socket.socketpair()
         with near, far:
             seeder = Seeder(self.recipe.dataset)
             self._standby = Tasks(self.recipe, seeder, far.fileno(), False), seeder
-            self.session.lend(0, os.getpid(), near.fileno(), True)
+            self.session.lend(0, os.getpid(), near.fileno(), True, 0)
 
     def begin(self, needs: list[bytes], collation: str) -> None:
         self._event = self._event if self._event and self._event[0] == "died" else None

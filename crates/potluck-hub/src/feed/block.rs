@@ -11,7 +11,7 @@ use potluck_core::{Error, Result};
 use potluck_shm::{Part, Region, Regions};
 
 use super::PeerId;
-use crate::protocol::{Cause, Item, Key, Work};
+use crate::protocol::{Cause, Item, Key, TaskId, Work};
 
 /// Rises in the order of planning.
 pub type BlockId = u64;
@@ -89,7 +89,8 @@ pub enum Job {
 
 #[derive(Debug)]
 pub struct Prepared {
-    pub lease: Option<Lease>,
+    /// The attempt that won, and its memory.
+    pub written: Option<(TaskId, Lease)>,
     pub rows: u32,
     pub failure: Option<Cause>,
 }
@@ -192,7 +193,7 @@ impl Block {
         // A fetch gets a second round, one sample at a time.
         let rounds = if self.items().is_empty() { 1 } else { 2 };
         if self.deaths_at(None) >= rounds * DEATHS_TO_BLAME {
-            self.finish(Prepared { lease: None, rows: 0, failure: Some(Cause::Deadly) });
+            self.finish(Prepared { written: None, rows: 0, failure: Some(Cause::Deadly) });
         }
     }
 
@@ -246,7 +247,8 @@ impl Claim {
         } else {
             self.rows.iter().filter_map(|row| self.block.stored_row(*row)).collect()
         };
-        Some(Part { block: prepared.lease.as_ref()?.region, rows })
+        let (task, lease) = prepared.written.as_ref()?;
+        Some(Part { block: lease.region, serial: *task, rows })
     }
 }
 

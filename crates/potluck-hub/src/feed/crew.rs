@@ -10,6 +10,7 @@ use std::time::Duration;
 use potluck_core::task_pool::TaskPool;
 use potluck_core::{Error, Result};
 use potluck_shm::Region;
+use rustc_hash::FxHashMap;
 
 use super::PeerId;
 use super::block::{Block, Claim, Job, Lease, Memory};
@@ -72,7 +73,8 @@ pub struct Crew {
     pub workers: BTreeMap<PeerId, Worker>,
     attempts: TaskPool<PeerId, Attempt>,
     last_task: TaskId,
-    cpus: BTreeSet<u16>,
+    /// The CPUs that the workers of each host may use.
+    cpus: BTreeMap<u32, BTreeSet<u16>>,
 }
 
 impl Attempt {
@@ -108,7 +110,7 @@ impl Crew {
         if !worker.ready {
             (worker.ready, worker.stalled, worker.since) = (true, false, Duration::ZERO);
         }
-        self.cpus.extend(cpus);
+        self.cpus.entry(worker.loan.host).or_default().extend(cpus);
         Ok(())
     }
 
@@ -143,7 +145,11 @@ impl Crew {
             }
         }
         self.retire(id, store);
-        self.workers.remove(&id);
+        if let Some(Worker { loan, .. }) = self.workers.remove(&id)
+            && self.workers.values().all(|worker| worker.loan.host != loan.host)
+        {
+            self.cpus.remove(&loan.host);
+        }
         self.attempts.reset_workers(|worker| *worker != id);
     }
 
@@ -199,9 +205,21 @@ impl Crew {
         all.filter(|(_, worker)| worker.is_available() && !worker.loan.standby)
     }
 
+    /// For each host, how many of its workers `count`, and how many it takes to fill its CPUs.
+    fn census(&self, pace: &Pace, count: impl Fn(&Worker) -> bool) -> FxHashMap<u32, [usize; 2]> {
+        let useful =
+            |(host, cpus): (&u32, &BTreeSet<_>)| (*host, [0, pace.useful_workers(cpus.len())]);
+        let mut hosts: FxHashMap<_, _> = self.cpus.iter().map(useful).collect();
+        for (_, worker) in self.lent().filter(|(_, worker)| count(worker)) {
+            hosts.entry(worker.loan.host).or_default()[0] += 1;
+        }
+        hosts
+    }
+
     /// How many tasks can usefully be in flight.
     pub fn capacity(&self, pace: &Pace) -> usize {
-        self.lent().count().min(pace.useful_workers(self.cpus.len())) * TASKS_IN_FLIGHT
+        let hosts = self.census(pace, |_| true);
+        hosts.values().map(|[lent, useful]| lent.min(useful)).sum::<usize>() * TASKS_IN_FLIGHT
     }
 
     /// The idle standby workers, with their trainers.
@@ -214,10 +232,13 @@ impl Crew {
     /// The worker for a task that anyone can do. Among equals it is the one that worked
     /// last, whose caches are warm and which is surely not stopped.
     pub fn free_worker(&self, pace: &Pace, thrifty: bool) -> Option<PeerId> {
-        let busy = self.lent().filter(|(_, worker)| worker.load > 0).count();
-        let wake_another = !thrifty || busy < pace.useful_workers(self.cpus.len());
-        let loads = usize::from(!wake_another)..TASKS_IN_FLIGHT;
-        let free = self.lent().filter(|(_, worker)| loads.contains(&worker.load));
+        let hosts = self.census(pace, |worker| worker.load > 0);
+        let has_room =
+            |host| !thrifty || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
+        let free = self.lent().filter(|(_, worker)| match worker.load {
+            0 => has_room(&worker.loan.host),
+            load => load < TASKS_IN_FLIGHT,
+        });
         free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.since))).map(|(id, _)| id)
     }
 

@@ -176,7 +176,7 @@ impl Feed {
         if !block.is_prepared() {
             attempt.lease.trim(bytes);
             let rows = rows.min(block.samples().max(1));
-            block.finish(Prepared { lease: Some(attempt.lease), rows, failure });
+            block.finish(Prepared { written: Some((task, attempt.lease)), rows, failure });
             self.pace.observe(samples, bytes, effort, took);
             self.store.reweigh(&block, bytes);
         }

@@ -122,7 +122,7 @@ impl Hub {
         // From the window's end, so that its block is the newest.
         let cursor = Some((welcome.hub_id, u64::MAX));
         say(feed, trainer, ToHub::Join(Join { cursor, ..join }));
-        feed.lend(trainer, worker, Loan { number: 0, pid: 0, standby: false }).unwrap();
+        feed.lend(trainer, worker, Loan { number: 0, pid: 0, standby: false, host: 0 }).unwrap();
         say(feed, worker, ToHub::Ready(vec![0]));
         let request = Request { want: Want::Latest(1 << 20), collate_seed: 0 };
         say(feed, trainer, ToHub::Request(0, request));

@@ -117,7 +117,7 @@ impl<'a> Trainer<'a> {
         if let Some(peer) = self.peer.filter(|_| self.is_welcome)
             && !host.processes[pid as Pid].is_dead
         {
-            host.lend(peer, Loan { number: number as u32, pid, standby });
+            host.lend(peer, Loan { number: number as u32, pid, standby, host: 0 });
         }
     }
 

@@ -104,7 +104,9 @@ impl Session {
         self.link.queue(&Request::Release(block))?;
         let early = || Error::internal("an answer came before the welcome");
         let (_, answers) = self.server.as_mut().ok_or_else(early)?;
-        let piece = gather(answers, &[Part { block, rows: (0..rows).collect() }], buffers)?.pop();
+        let piece =
+            gather(answers, &[Part { block, serial: 0, rows: (0..rows).collect() }], buffers)?
+                .pop();
         let piece = piece.ok_or_else(|| Error::internal("an answer is empty"))?;
         buffers.keep_at_least(2 * piece.columns.len());
         Ok(piece)
