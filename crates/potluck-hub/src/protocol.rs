@@ -1,5 +1,7 @@
 //! What trainers, workers and the hub say to each other. Samples never travel here.
 
+mod status;
+
 use potluck_core::Error;
 use potluck_core::window::Cursor;
 use potluck_link::Dialect;
@@ -7,7 +9,10 @@ use potluck_shm::{Part, Region};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-pub const DIALECT: Dialect = Dialect::of(include_str!("protocol.rs"));
+pub use self::status::*;
+
+pub const DIALECT: Dialect =
+    Dialect::of(concat!(include_str!("protocol.rs"), include_str!("protocol/status.rs")));
 /// The kind of a hub's socket in the runtime directory.
 pub const FEED: &str = "feed";
 
@@ -49,6 +54,8 @@ pub enum ToHub {
     Release(BatchId),
     /// Asks for a sign of life, and names the batch that the training loop waits for.
     Ping(Option<BatchId>),
+    /// How its training loop is doing, a few times a second at most.
+    Report(Activity),
 
     /// A worker's first message, with the CPUs that it may run on.
     Ready(Vec<u16>),
@@ -64,6 +71,7 @@ pub enum ToHub {
 pub struct Join {
     pub share: String,
     pub order: String,
+    pub pipeline: Pipeline,
     pub window_bytes: u64,
     pub pid: u32,
     /// How far this process has read, and at which hub.
@@ -266,49 +274,6 @@ impl Progress {
     pub fn row(self) -> Option<u32> {
         (self.0 as u32).checked_sub(1)
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FeedStatus {
-    pub name: String,
-    pub order: String,
-    pub hub_pid: u32,
-    pub window_bytes: u64,
-    pub window_limit: u64,
-    /// The window, and the blocks that are being written or read.
-    pub shared_bytes: u64,
-    pub prepared: u64,
-    pub delivered: u64,
-    pub hits: u64,
-    pub misses: u64,
-    pub trainers: Vec<TrainerStatus>,
-    pub workers: Vec<WorkerStatus>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TrainerStatus {
-    pub pid: u32,
-    pub delivered: u64,
-    pub hits: u64,
-    pub misses: u64,
-    pub skipped: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct WorkerStatus {
-    pub pid: u32,
-    pub trainer_pid: Option<u32>,
-    pub state: WorkerState,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum WorkerState {
-    Starting,
-    Idle,
-    Busy,
-    /// Its task is overdue, and it gets no other until it answers.
-    Stalled,
 }
 
 impl Tally {

@@ -46,7 +46,14 @@ impl Babbler {
     fn join(&mut self) -> ToHub {
         let window_bytes = [0, 2_000, 1 << 20, u64::MAX][self.below(4)];
         let (share, order, cursor) = (String::new(), String::new(), Some((0, self.number())));
-        ToHub::Join(Join { share, order, window_bytes, pid: 0, cursor })
+        ToHub::Join(Join {
+            share,
+            order,
+            pipeline: Default::default(),
+            window_bytes,
+            pid: 0,
+            cursor,
+        })
     }
 
     fn want(&mut self) -> Want {

@@ -3,6 +3,7 @@
 mod batching;
 mod commands;
 mod descriptor;
+mod diary;
 mod digest;
 mod errors;
 mod keys;
@@ -21,6 +22,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_PREFETCH", potluck_hub::protocol::MAX_PREFETCH)?;
     module.add("MAX_BATCH_ROWS", potluck_hub::protocol::MAX_BATCH_ROWS)?;
+    module.add_class::<diary::Diary>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<worker::Worker>()?;

@@ -12,6 +12,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::descriptor::duplicate;
+use crate::diary::Diary;
 use crate::errors::{OrRaise, to_python};
 use crate::keys::{from_key, to_items, to_key};
 use crate::memory::to_pieces;
@@ -37,13 +38,14 @@ impl Session {
     #[new]
     #[allow(clippy::type_complexity)]
     fn new(
-        sharing: Option<(String, String, Vec<u8>, u64, Vec<OsString>)>,
+        sharing: Option<(String, String, Vec<u8>, u64, Vec<OsString>, Vec<(String, String)>)>,
         cursor: Option<(u64, u64)>,
     ) -> PyResult<Self> {
-        let sharing = sharing.map(|(name, order, fingerprint, window_bytes, hub_command)| {
-            let directory = RuntimeDir::default_path();
-            Sharing { name, order, fingerprint, window_bytes, directory, hub_command }
-        });
+        let sharing =
+            sharing.map(|(name, order, fingerprint, window_bytes, hub_command, parts)| {
+                let directory = RuntimeDir::default_path();
+                Sharing { name, order, fingerprint, parts, window_bytes, directory, hub_command }
+            });
         let venue = sharing.clone().map_or(Venue::Private, Venue::Shared);
         Ok(Self {
             inner: ProcessLocal::new(client::Session::open(venue, cursor).or_raise()?),
@@ -72,6 +74,10 @@ impl Session {
             unsafe { self.inner.get()?.buffers().lend(start, size, Box::new(owner), limit) };
         }
         Ok(())
+    }
+
+    fn report_from(&self, diary: &Diary) -> PyResult<()> {
+        self.inner.get().map(|session| session.report_from(diary.0.clone()))
     }
 
     fn begin(&self, needs: Vec<Vec<u8>>, collation: &str, indivisible: bool) -> PyResult<()> {

@@ -4,7 +4,7 @@ A false "same" corrupts an experiment and a false "different" only costs speed, 
 is settled towards "different". Taking a fingerprint changes nothing and draws no random number.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from potluck._fingerprint.walk import Walk
@@ -18,13 +18,15 @@ class Fingerprint:
     """Sixteen bytes that cover everything readable, and the type of everything else."""
     opaque: str | None
     """Why the digest cannot be trusted between processes, or None if it can."""
+    outline: dict[str, bytes] = field(compare=False)
+    """The digests of the value and of its first few parts, by attribute path."""
 
 
 def fingerprint(value: object, name: str = "dataset") -> Fingerprint:
     """Digest `value` and the code that it reaches. `name` starts the path in `opaque`."""
     walk = Walk()
     digest = walk.digest(value, name)
-    return Fingerprint(digest, walk.opaque)
+    return Fingerprint(digest, walk.opaque, walk.outline | {name: digest})
 
 
 def sample_digest(sample: object) -> bytes:

@@ -19,8 +19,11 @@ from potluck._native import PlainHasher, digest_bytes
 # Properties that invent a new object at each step would otherwise be followed for ever.
 _MAX_DEPTH = 1_000_000
 _MAX_PATH = 200
+# The outline has up to this many parts from each of this many levels.
+_OUTLINE_WIDTH, _OUTLINE_DEPTH = 96, 6
 # Every worker searches for generators, so it reads only this far into a table that shows none.
 _SEARCH_ROWS = 256
+_UNTELLING = (".__code__", ".keys()", "[...]")
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
 
 
@@ -39,6 +42,8 @@ class Walk:
         self._searching = data == "skip"
         self.opaque: str | None = None
         self.generators: list[Any] = []
+        self.outline: dict[str, bytes] = {}
+        self._outline_room = [_OUTLINE_WIDTH] * (_OUTLINE_DEPTH + 1) if data == "path" else []
         names = _working_directory_names() if data == "path" else set()
         self._plain = PlainHasher(names, _simplify)
         self._describer = Describer(Arrays(data), names)
@@ -84,7 +89,7 @@ class Walk:
             value = value.value
         digest = self._known_digest(value)
         if digest is not None:
-            parent.entries.append(_entry(label, digest))
+            self._add(label, digest)
         elif len(self._stack) > _MAX_DEPTH:
             self._note_opaque(parent, Opaque("which is nested without end"))
         else:
@@ -115,20 +120,33 @@ class Walk:
         digest = digest_bytes(b"object" + b"".join(frame.entries))
         del self._depths[id(frame.value)]
         self._finished[id(frame.value)] = (frame.value, digest)
-        self._stack[-1].entries.append(_entry(frame.label, digest))
+        self._add(frame.label, digest)
+
+    def _add(self, label: str, digest: bytes) -> None:
+        self._stack[-1].entries.append(label.encode(errors="backslashreplace") + b"\0" + digest)
+        level = len(self._stack) - 1
+        if level < len(self._outline_room) and self._outline_room[level]:
+            steps = [*(frame.label for frame in self._stack), label][2:]
+            if all(map(_is_telling, steps)):
+                self._outline_room[level] -= 1
+                self.outline[_printable(self._name + "".join(steps))] = digest
 
     def _note_opaque(self, frame: _Frame, opaque: Opaque) -> None:
         kind = type_name(type(frame.value))
         if self.opaque is None:
-            path = self._name + "".join(step.label for step in self._stack)
-            if len(path) > _MAX_PATH:
-                path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 :]}"
-            phrase = f"{path} is a {kind}, {opaque.cause}"
-            self.opaque = phrase if phrase.isprintable() else ascii(phrase)[1:-1]
+            path = _printable(self._name + "".join(step.label for step in self._stack))
+            self.opaque = f"{path} is a {_printable(kind)}, {opaque.cause}"
 
 
-def _entry(label: str, digest: bytes) -> bytes:
-    return label.encode(errors="backslashreplace") + b"\0" + digest
+def _printable(path: str) -> str:
+    if len(path) > _MAX_PATH:
+        path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 :]}"
+    return path if path.isprintable() else ascii(path)[1:-1]
+
+
+def _is_telling(label: str) -> bool:
+    """Whether a user would know the step, and it leads to one part only."""
+    return label.startswith((".", "[", " -> ")) and label not in _UNTELLING
 
 
 def _simplify(value: Any) -> tuple[object, ...] | None:

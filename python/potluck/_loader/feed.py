@@ -28,6 +28,8 @@ class Sharing:
     order: str
     fingerprint: bytes
     window_bytes: int
+    parts: list[tuple[str, str]]
+    """Names and digests of what is in the fingerprint, for `potluck doctor`."""
 
 
 @dataclass
@@ -76,7 +78,7 @@ class Feed:
         self.history = History()
         if sharing:
             key = sharing.name, sharing.order, sharing.fingerprint
-            address = (*key, sharing.window_bytes, _hub.command())
+            address = (*key, sharing.window_bytes, _hub.command(), sharing.parts)
             self.history = _histories.setdefault(key, self.history)
         if resumed:
             self.history.advance(self.history.cursor or resumed.cursor, resumed.passes)

@@ -37,7 +37,8 @@ def recipe_of(loader: Any, order: str, is_shared: bool) -> Recipe:
 def _pipeline(recipe: Recipe) -> Fingerprint:
     dataset = fingerprint(recipe.dataset)
     setup = fingerprint(recipe.worker_init_fn, "worker_init_fn")
-    return Fingerprint(dataset.digest + setup.digest, dataset.opaque or setup.opaque)
+    opaque = dataset.opaque or setup.opaque
+    return Fingerprint(dataset.digest + setup.digest, opaque, dataset.outline | setup.outline)
 
 
 class Membership:
@@ -144,12 +145,12 @@ class Membership:
 
         # What is vouched for is the dataset as it first was.
         is_as_vouched = vouched and pipeline.digest == self._first_digest
-        parts = [vouched, None if is_as_vouched else pipeline.digest]
+        parts: dict[str, object] = {"fingerprint=": vouched}
         if self._order == "fixed":
-            parts.append(recipe.fetches_batches)
+            parts["__getitems__"] = recipe.fetches_batches
         if self._order == "any":
             sampler = sampling.batching(loader)[0]
-            parts.append(len(getattr(sampler, "data_source", loader.dataset)))
+            parts["length"] = len(getattr(sampler, "data_source", loader.dataset))
         if not is_stream and (recipe.fetches_batches or not vouched):
             if multiprocessing.current_process().daemon:
                 return "a daemonic process cannot start the probe" + _VOUCH
@@ -160,14 +161,20 @@ class Membership:
             if found.varying and not vouched:
                 why = f"{found.varying} differs between two tries with the same seed"
                 return why + _VOUCH
-            parts.append(None if vouched else found.digest)
-        key = hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
-        return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window))
+            parts["samples"] = None if vouched else found.digest
+        key = _digest([parts, None if is_as_vouched else pipeline.digest])
+        parts |= {} if is_as_vouched else pipeline.outline
+        named = [(name, _digest(part)[:4].hex()) for name, part in parts.items()]
+        return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window), named)
 
     def _refuse(self, loader: Any, why: str) -> None:
         if why not in self._warned:
             self._warned.add(why)
             warn(f"share={loader.share!r} has no effect, and this loader works alone: {why}")
+
+
+def _digest(plain: object) -> bytes:
+    return hashlib.blake2b(repr(plain).encode(), digest_size=16).digest()
 
 
 def _context(loader: Any) -> Any:

@@ -82,6 +82,10 @@ class Pass:
         self._again = collections.deque([*self._open.values(), *self._again])
         self._open.clear()
 
+    def progress(self) -> tuple[int, int | None]:
+        """How many batches were delivered, and how many there are if that is known."""
+        raise NotImplementedError
+
     def seed_for(self, *purpose: int | str) -> int:
         return mix(self.seed or 0, *purpose)
 
@@ -117,6 +121,9 @@ class AnyPass(Pass):
         (self.log if delivered else self._lost).frombytes(indices or ticket.keys.tobytes())
         super().settle(ticket, indices, delivered)
         self.is_complete |= len(self.log) + len(self._lost) == len(self._indices)
+
+    def progress(self) -> tuple[int, int | None]:
+        return -(-len(self.log) // self._batch_size), -(-len(self._indices) // self._batch_size)
 
     def undelivered(self) -> Indices:
         return without(self._indices, self.log)
@@ -157,6 +164,9 @@ class FixedPass(Pass):
         # Frameworks stop at `len`, without asking for the end.
         self.is_complete |= self.reach == self._length and not self._open and not self._again
 
+    def progress(self) -> tuple[int, int | None]:
+        return self.reach - len(self.gaps), self._length
+
     def fast_forward(self, reach: int, gaps: list[int], check: int) -> None:
         """Pass over the batches that a stored state has as delivered."""
         for ticket in itertools.islice(self._tickets, reach):
@@ -191,6 +201,9 @@ class StreamPass(Pass):
         self.delivered += delivered
         self._ask(ticket.position)
         super().settle(ticket, indices, delivered)
+
+    def progress(self) -> tuple[int, int | None]:
+        return self.delivered, None
 
     def end(self, ticket: Ticket) -> None:
         """The ticket's worker has nothing more."""

@@ -11,7 +11,7 @@ use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Address, Link, Process, RuntimeDir, Seat};
 use potluck_shm::Arena;
 
-use crate::protocol::{DIALECT, FEED, Join, ToHub, ToTrainer, Welcome};
+use crate::protocol::{DIALECT, FEED, Join, Pipeline, ToHub, ToTrainer, Welcome};
 use crate::server::serve_privately;
 
 /// Waits are counted in beats, not measured: a trainer that was itself stopped must not
@@ -26,6 +26,8 @@ pub struct Sharing {
     pub name: String,
     pub order: String,
     pub fingerprint: Vec<u8>,
+    /// See [`Pipeline::parts`].
+    pub parts: Vec<(String, String)>,
     pub window_bytes: u64,
     pub directory: PathBuf,
     /// The program and arguments that call [`serve`](crate::server::serve) in the background.
@@ -36,6 +38,11 @@ impl Sharing {
     fn address(&self) -> Address {
         let variant = [&DIALECT.greeting(), self.order.as_bytes(), &self.fingerprint].concat();
         Address::new(FEED, &self.name, &variant)
+    }
+
+    fn pipeline(&self) -> Pipeline {
+        let fingerprint = self.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}"));
+        Pipeline { fingerprint: fingerprint.collect(), parts: self.parts.clone() }
     }
 
     /// How many other feeds have this name.
@@ -111,8 +118,12 @@ impl Venue {
         let pid = std::process::id();
         let (socket, seat, join) = match self {
             Self::Private => {
-                let (share, order) = Default::default();
-                (serve_privately()?, None, Join { share, order, window_bytes: 0, pid, cursor })
+                let (share, order, pipeline) = Default::default();
+                (
+                    serve_privately()?,
+                    None,
+                    Join { share, order, pipeline, window_bytes: 0, pid, cursor },
+                )
             }
             Self::Shared(sharing) => {
                 let [program, arguments @ ..] = &sharing.hub_command[..] else {
@@ -126,7 +137,7 @@ impl Venue {
                 (
                     connection.socket,
                     Some(connection.seat),
-                    Join { share, order, window_bytes, pid, cursor },
+                    Join { share, order, pipeline: sharing.pipeline(), window_bytes, pid, cursor },
                 )
             }
         };

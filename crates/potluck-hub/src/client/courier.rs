@@ -69,6 +69,7 @@ impl Courier {
             state.prepared = (state.prepared.0 + state.prepared.1, 0);
             (state.unanswered, state.awaited, state.holdup) = (0, None, None);
             state.failed.clear();
+            state.reporter.joined();
             state.arrived.retain(|_, event| matches!(event, Event::Batch(..)));
             let replay: Vec<_> = state.ledger.replay().collect();
             replay.iter().try_for_each(|message| state.queue(message))?;
@@ -91,6 +92,7 @@ impl Courier {
             }
             if beat.elapsed() >= BEAT {
                 beat = Instant::now();
+                state.reporter.news().map_or(Ok(()), |news| state.queue(&news))?;
                 if state.unanswered > 0 {
                     silent_beats += 1;
                 } else if state.ledger.is_waiting() {

@@ -2,11 +2,13 @@
 
 mod attachment;
 mod courier;
+mod diary;
 mod session;
 mod status;
 mod worker;
 
 pub use attachment::{Sharing, Venue};
+pub use diary::Diary;
 pub use session::{Event, Received, Session};
 pub use status::{Report, survey};
 pub use worker::{Wake, Worker, die_with};

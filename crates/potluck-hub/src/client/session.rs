@@ -17,6 +17,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
 use super::attachment::Venue;
 use super::courier::Courier;
+use super::diary::{Diary, Reporter};
 use crate::Ledger;
 use crate::protocol::{
     BatchId, DIALECT, Failures, Holdup, Item, Loan, Pass, Request, Tally, ToHub, Welcome,
@@ -88,6 +89,7 @@ pub(super) struct State {
     pub prepared: (u64, u64),
     /// Pings that the present hub has not answered.
     pub unanswered: u32,
+    pub reporter: Reporter,
     pub closing: bool,
     pub fatal: Option<Error>,
 }
@@ -182,6 +184,11 @@ impl Session {
             }
             Err(error) => Err(error),
         })
+    }
+
+    /// Keeps the hub informed of what is written in `diary`.
+    pub fn report_from(&self, diary: Arc<Diary>) {
+        self.shared.lock().reporter.diary = diary;
     }
 
     pub fn begin(&self, pass: Pass) -> Result<()> {

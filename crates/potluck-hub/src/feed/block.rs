@@ -105,14 +105,15 @@ pub struct Block {
     pub prepared: OnceCell<Prepared>,
     /// How often a worker has begun it and not finished in time.
     pub overruns: Cell<u32>,
+    pub was_assigned: Cell<bool>,
     /// The row in hand, if any, at each death of a worker.
     deaths: RefCell<Vec<Option<u32>>>,
 }
 
 impl Block {
     pub fn new(id: BlockId, job: Job, lead: PeerId) -> Rc<Self> {
-        let (place, prepared, overruns, deaths) = Default::default();
-        Rc::new(Self { id, job, lead, place, prepared, overruns, deaths })
+        let (place, prepared, overruns, was_assigned, deaths) = Default::default();
+        Rc::new(Self { id, job, lead, place, prepared, overruns, was_assigned, deaths })
     }
 
     pub fn items(&self) -> &[Item] {

@@ -72,7 +72,7 @@ pub struct Crew {
     pub workers: BTreeMap<PeerId, Worker>,
     attempts: TaskPool<PeerId, Attempt>,
     last_task: TaskId,
-    cpus: BTreeSet<u16>,
+    pub cpus: BTreeSet<u16>,
 }
 
 impl Attempt {

@@ -6,6 +6,7 @@ mod crew;
 mod pace;
 mod reader;
 mod schedule;
+mod status;
 mod store;
 mod trainer;
 
@@ -19,11 +20,12 @@ use rand::{RngExt, SeedableRng};
 use self::block::{Memory, Prepared};
 use self::crew::{Crew, ReadProgress};
 use self::pace::Pace;
+use self::status::Counters;
 use self::store::Store;
 use self::trainer::Trainer;
 use crate::protocol::{
-    Cause, Effort, FeedStatus, Join, Loan, MAX_TRAINERS, Outcome, Pong, Tally, TaskId, ToHub,
-    ToTrainer, ToWorker, TrainerStatus, Welcome, WorkerStatus,
+    Cause, Effort, Join, Loan, MAX_TRAINERS, Outcome, Pong, Tally, TaskId, ToHub, ToTrainer,
+    ToWorker, Welcome,
 };
 
 /// One connection. The caller picks the numbers and never reuses one.
@@ -51,6 +53,7 @@ pub struct Feed {
     prepared: u64,
     streamed: u64,
     tally: Tally,
+    counters: Counters,
     outbox: Vec<(PeerId, Outgoing)>,
 }
 
@@ -61,7 +64,7 @@ impl Feed {
     pub fn new(entropy: u64) -> Self {
         let mut rng = SmallRng::seed_from_u64(entropy);
         let (founder, trainers, expelled, crew, memory, pace) = Default::default();
-        let (prepared, streamed, tally, outbox) = Default::default();
+        let (prepared, streamed, tally, counters, outbox) = Default::default();
         let (id, store) = (rng.random(), Store::new(0));
         Self {
             id,
@@ -76,6 +79,7 @@ impl Feed {
             prepared,
             streamed,
             tally,
+            counters,
             outbox,
         }
     }
@@ -109,6 +113,7 @@ impl Feed {
                 let holdup = unfinished.map(|claim| self.crew.holdup(&claim.block, progress));
                 self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, holdup }));
             }
+            ToHub::Report(activity) => trainer.map(|_| self.counters.reported(peer, activity))?,
             ToHub::Ready(cpus) => self.crew.mark_ready(peer, cpus)?,
             ToHub::Enlarge(bytes) => {
                 let region = self.crew.enlarge(peer, bytes, &self.memory)?;
@@ -150,6 +155,7 @@ impl Feed {
         if !self.trainers.contains_key(&trainer) {
             return Err(Error::invalid("only a trainer can lend a worker"));
         }
+        self.counters.lent(trainer, &loan);
         let progress = self.crew.hire(worker, trainer, loan, &self.memory)?;
         self.outbox.push((worker, Outgoing::Worker(ToWorker::Welcome(progress))));
         Ok(())
@@ -171,6 +177,7 @@ impl Feed {
         }
         let (mut attempt, took) = self.crew.answer(peer, task, bytes, now)?;
         let Some(block) = attempt.block.upgrade() else { return Ok(()) };
+        self.counters.finished(&block, effort, took);
         let samples = if rows > 0 { block.samples() } else { 0 };
         self.prepared += u64::from(samples);
         if !block.is_prepared() {
@@ -201,6 +208,7 @@ impl Feed {
         self.crew.bury(peer, &mut self.store, progress);
         self.expel(peer);
         self.expelled.remove(&peer);
+        self.counters.left(peer);
     }
 
     /// Looks for overdue tasks.
@@ -227,36 +235,5 @@ impl Feed {
 
     pub fn outgoing(&mut self) -> Vec<(PeerId, Outgoing)> {
         std::mem::take(&mut self.outbox)
-    }
-
-    pub fn status(&self) -> FeedStatus {
-        let trainers = self.trainers.values().map(|Trainer { pid, tally, .. }| TrainerStatus {
-            pid: *pid,
-            delivered: tally.rows(),
-            hits: tally.hits,
-            misses: tally.misses,
-            skipped: tally.skipped,
-        });
-        let lent = self.crew.workers.values().filter(|worker| !worker.loan.standby);
-        let workers = lent.map(|worker| WorkerStatus {
-            pid: worker.loan.pid,
-            trainer_pid: worker.owner.and_then(|owner| Some(self.trainers.get(&owner)?.pid)),
-            state: worker.state(),
-        });
-        let founder = self.founder.as_ref();
-        FeedStatus {
-            name: founder.map(|join| join.share.clone()).unwrap_or_default(),
-            order: founder.map(|join| join.order.clone()).unwrap_or_default(),
-            hub_pid: std::process::id(),
-            window_bytes: self.store.window.bytes(),
-            window_limit: self.store.window.max_bytes(),
-            shared_bytes: self.memory.in_use(),
-            prepared: self.prepared,
-            delivered: self.tally.rows(),
-            hits: self.tally.hits,
-            misses: self.tally.misses,
-            trainers: trainers.collect(),
-            workers: workers.collect(),
-        }
     }
 }

@@ -48,6 +48,7 @@ impl Feed {
         // A worker that woke up may be offered the very task that it is late with.
         if !self.crew.has_attempt(worker, block) {
             let task = self.crew.assign(worker, block, now, &self.pace, &self.memory)?;
+            self.counters.assigned(block);
             self.outbox.push((worker, Outgoing::Worker(ToWorker::Task(task))));
         }
         self.store.mark_assigned(block);

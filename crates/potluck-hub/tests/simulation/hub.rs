@@ -113,7 +113,14 @@ impl Hub {
             feed.step(Duration::ZERO).unwrap();
         };
         let (feed, (share, order)) = (&mut self.feed, Default::default());
-        let join = Join { share, order, window_bytes: 0, pid: 0, cursor: None };
+        let join = Join {
+            share,
+            order,
+            pipeline: Default::default(),
+            window_bytes: 0,
+            pid: 0,
+            cursor: None,
+        };
         say(feed, scout, ToHub::Join(join.clone()));
         let Some((_, Outgoing::Trainer(ToTrainer::Welcome(welcome)))) = feed.outgoing().pop()
         else {

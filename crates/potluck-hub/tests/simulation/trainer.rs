@@ -102,7 +102,17 @@ impl<'a> Trainer<'a> {
         (self.peer, self.is_welcome) = (Some(peer), false);
         let (window_bytes, pid) = (host.scenario.window_bytes, self.pid as u32);
         let (share, order) = Default::default();
-        host.send(peer, ToHub::Join(Join { share, order, window_bytes, pid, cursor: self.cursor }));
+        host.send(
+            peer,
+            ToHub::Join(Join {
+                share,
+                order,
+                pipeline: Default::default(),
+                window_bytes,
+                pid,
+                cursor: self.cursor,
+            }),
+        );
     }
 
     /// What is not sent between two hubs is replayed from the ledger.
