@@ -12,8 +12,8 @@ from typing import Any
 from potluck import _hub, _native
 from potluck._log import count, say
 from potluck._seeding import Seeder
-from potluck._workers.child import Badge, work
-from potluck._workers.process import Child, end_all
+from potluck._workers.child import Badge
+from potluck._workers.crew import Crew
 from potluck._workers.recipe import Recipe
 from potluck._workers.tasks import Tasks
 from potluck.errors import Internal, PotluckError
@@ -57,7 +57,7 @@ class Feed:
         self,
         recipe: Recipe,
         badge: Badge,
-        context: Any,
+        crew: Crew,
         sharing: Sharing | None,
         is_unchanged: Callable[[], bool],
         resumed: History | None = None,
@@ -65,12 +65,11 @@ class Feed:
         self.recipe, self.sharing = recipe, sharing
         self.user: object = None
         """The pass that is reading. A feed serves one at a time."""
-        self._badge, self._context, self._is_unchanged = badge, context, is_unchanged
+        self._badge, self._crew, self._is_unchanged = badge, crew, is_unchanged
         self._event: tuple[Any, ...] | None = None
         self._false_starts = 0
         self._counted = 0
-        self._workers: dict[int, Child] = {}
-        self._standby: tuple[Tasks, Seeder] | None = None
+        self._standby: tuple[_native.Worker, Tasks, Seeder] | None = None
 
         address = None
         self.history = History()
@@ -82,7 +81,7 @@ class Feed:
             self.history.advance(self.history.cursor or resumed.cursor, resumed.passes)
         self.passes = self.history.passes
         self.session = _native.Session(address, self.history.cursor)
-        self.close = weakref.finalize(self, _leave, os.getpid(), self.session, self._workers)
+        self.close = weakref.finalize(self, _leave, os.getpid(), self.session, crew)
         try:
             self.hub_id = self._join()
             if sharing and not badge.num_workers:
@@ -128,14 +127,13 @@ class Feed:
         # An endless stream must not repeat itself in a worker's successor.
         seed = secrets.randbits(62) if self._badge.is_endless else self._badge.seed + number
         badge = dataclasses.replace(self._badge, number=number, seed=seed)
-        child = self._workers[number] = Child(self._context, work, self.recipe, badge)
-        self.session.lend(number, child.pid, child.pipe.fileno(), False)
+        self._crew.start(self.session, self.recipe, badge)
 
     def _stand_by(self) -> None:
         near, far = socket.socketpair()
         with near, far:
-            seeder = Seeder(self.recipe.dataset)
-            self._standby = Tasks(self.recipe, seeder, far.fileno(), False), seeder
+            link, seeder = _native.Worker(far.fileno()), Seeder(self.recipe.dataset)
+            self._standby = link, Tasks(self.recipe, seeder, link, False), seeder
             self.session.lend(0, os.getpid(), near.fileno(), True)
 
     def begin(self, needs: list[bytes], collation: str) -> None:
@@ -144,7 +142,7 @@ class Feed:
 
     def next(self, batch: int, in_order: bool, timeout: float) -> tuple[Any, ...] | None:
         """The next event about a batch or a dead worker, or None if there is none yet."""
-        link = self._standby and self._standby[0].link
+        link = self._standby and self._standby[0]
         try:
             # Kept here, in case Ctrl-C interrupts a task and the user then goes on.
             self._event = self._event or self.session.next(batch, in_order, timeout, link)
@@ -153,8 +151,8 @@ class Feed:
             raise
         if self._standby:
             # Also when the batch has come: others may be waiting for these samples.
-            tasks, seeder = self._standby
-            while (task := tasks.link.next(wait=False)) and task != ("dismissed",):
+            link, tasks, seeder = self._standby
+            while (task := link.next(wait=False)) and task != ("dismissed",):
                 with seeder.preserved():
                     seeder.seed(secrets.randbits(64))
                     tasks.do(task)
@@ -166,11 +164,7 @@ class Feed:
 
     def bury(self, number: int) -> str:
         """Reap a dead worker and say what happened. Raises if another would die too."""
-        child = self._workers.pop(number)
-        try:
-            has_started = bool(child.said())
-        finally:
-            obituary = f"worker {number} (pid {child.pid}) {child.end()}"
+        obituary, has_started = self._crew.bury(number)
         self._false_starts = 0 if has_started else self._false_starts + 1
         if self._false_starts >= _FALSE_STARTS * self._badge.num_workers:
             raise Internal(f"workers keep dying before they have started: {obituary}")
@@ -187,9 +181,9 @@ class Feed:
         return self._counted - before
 
 
-def _leave(pid: int, session: _native.Session, workers: dict[int, Child]) -> None:
+def _leave(pid: int, session: _native.Session, crew: Crew) -> None:
     if os.getpid() == pid:
         try:
             session.close()
         finally:
-            end_all(workers.values())
+            crew.end()

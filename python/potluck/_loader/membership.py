@@ -12,6 +12,7 @@ from potluck._loader import arguments, base, sampling
 from potluck._loader.feed import Feed, History, Sharing
 from potluck._log import warn
 from potluck._workers.child import Badge
+from potluck._workers.crew import Crew, Processes
 from potluck._workers.probe import probe
 from potluck._workers.recipe import Recipe, has_getitems
 from potluck.errors import InvalidArgument
@@ -104,7 +105,6 @@ class Membership:
     def _join(
         self, loader: Any, recipe: Recipe, badge: Badge, sharing: Sharing | None, pipeline: Any
     ) -> Feed | None:
-        context = _context(loader)
         if sharing:
 
             def is_unchanged() -> bool:
@@ -112,14 +112,14 @@ class Membership:
 
             try:
                 resumed = self.history if self._is_resumed else None
-                feed = Feed(recipe, badge, context, sharing, is_unchanged, resumed)
+                feed = Feed(recipe, badge, _crew(loader), sharing, is_unchanged, resumed)
                 self.history, self._is_resumed = feed.history, False
                 return feed
             except InvalidArgument as error:
                 self._refuse(loader, str(error))
         if not loader.num_workers:
             return None
-        return Feed(recipe_of(loader, self._order, False), badge, context, None, lambda: True)
+        return Feed(recipe_of(loader, self._order, False), badge, _crew(loader), None, lambda: True)
 
     def _sharing(
         self, loader: Any, recipe: Recipe, badge: Badge, pipeline: Fingerprint
@@ -172,6 +172,10 @@ class Membership:
 
 def _context(loader: Any) -> Any:
     return loader.multiprocessing_context or multiprocessing
+
+
+def _crew(loader: Any) -> Crew:
+    return Processes(_context(loader))
 
 
 def _probe_keys(loader: Any) -> list[int]:

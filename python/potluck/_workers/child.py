@@ -34,10 +34,11 @@ class Badge:
 def work(control: Connection, recipe: Recipe, badge: Badge) -> None:
     """Do tasks until dismissed. `control` is told None once ready, or the fatal failure."""
     with reporting(control, f"starting worker {badge.number}"):
-        tasks = Tasks(recipe, settle_in(recipe, badge), control.fileno(), badge.drop_last)
+        seeder, link = settle_in(recipe, badge), _native.Worker(control.fileno())
+        tasks = Tasks(recipe, seeder, link, badge.drop_last)
         control.send(None)
     with reporting(control, f"worker {badge.number}"):
-        while (task := tasks.link.next(wait=True)) != ("dismissed",):
+        while (task := link.next(wait=True)) != ("dismissed",):
             if task:
                 tasks.do(task)
 
@@ -61,6 +62,11 @@ def settle_in(recipe: Recipe, badge: Badge) -> Seeder:
     _native.die_with(badge.trainer_pid)
     # Collecting the trainer's garbage here would run its finalizers twice, and copy its pages.
     gc.freeze()
+    return take_post(recipe, badge)
+
+
+def take_post(recipe: Recipe, badge: Badge) -> Seeder:
+    """What every kind of worker does before its first task."""
     if badge.uses_torch:
         _set_up_torch()
 

@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from potluck import _native
 from potluck._samples.decode import samples_of
 from potluck._samples.encode import Encoded
 from potluck._samples.pickling import load_key
@@ -18,9 +17,21 @@ from potluck.errors import InvalidArgument
 _Errors = dict[int, Exception]
 
 
+class Link(Protocol):
+    """Where a task's answer goes. `Any` stands for memory that NumPy can view."""
+
+    def progress(self) -> Any: ...
+
+    def reserve(
+        self, rows: int, schema: bytes, columns: list[int | list[int]]
+    ) -> tuple[Any, list[int]] | None: ...
+
+    def finish(self, failed: list[tuple[int, bytes]], error: bytes | None) -> None: ...
+
+
 class Tasks:
-    def __init__(self, recipe: Recipe, seeder: Seeder, control: int, drop_last: bool) -> None:
-        self.link = _native.Worker(control)
+    def __init__(self, recipe: Recipe, seeder: Seeder, link: Link, drop_last: bool) -> None:
+        self.link = link
         self._recipe = recipe
         self._seeder = seeder
         self._fetcher = Fetcher(recipe, seeder)
