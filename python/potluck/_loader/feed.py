@@ -134,7 +134,7 @@ class Feed:
         with near, far:
             link, seeder = _native.Worker(far.fileno()), Seeder(self.recipe.dataset)
             self._standby = link, Tasks(self.recipe, seeder, link, False), seeder
-            self.session.lend(0, os.getpid(), near.fileno(), True)
+            self.session.lend(0, os.getpid(), near.fileno(), True, 0)
 
     def begin(self, needs: list[bytes], collation: str) -> None:
         self._event = self._event if self._event and self._event[0] == "died" else None

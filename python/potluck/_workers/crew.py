@@ -26,7 +26,7 @@ class Processes:
 
     def start(self, session: _native.Session, recipe: Recipe, badge: Badge) -> None:
         child = self._children[badge.number] = Child(self._context, work, recipe, badge)
-        session.lend(badge.number, child.pid, child.pipe.fileno(), False)
+        session.lend(badge.number, child.pid, child.pipe.fileno(), False, 0)
 
     def bury(self, number: int) -> tuple[str, bool]:
         child = self._children.pop(number)
