@@ -88,7 +88,7 @@ impl Feed {
             delivered: self.tally.rows(),
             hits: self.tally.hits,
             misses: self.tally.misses,
-            cpus: self.crew.cpus.len() as u32,
+            cpus: self.crew.cpus.values().map(|of_host| of_host.len() as u32).sum(),
             work: self.counters.work,
             worker_restarts: self.counters.worker_restarts,
             task_retries: self.counters.task_retries,
