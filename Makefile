@@ -39,7 +39,7 @@ chaos: .venv/test.installed build
 	$(BIN)/python tests/chaos.py
 
 bench: .venv/bench.installed build
-	$(BIN)/python benchmarks/jpeg_sweep.py
+	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py
