@@ -21,6 +21,6 @@ def __getattr__(name: str) -> Any:
         from potluck._loader import DataLoader
 
         return DataLoader
-    if name == "batching":
-        return importlib.import_module("potluck.batching")
+    if name in ("batching", "cluster", "rendezvous"):
+        return importlib.import_module(f"potluck.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

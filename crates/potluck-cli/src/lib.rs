@@ -1,9 +1,11 @@
 //! The `potluck` command.
 
+mod cluster;
+mod launch;
 mod model_status;
 mod status;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 
 use clap::{Parser, Subcommand};
@@ -27,12 +29,19 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show the hosts of the job that this runs in, and where they were found
+    Cluster(cluster::Options),
+    /// Run a script under torchrun on a job's training hosts, and lend the other hosts
+    Launch(launch::Options),
 }
 
 /// Runs the command line, whose first word is the program, and returns the exit status.
-pub fn run(arguments: Vec<OsString>) -> u8 {
+/// `python` is the interpreter that has the package.
+pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
     let outcome = match Arguments::try_parse_from(arguments) {
         Ok(Arguments { command: Command::Status { json } }) => status::report(json),
+        Ok(Arguments { command: Command::Cluster(options) }) => cluster::report(&options),
+        Ok(Arguments { command: Command::Launch(options) }) => launch::run(&options, python),
         Ok(Arguments { command: Command::Demo }) => {
             Err(potluck_core::Error::invalid("type `potluck demo`"))
         }

@@ -83,6 +83,9 @@ impl Cluster {
     }
 
     pub(crate) fn train_on_names(&mut self, names: &[String]) -> Result<()> {
+        if names.is_empty() {
+            return Err(Error::invalid("no host or group is named"));
+        }
         let aliases = |host: &Host| {
             let names = [Some(&*host.name), host.name.split('.').next(), host.group.as_deref()];
             names.map(|name| name.map(str::to_lowercase)).into_iter().flatten()

@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use crate::errors::OrRaise;
 
 #[pyfunction]
-pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| potluck_cli::run(arguments))
+pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
+    let python: OsString = py.import("sys")?.getattr("executable")?.extract()?;
+    Ok(py.detach(|| potluck_cli::run(arguments, &python)))
 }
 
 #[pyfunction]

@@ -1,6 +1,7 @@
 //! Python bindings. The module is private; `python/potluck` is the public face.
 
 mod batching;
+mod cluster;
 mod commands;
 mod descriptor;
 mod digest;
@@ -9,6 +10,7 @@ mod keys;
 mod memory;
 mod model;
 mod process_local;
+mod rendezvous;
 mod session;
 mod shared_window;
 mod task_pool;
@@ -35,6 +37,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(digest::digest_array, module)?)?;
     module.add_function(wrap_pyfunction!(digest::digest_bytes, module)?)?;
     batching::register(module)?;
+    cluster::register(module)?;
     model::register(module)?;
+    rendezvous::register(module)?;
     Ok(())
 }

@@ -3,10 +3,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use potluck_core::{Error, Result};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 
 /// A duration drawn uniformly between two, so that hosts do not all retry at once.
 pub fn jitter(low: Duration, high: Duration) -> Duration {
-    rand::random_range(low.min(high)..=low.max(high))
+    // Forked processes inherit the thread's generator, and would all draw the same.
+    let seed = rand::random::<u64>() ^ u64::from(std::process::id());
+    StdRng::seed_from_u64(seed).random_range(low.min(high)..=low.max(high))
 }
 
 /// Sleeps for at least [`jitter`]`(low, high)`.

@@ -1,0 +1,34 @@
+import os
+import subprocess
+
+import pytest
+from simulated import Network
+
+SCHEDULERS = ("SM_", "SLURM", "PET_", "MASTER_", "TORCHELASTIC_", "TF_CONFIG", "JOB_COMPLETION")
+
+
+@pytest.fixture(autouse=True)
+def no_scheduler(monkeypatch, tmp_path):
+    """The tests may themselves run in a cluster, of which they must see nothing."""
+    for name in list(os.environ):
+        if name.startswith((*SCHEDULERS, "POTLUCK_")) and name != "POTLUCK_DIR":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("SAGEMAKER_BASE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    def variables(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(name, str(value))
+
+    return variables
+
+
+@pytest.fixture
+def network(tmp_path):
+    """A network of loopback alone. torchrun listens on every interface, and on fixed ports."""
+    if subprocess.run(["unshare", "-rnm", "true"]).returncode:
+        pytest.skip("this user cannot make namespaces")
+    with Network(tmp_path) as network:
+        yield network

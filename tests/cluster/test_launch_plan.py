@@ -1,0 +1,119 @@
+import pytest
+from simulated import potluck, sagemaker, sagemaker_groups, slurm, torchrun, words_of
+
+TORCHRUN = "-m potluck._exit_status torch.distributed.run"
+TOKEN = {"POTLUCK_TOKEN": "s3cret"}
+LEND = "--lend", "data:build"
+
+
+def plan(*arguments, **variables):
+    done = potluck("launch", "--dry-run", *arguments, **variables)
+    assert done.returncode == 0, done.stderr
+    assert "s3cret" not in done.stdout + done.stderr
+    return words_of(done.stdout)
+
+
+def static(nodes, rank, address):
+    options = f"--nnodes {nodes} --node-rank {rank} --rdzv-endpoint {address}"
+    return f"{TORCHRUN} --rdzv-backend static {options} -- train.py"
+
+
+def test_hosts_that_all_train_get_no_endpoint():
+    assert plan("train.py", **sagemaker("algo-2")) == ({}, static(2, 1, "algo-1:29500"))
+    assert plan(*LEND, "train.py", **slurm(0)) == ({}, static(2, 0, "n1:29500"))
+
+
+def test_the_master_port():
+    assert plan("train.py", **slurm(0), MASTER_PORT="5")[1] == static(2, 0, "n1:5")
+    command = plan("--master-port", 6, "train.py", **slurm(0), MASTER_PORT="5")[1]
+    assert command == static(2, 0, "n1:6")
+
+
+def test_a_sagemaker_group_lends():
+    def on(host):
+        values = sagemaker_groups(host, ["gpu"], cpu=["algo-1"], gpu=["algo-2", "algo-3"])
+        return plan(*LEND, "--workers", 8, "train.py", **values, **TOKEN)
+
+    endpoint = {"POTLUCK_ENDPOINT": "algo-2:29600"}
+    assert on("algo-1") == (endpoint, "-m potluck lend data:build --workers 8")
+    assert on("algo-2") == (endpoint, static(2, 0, "algo-2:29500"))
+    assert on("algo-3") == (endpoint, static(2, 1, "algo-2:29500"))
+
+
+def test_the_choice_of_training_hosts_reaches_the_script():
+    options = "--train-hosts", "n[2,4]", *LEND
+    variables = {"POTLUCK_TRAIN_HOSTS": "n[2,4]", "POTLUCK_ENDPOINT": "n2:29600"}
+    assert plan(*options, "train.py", **slurm(3, 4), **TOKEN) == (
+        variables,
+        static(2, 1, "n2:29500"),
+    )
+    lent, command = plan(*options, "src/train.py", **slurm(2, 4), **TOKEN)
+    assert lent.pop("PYTHONPATH").split(":")[0] == "src"
+    assert (lent, command) == (variables, "-m potluck lend data:build")
+
+
+def test_a_pytorch_job():
+    job = {"PET_NNODES": "3", "PET_NODE_RANK": "2", "MASTER_ADDR": "m", "MASTER_PORT": "23456"}
+    assert plan("train.py", **job, RANK="2", WORLD_SIZE="24")[1] == static(3, 2, "m:23456")
+    elastic = {"PET_NNODES": "1:3", "PET_RDZV_ENDPOINT": "job-worker-0:23456"}
+    assert plan("train.py", **elastic)[1] == f"{TORCHRUN} -- train.py"
+
+
+@pytest.mark.parametrize(
+    ("option", "inherited", "expected"),
+    [
+        ("AUTO", "", "n1:29600"),
+        ("auto,is_host=no", "", "n1:29600,is_host=no"),
+        ("::1", "", "[::1]:29600"),
+        ("other:1", "mine:2", "other:1"),
+        ("auto", "mine:2", None),
+    ],
+)
+def test_endpoints(option, inherited, expected):
+    values = slurm(1) | TOKEN | {"POTLUCK_ENDPOINT": inherited}
+    assert plan("--endpoint", option, "train.py", **values)[0].get("POTLUCK_ENDPOINT") == expected
+
+
+def test_lenders_keep_the_endpoint_that_the_user_set():
+    values = slurm(1) | TOKEN | {"POTLUCK_ENDPOINT": "mine:2", "POTLUCK_TRAIN_HOSTS": "1"}
+    assert plan(*LEND, "train.py", **values) == ({}, "-m potluck lend data:build")
+
+
+def test_a_token_file(tmp_path):
+    path = tmp_path / "s3cret"
+    for why in ["No such file", "it is empty"]:
+        failed = potluck("launch", "--endpoint", "auto", "train.py", POTLUCK_TOKEN_FILE=str(path))
+        assert failed.returncode == 1 and why in failed.stderr and "s3cret" not in failed.stderr
+        path.touch()
+    path.write_text("s3cret\n")
+    variables, _ = plan("--endpoint", "auto", "train.py", POTLUCK_TOKEN_FILE=str(path))
+    assert variables == {"POTLUCK_ENDPOINT": "localhost:29600"}
+
+
+def test_what_follows_the_script_is_its_own_and_stays_text():
+    _, command = plan("--max-restarts", 2, "-m", "my train", "--help", "--lend", "$(id)", "")
+    assert command.endswith("--max-restarts 2 --module -- 'my train' --help --lend '$(id)' ''")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["--train-hosts", 1, *LEND], slurm(0), "set POTLUCK_TOKEN"),
+        (["--endpoint", "auto"], {"POTLUCK_TOKEN": " "}, "set POTLUCK_TOKEN"),
+        ([], {"POTLUCK_ENDPOINT": "mine:2"}, "set POTLUCK_TOKEN"),
+        (["--train-hosts", 1], slurm(0), "--lend MODULE:FUNCTION"),
+        (["--train-hosts", 3], slurm(0), "3 hosts cannot train in a job of 2"),
+        (["--train-hosts", "gpu"], slurm(0), 'no host or group "gpu"'),
+        (["--lend", "data"], {}, "MODULE:FUNCTION"),
+        (["--endpoint", "http://a"], TOKEN, 'endpoint "http://a"'),
+        (["--endpoint", ""], TOKEN, "needs auto or a host"),
+        ([], sagemaker("algo-3"), "not among those in SM_HOSTS"),
+        ([], slurm(0) | {"SLURM_STEP_TASKS_PER_NODE": "1,2"}, "once on each host"),
+        ([], slurm(0) | {"MASTER_PORT": "x"}, 'MASTER_PORT is "x"'),
+        ([], torchrun(0, 0, "m"), "cannot run inside it"),
+    ],
+)
+def test_mistakes(arguments, variables, message):
+    failed = potluck("launch", "--dry-run", *arguments, "train.py", **variables)
+    assert failed.returncode > 0 and failed.stdout == ""
+    assert message in failed.stderr
