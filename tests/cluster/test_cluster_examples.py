@@ -12,6 +12,7 @@ import yaml
 from simulated import finish, potluck, resource_config, slurm, words_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cluster"
+TOKEN = "the-same-on-every-host"
 
 
 def test_train_py_on_two_slurm_nodes(network):
@@ -59,7 +60,7 @@ def test_kubernetes():
     assert service["spec"]["selector"] == {"job-name": name}
     assert service["metadata"]["name"] == pod["subdomain"]
     [container] = pod["containers"]
-    variables = {entry["name"]: entry.get("value", "secret") for entry in container["env"]}
+    variables = {entry["name"]: entry.get("value", TOKEN) for entry in container["env"]}
     size = int(variables["POTLUCK_NUM_HOSTS"])
     assert size == job["spec"]["completions"] == job["spec"]["parallelism"]
     named = ["unshare", "-ru", "sh", "-c", 'hostname "$0" && exec "$@"']
@@ -79,7 +80,7 @@ def test_sagemaker(tmp_path):
     }
     token = tmp_path / "input/data" / job["InputDataConfig"][0]["ChannelName"] / "token"
     token.parent.mkdir(parents=True)
-    token.write_text("secret")
+    token.write_text(TOKEN)
     variables = {
         name: value.replace("/opt/ml", str(tmp_path)) for name, value in job["Environment"].items()
     }

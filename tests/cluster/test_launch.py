@@ -6,6 +6,7 @@ import signal
 import pytest
 from simulated import finish, sagemaker_groups, slurm
 
+TOKEN = "the-same-on-every-host"
 REPORT = """
 import json, os, sys
 import torch, torch.distributed as dist
@@ -33,7 +34,7 @@ def test_the_training_group_of_a_sagemaker_job_meets_once_dns_is_ready(network, 
         network.launch(
             *["--lend", "data:build", "train.py", *arguments],
             **sagemaker_groups(host, ["gpu"], **groups),
-            POTLUCK_TOKEN="s3cret",
+            POTLUCK_TOKEN=TOKEN,
         )
         for host in groups["gpu"]
     ]
@@ -41,7 +42,7 @@ def test_the_training_group_of_a_sagemaker_job_meets_once_dns_is_ready(network, 
         assert any("for the name algo-2 to resolve" in line for line in host.stderr)
     network.name("algo-1", "algo-2", "algo-3")
     assert [json.loads(finish(host)) for host in hosts] == [
-        [rank, 3, "algo-2", "algo-2:29600", "s3cret", arguments] for rank in range(2)
+        [rank, 3, "algo-2", "algo-2:29600", TOKEN, arguments] for rank in range(2)
     ]
 
 

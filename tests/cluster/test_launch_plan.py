@@ -2,7 +2,7 @@ import pytest
 from simulated import potluck, sagemaker, sagemaker_groups, slurm, torchrun, words_of
 
 TORCHRUN = "-m potluck._exit_status torch.distributed.run"
-TOKEN = {"POTLUCK_TOKEN": "s3cret"}
+TOKEN = {"POTLUCK_TOKEN": "s3cret" * 3}
 LEND = "--lend", "data:build"
 
 
@@ -80,12 +80,12 @@ def test_lenders_keep_the_endpoint_that_the_user_set():
 
 
 def test_a_token_file(tmp_path):
-    path = tmp_path / "s3cret"
-    for why in ["No such file", "it is empty"]:
+    path = tmp_path / "token"
+    for why in ["No such file", "must be 16 to"]:
         failed = potluck("launch", "--endpoint", "auto", "train.py", POTLUCK_TOKEN_FILE=str(path))
         assert failed.returncode == 1 and why in failed.stderr and "s3cret" not in failed.stderr
-        path.touch()
-    path.write_text("s3cret\n")
+        path.write_text("s3cret")
+    path.write_text("s3cret" * 3 + "\n")
     variables, _ = plan("--endpoint", "auto", "train.py", POTLUCK_TOKEN_FILE=str(path))
     assert variables == {"POTLUCK_ENDPOINT": "localhost:29600"}
 
@@ -99,7 +99,7 @@ def test_what_follows_the_script_is_its_own_and_stays_text():
     ("arguments", "variables", "message"),
     [
         (["--train-hosts", 1, *LEND], slurm(0), "set POTLUCK_TOKEN"),
-        (["--endpoint", "auto"], {"POTLUCK_TOKEN": " "}, "set POTLUCK_TOKEN"),
+        (["--endpoint", "auto"], {"POTLUCK_TOKEN": ""}, "set POTLUCK_TOKEN"),
         ([], {"POTLUCK_ENDPOINT": "mine:2"}, "set POTLUCK_TOKEN"),
         (["--train-hosts", 1], slurm(0), "--lend MODULE:FUNCTION"),
         (["--train-hosts", 3], slurm(0), "3 hosts cannot train in a job of 2"),

@@ -1,10 +1,9 @@
 //! Where the job's feeds meet. No port opens unless there is an endpoint, and that needs a token.
 
-use std::path::Path;
-
 use potluck_cluster::rendezvous::{format_endpoint, parse_config, parse_endpoint};
 use potluck_cluster::{Environment, FEED_PORT};
 use potluck_core::{Error, Result};
+use potluck_link::Token;
 
 pub const VARIABLE: &str = "POTLUCK_ENDPOINT";
 
@@ -22,7 +21,8 @@ pub fn choose(
         (Some(option), Some(_)) if is_auto(option) => None,
         (option, _) => Some(spelled_out(option.unwrap_or("auto"), leader)?),
     };
-    check_token(environment)?;
+    // Only checked here: the children inherit the variables.
+    Token::from_env()?;
     Ok(chosen)
 }
 
@@ -38,25 +38,4 @@ fn spelled_out(text: &str, leader: &str) -> Result<String> {
     let (host, port) = parse_endpoint(if is_auto(address) { leader } else { address }, FEED_PORT)?;
     let address = format_endpoint(&host, port);
     Ok(if parse_config(options)?.is_empty() { address } else { format!("{address},{options}") })
-}
-
-/// The token itself is not read: the children inherit the variables.
-fn check_token(environment: &Environment) -> Result<()> {
-    if environment.get("POTLUCK_TOKEN").is_some() {
-        return Ok(());
-    }
-    let Some(path) = environment.get("POTLUCK_TOKEN_FILE") else {
-        return Err(Error::invalid(
-            "feeds that cross hosts need a token: set POTLUCK_TOKEN to the same secret on every \
-             host, or POTLUCK_TOKEN_FILE to a file that holds it",
-        ));
-    };
-    // The path is not shown, in case it is the token in the wrong variable.
-    let why = match Path::new(path).metadata() {
-        Err(why) => why.to_string(),
-        Ok(file) if file.is_dir() => "it is a directory".into(),
-        Ok(file) if file.is_file() && file.len() == 0 => "it is empty".into(),
-        Ok(_) => return Ok(()),
-    };
-    Err(Error::invalid(format!("the file that POTLUCK_TOKEN_FILE names has no token: {why}")))
 }
