@@ -11,6 +11,10 @@ def main() -> int:
         from potluck import _demo
 
         return _demo.main(sys.argv[2:])
+    if sys.argv[1:2] == ["lend"]:
+        from potluck import _lend
+
+        return _lend.main(sys.argv[2:])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.run_command(sys.argv)
 

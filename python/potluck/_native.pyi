@@ -4,6 +4,8 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
+from potluck._loader.feed import Sharing
+
 __version__: str
 
 @final
@@ -71,11 +73,20 @@ class Diary:
     def waited_seconds(self) -> float: ...
 
 @final
+class Keeper: ...
+
+@final
+class Endpoint:
+    def __new__(cls, text: str) -> Endpoint: ...
+    @property
+    def allow_pickle(self) -> bool: ...
+    def feeds(self) -> list[tuple[str, str, bytes, int, list[tuple[str, str]]]]: ...
+    def keep(self, hub_command: list[str]) -> Keeper | None: ...
+
+@final
 class Session:
     def __new__(
-        cls,
-        sharing: tuple[str, str, bytes, int, list[str], list[tuple[str, str]]] | None,
-        cursor: tuple[int, int] | None,
+        cls, feed: Sharing | None, hub_command: list[str], cursor: tuple[int, int] | None
     ) -> Session: ...
     def lend(self, number: int, pid: int, control: int, standby: bool, host: int) -> None: ...
     def lend_memory(self, address: int, size: int, owner: object, limit: int) -> None: ...

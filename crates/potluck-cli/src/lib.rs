@@ -33,6 +33,9 @@ enum Command {
     Cluster(cluster::Options),
     /// Run a script under torchrun on a job's training hosts, and lend the other hosts
     Launch(launch::Options),
+    /// Add this host's cores to a feed on another
+    // Python runs it too.
+    Lend,
 }
 
 /// Runs the command line, whose first word is the program, and returns the exit status.
@@ -42,8 +45,8 @@ pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
         Ok(Arguments { command: Command::Status { json } }) => status::report(json),
         Ok(Arguments { command: Command::Cluster(options) }) => cluster::report(&options),
         Ok(Arguments { command: Command::Launch(options) }) => launch::run(&options, python),
-        Ok(Arguments { command: Command::Demo }) => {
-            Err(potluck_core::Error::invalid("type `potluck demo`"))
+        Ok(Arguments { command: Command::Demo | Command::Lend }) => {
+            Err(potluck_core::Error::invalid("the command must be the first word"))
         }
         Err(usage) => {
             let _ = usage.print();

@@ -6,9 +6,11 @@
 pub mod client;
 mod feed;
 mod ledger;
+mod memory;
 pub mod protocol;
 pub mod seeds;
 pub mod server;
 
 pub use feed::{Feed, Outgoing, PeerId};
 pub use ledger::Ledger;
+pub use memory::{Lease, Memory};

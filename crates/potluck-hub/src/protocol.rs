@@ -67,13 +67,15 @@ pub enum ToHub {
     Status,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub share: String,
     pub order: String,
     pub pipeline: Pipeline,
     pub window_bytes: u64,
     pub pid: u32,
+    /// Set by `potluck lend`, which asks for nothing and counts as no trainer.
+    pub lends_only: bool,
     /// How far this process has read, and at which hub.
     pub cursor: Option<(u64, Cursor)>,
 }

@@ -3,14 +3,13 @@
 //! One thread, which never blocks on a peer. A peer that misbehaves loses its connection.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::frame::MAX_MESSAGE_BYTES;
-use potluck_link::{Link, Process, Seat, socket_pair};
+use potluck_link::{Link, Process, Seat, accept, socket_pair};
 use potluck_shm::{Arena, Doing, Region, Uninherited};
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
@@ -21,7 +20,7 @@ use crate::protocol::{DIALECT, Progress, ToHub, ToTrainer, ToWorker};
 use crate::{Feed, Outgoing, PeerId};
 
 /// How long a hub without trainers waits for one. Its window may still serve a latecomer.
-const LINGER: Duration = Duration::from_secs(2);
+pub const LINGER: Duration = Duration::from_secs(2);
 /// How long a connection may stay without joining.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
@@ -31,17 +30,11 @@ const SPARE_DESCRIPTORS: u64 = 24;
 const LISTENER: u64 = 0;
 
 /// Runs a hub that a trainer started as a process, until its last trainer has left.
-pub fn serve(arguments: &[OsString]) -> Result<()> {
-    let (seat, listener) = Seat::inherit(arguments)?;
-    let mut files = rustix::process::getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, files);
+pub fn serve(seat: &Seat, listener: Uninherited) -> Result<()> {
     let mut server = Server::new()?;
     server.watch(&listener, LISTENER)?;
     server.door = Some((seat.clone(), listener));
-    let outcome = server.run();
-    seat.vacate();
-    outcome
+    server.run()
 }
 
 /// Starts a hub for one trainer as a thread, and returns the trainer's socket to it.
@@ -156,9 +149,7 @@ impl Server {
             match (&peer.process, &peer.lender) {
                 (None, _) if now - peer.since > STRANGER_PATIENCE => strangers.push(*id),
                 // A worker that is stopped cannot see that its trainer has died.
-                (Some(worker), Some(trainer)) if trainer.wait(Some(Duration::ZERO)) => {
-                    worker.kill()
-                }
+                (Some(worker), Some(trainer)) if trainer.has_ended() => worker.kill(),
                 _ => {}
             }
         }
@@ -172,9 +163,8 @@ impl Server {
 
     fn accept(&mut self) {
         let Some((_, listener)) = &self.door else { return };
-        let accept = || rustix::net::accept_with(listener, rustix::net::SocketFlags::CLOEXEC);
         // Another user's connection is closed without a word.
-        if let Ok(peer) = Uninherited::open(accept).doing("accept").and_then(|s| self.admit(s))
+        if let Ok(peer) = accept(listener).and_then(|socket| self.admit(socket))
             && let Err(error) = self.check_room()
         {
             self.expel(peer, error);

@@ -50,6 +50,7 @@ impl Babbler {
             share,
             order,
             pipeline: Default::default(),
+            lends_only: false,
             window_bytes,
             pid: 0,
             cursor,

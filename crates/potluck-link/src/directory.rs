@@ -52,25 +52,19 @@ pub struct Seat {
 
 impl Seat {
     /// Reads the arguments that [`RuntimeDir::connect_or_start`] added to a server's command,
-    /// and takes the listening socket from standard input.
-    pub fn inherit(arguments: &[OsString]) -> Result<(Self, Uninherited)> {
-        let seat = match arguments {
-            [.., directory, address, inode] => {
-                address.to_str().zip(inode.to_str()).and_then(|(a, i)| {
-                    Some(Self {
-                        directory: directory.into(),
-                        address: Address(a.into()),
-                        inode: i.parse().ok()?,
-                    })
-                })
-            }
-            _ => None,
+    /// and takes the listening socket from standard input. Also returns the other arguments.
+    pub fn inherit(arguments: &[OsString]) -> Result<(Self, Uninherited, &[OsString])> {
+        let by_hand = || Error::invalid("a server is started by its first client");
+        let [own @ .., directory, address, inode] = arguments else { return Err(by_hand()) };
+        let seat = Self {
+            directory: directory.into(),
+            address: Address(address.to_str().ok_or_else(by_hand)?.into()),
+            inode: inode.to_str().and_then(|inode| inode.parse().ok()).ok_or_else(by_hand)?,
         };
-        let seat = seat.ok_or_else(|| Error::invalid("a server is started by its first client"))?;
         let listener = Uninherited::duplicate(std::io::stdin()).doing("take the socket")?;
         let null = std::fs::File::open("/dev/null").doing("open /dev/null")?;
         rustix::stdio::dup2_stdin(null).doing("take the socket")?;
-        Ok((seat, listener))
+        Ok((seat, listener, own))
     }
 
     /// Whether new clients still reach this socket.
@@ -159,7 +153,9 @@ impl RuntimeDir {
     ///
     /// The command calls [`Seat::inherit`]. It must put the server in the background and
     /// exit; if it fails, its standard error is the message.
-    pub fn connect_or_start(&self, address: &Address, mut command: Command) -> Result<Connection> {
+    pub fn connect_or_start(&self, address: &Address, command: &[OsString]) -> Result<Connection> {
+        let empty = || Error::invalid("the command of a server is empty");
+        let (program, arguments) = command.split_first().ok_or_else(empty)?;
         if let Some(connection) = self.connect(address)? {
             return Ok(connection);
         }
@@ -181,7 +177,12 @@ impl RuntimeDir {
 
         let connection = self.connect(address)?;
         let connection = connection.ok_or_else(|| Error::unavailable("the socket was replaced"))?;
-        command.arg(&self.path).arg(&address.0).arg(connection.seat.inode.to_string());
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .arg(&self.path)
+            .arg(&address.0)
+            .arg(connection.seat.inode.to_string());
         run_starter(command, listener).inspect_err(|_| connection.seat.vacate())?;
         Ok(connection)
     }

@@ -32,6 +32,11 @@ pub fn socket_pair() -> Result<(Uninherited, Uninherited)> {
     .doing("create a socket")
 }
 
+/// Takes the next connection from a listening socket.
+pub fn accept(listener: &Uninherited) -> Result<Uninherited> {
+    Uninherited::open(|| rustix::net::accept_with(listener, SocketFlags::CLOEXEC)).doing("accept")
+}
+
 /// Waits until one of `fds` is ready, a signal arrives or `timeout` passes.
 pub fn wait_for(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());

@@ -37,6 +37,11 @@ impl Process {
         wait_for(&mut fds, timeout).is_ok() && !fds[0].revents().is_empty()
     }
 
+    /// Whether the process has ended already.
+    pub fn has_ended(&self) -> bool {
+        self.wait(Some(Duration::ZERO))
+    }
+
     /// Kills the process, stopped or not, if it is still there.
     pub fn kill(&self) {
         let _ = rustix::process::pidfd_send_signal(&self.0, Signal::KILL);

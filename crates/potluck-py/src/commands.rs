@@ -13,7 +13,7 @@ pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
 
 #[pyfunction]
 pub fn serve_hub(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<()> {
-    py.detach(|| potluck_hub::server::serve(&arguments)).or_raise()
+    py.detach(|| potluck_flight::serve(&arguments)).or_raise()
 }
 
 #[pyfunction]

@@ -6,6 +6,7 @@ mod commands;
 mod descriptor;
 mod diary;
 mod digest;
+mod endpoint;
 mod errors;
 mod keys;
 mod memory;
@@ -25,6 +26,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAX_PREFETCH", potluck_hub::protocol::MAX_PREFETCH)?;
     module.add("MAX_BATCH_ROWS", potluck_hub::protocol::MAX_BATCH_ROWS)?;
     module.add_class::<diary::Diary>()?;
+    module.add_class::<endpoint::Endpoint>()?;
+    module.add_class::<endpoint::Keeper>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<worker::Worker>()?;

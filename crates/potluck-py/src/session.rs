@@ -2,9 +2,11 @@
 
 use std::ffi::OsString;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use potluck_core::Error;
+use potluck_flight::Keeper;
 use potluck_hub::client::{self, Event, Received, Sharing, Venue};
 use potluck_hub::protocol::{BatchId, Cause, Collation, Failures, Item, Loan, Pass, Request, Want};
 use potluck_link::RuntimeDir;
@@ -13,6 +15,7 @@ use pyo3::prelude::*;
 
 use crate::descriptor::duplicate;
 use crate::diary::Diary;
+use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, to_python};
 use crate::keys::{from_key, to_items, to_key};
 use crate::memory::to_pieces;
@@ -25,6 +28,44 @@ type Holdup = (Option<u32>, Vec<Py<PyAny>>);
 pub struct Session {
     inner: ProcessLocal<client::Session>,
     sharing: Option<Sharing>,
+    keeper: ProcessLocal<Mutex<Option<Keeper>>>,
+}
+
+/// `Sharing` in `_loader/feed.py`.
+#[derive(FromPyObject)]
+struct Feed {
+    name: String,
+    order: String,
+    fingerprint: Vec<u8>,
+    window_bytes: u64,
+    parts: Vec<(String, String)>,
+    samples: Option<u64>,
+    endpoint: Option<Py<Endpoint>>,
+    lends_only: bool,
+}
+
+fn venue_of(
+    feed: Option<Feed>,
+    hub_command: Vec<OsString>,
+) -> Result<(Venue, Option<Keeper>), Error> {
+    let Some(feed) = feed else { return Ok((Venue::Private { window_bytes: 0 }, None)) };
+    let Feed { name, order, fingerprint, window_bytes, parts, samples, endpoint, lends_only } =
+        feed;
+    let directory = RuntimeDir::default_path();
+    let sharing = Sharing {
+        name,
+        order,
+        fingerprint,
+        parts,
+        window_bytes,
+        lends_only,
+        directory,
+        hub_command,
+    };
+    match endpoint {
+        Some(endpoint) => potluck_flight::route(&endpoint.get().0, sharing, samples),
+        None => Ok((Venue::Shared(sharing), None)),
+    }
 }
 
 impl Session {
@@ -36,21 +77,16 @@ impl Session {
 #[pymethods]
 impl Session {
     #[new]
-    #[allow(clippy::type_complexity)]
     fn new(
-        sharing: Option<(String, String, Vec<u8>, u64, Vec<OsString>, Vec<(String, String)>)>,
+        py: Python<'_>,
+        feed: Option<Feed>,
+        hub_command: Vec<OsString>,
         cursor: Option<(u64, u64)>,
     ) -> PyResult<Self> {
-        let sharing =
-            sharing.map(|(name, order, fingerprint, window_bytes, hub_command, parts)| {
-                let directory = RuntimeDir::default_path();
-                Sharing { name, order, fingerprint, parts, window_bytes, directory, hub_command }
-            });
-        let venue = sharing.clone().map_or(Venue::Private, Venue::Shared);
-        Ok(Self {
-            inner: ProcessLocal::new(client::Session::open(venue, cursor).or_raise()?),
-            sharing,
-        })
+        let (venue, keeper) = py.detach(|| venue_of(feed, hub_command)).or_raise()?;
+        let sharing = venue.sharing().cloned();
+        let inner = ProcessLocal::new(client::Session::open(venue, cursor).or_raise()?);
+        Ok(Self { inner, sharing, keeper: ProcessLocal::new(keeper.into()) })
     }
 
     fn lend(&self, number: u32, pid: u32, control: i32, standby: bool, host: u32) -> PyResult<()> {
@@ -182,8 +218,11 @@ impl Session {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let session = self.inner.get()?;
-        py.detach(|| session.close());
+        let (session, keeper) = (self.inner.get()?, self.keeper.get()?);
+        py.detach(|| {
+            session.close();
+            drop(keeper.lock().map(|mut keeper| keeper.take()));
+        });
         Ok(())
     }
 }
@@ -208,6 +247,7 @@ fn to_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
         Event::Joined(w) => {
             ("joined", w.hub_id, w.window_bytes, w.company, w.workers).into_py_any(py)
         }
+        Event::CutOff(why) => ("cut off", why.message).into_py_any(py),
         Event::WorkerDied(number) => ("died", number).into_py_any(py),
     }
 }

@@ -25,7 +25,7 @@ enum Origin {
     Lent(Box<dyn std::any::Any + Send + Sync>),
 }
 
-// SAFETY: a `Memory` is the only way to its bytes, and hands them out only through `&mut`.
+// SAFETY: a `Memory` is the only way to its bytes, and its `Buffer` lends them by Rust's rules.
 unsafe impl Send for Memory {}
 // SAFETY: `&Memory` gives an address but no access.
 unsafe impl Sync for Memory {}
@@ -148,6 +148,13 @@ impl Buffer {
             Origin::Lent(owner) => Some(owner.as_ref()),
             Origin::Heap(_) => None,
         }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: as in `bytes_mut`, which cannot be called while this is borrowed.
+        unsafe { std::slice::from_raw_parts(self.memory().start.as_ptr(), self.len) }
     }
 }
 

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import numbers
+import os
 import re
 from typing import Any
 
@@ -150,6 +151,16 @@ def order(loader: Any) -> str:
     return name
 
 
+def endpoint(loader: Any) -> _native.Endpoint | None:
+    """Where the loader's feed is served, if that is not this host alone."""
+    given = loader.endpoint
+    _require(isinstance(given, str | None), f"endpoint must be None or a text, not {given!r}")
+    _require(given is None or loader.share, "endpoint needs share=, the name of the feed there")
+    if given is None and loader.share:
+        given = os.environ.get("POTLUCK_ENDPOINT", "").strip() or None
+    return None if given is None else _native.Endpoint(given)
+
+
 def check_combinations(loader: Any) -> None:
     _require(
         loader.on_error == "raise" or not is_stream(loader.dataset),
@@ -159,6 +170,6 @@ def check_combinations(loader: Any) -> None:
         not loader.timeout or loader.num_workers or loader.share,
         "timeout needs num_workers above 0",
     )
-    for name in ("executor", "endpoint"):
+    for name in ("executor",):
         if (value := getattr(loader, name)) is not None:
             raise NotImplementedError(f"{name}={value!r}: this release runs on one host only")

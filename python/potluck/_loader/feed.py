@@ -1,6 +1,7 @@
 """A trainer's place in one feed: its session with the hub, and the workers that it lends."""
 
 import dataclasses
+import logging
 import os
 import secrets
 import socket
@@ -30,6 +31,9 @@ class Sharing:
     window_bytes: int
     parts: list[tuple[str, str]]
     """Names and digests of what is in the fingerprint, for `potluck doctor`."""
+    samples: int | None
+    endpoint: _native.Endpoint | None
+    lends_only: bool = False
 
 
 @dataclass
@@ -46,7 +50,7 @@ class History:
         self.passes = max(self.passes, passes)
 
 
-_histories: dict[tuple[str, str, bytes], History] = {}
+_histories: dict[tuple[str, str, bytes, str], History] = {}
 os.register_at_fork(after_in_child=_histories.clear)
 
 
@@ -73,16 +77,15 @@ class Feed:
         self._counted = 0
         self._standby: tuple[_native.Worker, Tasks, Seeder] | None = None
 
-        address = None
+        self._is_cut_off = False
         self.history = History()
         if sharing:
-            key = sharing.name, sharing.order, sharing.fingerprint
-            address = (*key, sharing.window_bytes, _hub.command(), sharing.parts)
+            key = sharing.name, sharing.order, sharing.fingerprint, str(sharing.endpoint)
             self.history = _histories.setdefault(key, self.history)
         if resumed:
             self.history.advance(self.history.cursor or resumed.cursor, resumed.passes)
         self.passes = self.history.passes
-        self.session = _native.Session(address, self.history.cursor)
+        self.session = _native.Session(sharing, _hub.command(), self.history.cursor)
         self.close = weakref.finalize(self, _leave, os.getpid(), self.session, crew)
         try:
             self.hub_id = self._join()
@@ -95,6 +98,9 @@ class Feed:
     def _join(self) -> int:
         while not (event := self.session.next(None, True, 1.0, None)):
             pass
+        if event[0] == "cut off":
+            self._report_cut_off(event[1])
+            return secrets.randbits(64)
         _, hub_id, window_bytes, company, workers = event
         if self.sharing:
             say(self._greeting(self.sharing, window_bytes, company, workers))
@@ -104,6 +110,9 @@ class Feed:
         self, sharing: Sharing, window_bytes: int, company: list[int], workers: int
     ) -> str:
         feed = f"feed {sharing.name!r} ({sharing.fingerprint.hex()[:8]}, order {sharing.order})"
+        feed += f" at {sharing.endpoint}" if sharing.endpoint else ""
+        if sharing.lends_only:
+            return f"lending {count(self._badge.num_workers, 'worker')} to {feed}"
         if company:
             pids = ", ".join(map(str, company[:8])) + ", ..." * (len(company) > 8)
             others = count(len(company), "other trainer")
@@ -120,6 +129,13 @@ class Feed:
                 f"; not sharing with {others} of this name, whose dataset, code or order differs"
             )
         return line
+
+    def _report_cut_off(self, why: str) -> None:
+        assert self.sharing
+        self._is_cut_off = True
+        plan = "trying again" if self.sharing.lends_only else "using its own workers until it can"
+        feed = f"feed {self.sharing.name!r} at {self.sharing.endpoint}"
+        say(f"this process cannot reach {feed} ({why}); {plan}", logging.WARNING)
 
     def start_workers(self) -> None:
         for number in range(self._badge.num_workers):
@@ -142,7 +158,7 @@ class Feed:
         self._event = self._event if self._event and self._event[0] == "died" else None
         self.session.begin(needs, collation, not self.recipe.seeds_each_sample)
 
-    def next(self, batch: int, in_order: bool, timeout: float) -> tuple[Any, ...] | None:
+    def next(self, batch: int | None, in_order: bool, timeout: float) -> tuple[Any, ...] | None:
         """The next event about a batch or a dead worker, or None if there is none yet."""
         link = self._standby and self._standby[0]
         try:
@@ -159,10 +175,17 @@ class Feed:
                     seeder.seed(secrets.randbits(64))
                     tasks.do(task)
         event, self._event = self._event, None
-        if event and event[0] == "joined":
-            say("the feed's hub was lost; going on with a new one")
-            return None
-        return event
+        match event:
+            case "cut off", why:
+                self._report_cut_off(why)
+            case "joined", _, window_bytes, company, workers if self._is_cut_off and self.sharing:
+                self._is_cut_off = False
+                say(self._greeting(self.sharing, window_bytes, company, workers))
+            case "joined", *_:
+                say("the feed's hub was lost; going on with a new one")
+            case _:
+                return event
+        return None
 
     def bury(self, number: int) -> str:
         """Reap a dead worker and say what happened. Raises if another would die too."""

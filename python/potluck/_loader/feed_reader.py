@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ class FeedReader:
         self._buffers_to_lend = self._depth if pins else 0
         self._is_endless = loader._order == "latest"
         self._feed_picks = isinstance(current, AnyPass) and feed.sharing is not None
+        self._plain_only = feed.recipe.plain_only
+        self._dump_key = partial(dump_key, plain_only=self._plain_only)
         self._stream = next(_stream_numbers)
 
         if feed.recipe.collate_fn is None or not loader.num_workers:
@@ -80,7 +83,7 @@ class FeedReader:
             return session.request_any(len(ticket.keys), seed)
         together = not self.feed.recipe.seeds_each_sample
         return session.request_fixed(
-            ticket.listed(), dump_key, self._pass.seed or 0, ticket.position, together, seed
+            ticket.listed(), self._dump_key, self._pass.seed or 0, ticket.position, together, seed
         )
 
     def _deliver(
@@ -92,15 +95,15 @@ class FeedReader:
             self._buffers_to_lend = 1
         try:
             if self._collation != "rows":
-                (batch,) = samples_of(pieces)
+                (batch,) = samples_of(pieces, plain_only=False)
             elif recipe.collate_fn is None and recipe.batched:
-                batch = batch_of(pieces, self._output)
+                batch = batch_of(pieces, self._output, self._plain_only)
             elif recipe.collate_fn is not None and self._seeder:
                 with self._seeder.preserved():
                     self._seeder.seed(self._pass.seed_for("collate", ticket.number))
-                    batch = recipe.collate(samples_of(pieces))
+                    batch = recipe.collate(samples_of(pieces, self._plain_only))
             else:
-                batch = self._output.convert(samples_of(pieces)[0])
+                batch = self._output.convert(samples_of(pieces, self._plain_only)[0])
         except Exception:
             self._pass.settle(ticket, indices, delivered=False)
             raise
@@ -115,16 +118,16 @@ class FeedReader:
         error: bytes | None,
     ) -> None:
         ticket = self._open[batch]
-        failures = {position: Failure.unpack(packed) for position, packed in samples}
+        failures = {at: Failure.unpack(packed, self._plain_only) for at, packed in samples}
         try:
             if failures and self._skipper:
                 substitutes = self._skipper.substitutes(ticket, attempt, failures)
-                return self.feed.session.substitute(batch, substitutes, dump_key)
+                return self.feed.session.substitute(batch, substitutes, self._dump_key)
             if failures:
                 raise next(iter(failures.values())).exception()
             keys = indices or ([] if ticket.keys is None else ticket.listed())
             if error:
-                raise Failure.unpack(error).exception()
+                raise Failure.unpack(error, self._plain_only).exception()
             raise Internal(f"workers keep dying on the batch of {_some(keys)}, or in collating it")
         except Exception:
             # As in torch, that batch is lost and the pass can go on.
@@ -147,7 +150,7 @@ class FeedReader:
         message = f"DataLoader timed out after {self._loader.timeout} seconds"
         pid, keys = self.feed.session.refresh() or (None, [])
         if keys:
-            message += f", waiting for {_some(list(map(load_key, keys)))}"
+            message += f", waiting for {_some([load_key(key, self._plain_only) for key in keys])}"
         return message + (f" in process {pid}" if pid else "; no worker is free")
 
 

@@ -34,7 +34,7 @@ class DataLoader(base.Loader[_Sample]):
         on_error: "raise", or "skip" to substitute another sample for one that fails.
         output: "torch", "numpy" or "jax".
         executor: Not implemented yet.
-        endpoint: Not implemented yet.
+        endpoint: "host:port" or "auto", to share across hosts. The default is POTLUCK_ENDPOINT.
     """
 
     timeout: Any = callers.NotForCopying()
@@ -102,6 +102,7 @@ class DataLoader(base.Loader[_Sample]):
         self.executor = executor
         self.endpoint = endpoint
         arguments.window_bytes(window)
+        arguments.endpoint(self)
         arguments.check_combinations(self)
         self._output = arguments.output(output, pin_memory)
         self._order = arguments.order(self)

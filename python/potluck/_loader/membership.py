@@ -25,6 +25,7 @@ def recipe_of(loader: Any, order: str, is_shared: bool) -> Recipe:
     default = base.default_collate if batched else base.default_convert
     fetches_batches = batched and has_getitems(loader.dataset)
     is_repeatable = order == "fixed" and (is_shared or loader.seed is not None)
+    endpoint = arguments.endpoint(loader) if is_shared else None
     return Recipe(
         dataset=loader.dataset,
         collate_fn=None if loader.collate_fn in (None, default) else loader.collate_fn,
@@ -32,6 +33,7 @@ def recipe_of(loader: Any, order: str, is_shared: bool) -> Recipe:
         batched=batched,
         fetches_batches=fetches_batches,
         seeds_each_sample=is_repeatable and not fetches_batches,
+        plain_only=endpoint is not None and not endpoint.allow_pickle,
     )
 
 
@@ -67,15 +69,7 @@ class Membership:
     def feed(self, loader: Any, seed: int, may_keep: bool = True) -> Feed | None:
         """A feed whose workers have the dataset as it is now. None: prepare in this process."""
         recipe = recipe_of(loader, self._order, is_shared=True)
-        badge = Badge(
-            number=0,
-            num_workers=loader.num_workers,
-            seed=seed,
-            trainer_pid=os.getpid(),
-            uses_torch=base.HAS_TORCH,
-            is_endless=self._order == "latest",
-            drop_last=loader.drop_last,
-        )
+        badge = self._badge(loader, seed)
         pipeline = sharing = None
         stamp: object = loader.num_workers
         keeps = loader.persistent_workers
@@ -103,6 +97,33 @@ class Membership:
                 self.kept, self._kept_for = feed, stamp
         return feed
 
+    def lend(self, loader: Any, fingerprint: bytes, parts: list[tuple[str, str]]) -> Feed:
+        """Lend the loader's workers to the feed with this fingerprint, and take no part in it."""
+        recipe, badge = recipe_of(loader, self._order, is_shared=True), self._badge(loader, 0)
+        pipeline = _pipeline(recipe)
+        self._first_digest = pipeline.digest
+        sharing = self._judge(loader, recipe, badge, pipeline)
+        if isinstance(sharing, str):
+            raise InvalidArgument(sharing)
+        if sharing.fingerprint != fingerprint:
+            differing = sorted({name for name, _ in set(sharing.parts) ^ set(parts)})
+            raise InvalidArgument(f"the fingerprint here differs, in {differing!s:.500}")
+        sharing = dataclasses.replace(sharing, lends_only=True)
+        feed = Feed(recipe, badge, _crew(loader), sharing, lambda: True)
+        feed.start_workers()
+        return feed
+
+    def _badge(self, loader: Any, seed: int) -> Badge:
+        return Badge(
+            number=0,
+            num_workers=loader.num_workers,
+            seed=seed,
+            trainer_pid=os.getpid(),
+            uses_torch=base.HAS_TORCH,
+            is_endless=self._order == "latest",
+            drop_last=loader.drop_last,
+        )
+
     def _join(
         self, loader: Any, recipe: Recipe, badge: Badge, sharing: Sharing | None, pipeline: Any
     ) -> Feed | None:
@@ -117,6 +138,8 @@ class Membership:
                 self.history, self._is_resumed = feed.history, False
                 return feed
             except InvalidArgument as error:
+                if sharing.endpoint:
+                    raise
                 self._refuse(loader, str(error))
         if not loader.num_workers:
             return None
@@ -165,7 +188,8 @@ class Membership:
         key = _digest([parts, None if is_as_vouched else pipeline.digest])
         parts |= {} if is_as_vouched else pipeline.outline
         named = [(name, _digest(part)[:4].hex()) for name, part in parts.items()]
-        return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window), named)
+        window, endpoint = arguments.window_bytes(loader.window), arguments.endpoint(loader)
+        return Sharing(loader.share, self._order, key, window, named, _length(loader), endpoint)
 
     def _refuse(self, loader: Any, why: str) -> None:
         if why not in self._warned:
@@ -185,9 +209,13 @@ def _crew(loader: Any) -> Crew:
     return Processes(_context(loader))
 
 
-def _probe_keys(loader: Any) -> list[int]:
+def _length(loader: Any) -> int | None:
     try:
-        length = len(loader.dataset)
+        return len(loader.dataset)
     except (TypeError, NotImplementedError):
-        return []
+        return None
+
+
+def _probe_keys(loader: Any) -> list[int]:
+    length = _length(loader)
     return sorted({0, length // 2, length - 1}) if length else []

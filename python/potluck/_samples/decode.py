@@ -1,8 +1,6 @@
 """Reads gathered columns, as samples or as a collated batch. Nothing is copied again."""
 
-import functools
 import itertools
-import pickle
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -10,60 +8,71 @@ import numpy as np
 
 from potluck._native import Memory
 from potluck._samples.output import Output
-from potluck._samples.pickling import tensor_over
-from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors
+from potluck._samples.pickling import loads, tensor_over
+from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors, load_schema
 
 _Column: TypeAlias = tuple[Memory, list[int] | None]
 Piece: TypeAlias = tuple[bytes, int, list[_Column]]
-"""A pickled schema, a number of rows, and their columns."""
-
-_load_schema = functools.lru_cache(maxsize=64)(pickle.loads)
+"""A schema, a number of rows, and their columns."""
 
 
-def samples_of(pieces: list[Piece]) -> list[Any]:
+def samples_of(pieces: list[Piece], plain_only: bool) -> list[Any]:
     """The samples, as the dataset returned them."""
     return [
         sample
         for schema, rows, columns in pieces
-        for sample in _samples(_load_schema(schema), rows, iter(columns))
+        for sample in _Columns(rows, columns, plain_only).samples(load_schema(schema, plain_only))
     ]
 
 
-def batch_of(pieces: list[Piece], output: Output) -> Any:
+def batch_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
     """What default collation makes of the samples."""
     if len(pieces) != 1:
-        return output.collate(samples_of(pieces))
+        return output.collate(samples_of(pieces, plain_only))
     schema, rows, columns = pieces[0]
-    return _batch(_load_schema(schema), rows, iter(columns), output, list)
+    return _Columns(rows, columns, plain_only).batch(load_schema(schema, plain_only), output, list)
 
 
-def _samples(schema: Schema, rows: int, columns: Iterator[_Column]) -> list[Any]:
-    if isinstance(schema, Fields):
-        children = [_samples(child, rows, columns) for child in schema.children]
-        by_row = zip(*children, strict=True) if children else itertools.repeat((), rows)
-        return [_build(schema, schema.cls, values) for values in by_row]
-    if isinstance(schema, Objects):
-        return _unpickle(*next(columns))
-    stacked = _stacked(schema, rows, next(columns)[0])
-    if isinstance(schema, Numbers):
-        return list(stacked.tolist() if schema.is_python else stacked)
-    if isinstance(schema, Tensors) and type(stacked) is not schema.cls:
-        return [stacked[row].as_subclass(schema.cls) for row in range(rows)]
-    return [stacked[row, ...] for row in range(rows)]
+class _Columns:
+    """Hands out one piece's columns as a walk of its schema comes to their leaves."""
 
+    def __init__(self, rows: int, columns: list[_Column], plain_only: bool) -> None:
+        self._rows, self._plain_only = rows, plain_only
+        self._columns: Iterator[_Column] = iter(columns)
 
-def _batch(
-    schema: Schema, rows: int, columns: Iterator[_Column], output: Output, sequence: type
-) -> Any:
-    """`sequence` is what torch collects strings in at this place."""
-    if isinstance(schema, Fields):
-        sequence = tuple if schema.keys is None else list
-        children = [_batch(child, rows, columns, output, sequence) for child in schema.children]
-        return _build(schema, list if schema.cls is tuple else schema.cls, children)
-    if isinstance(schema, Objects):
-        return output.collate(sequence(_unpickle(*next(columns))))
-    memory = next(columns)[0]
-    return output.adopt(_stacked(schema, rows, memory), memory.lender)
+    def samples(self, schema: Schema) -> list[Any]:
+        rows = self._rows
+        if isinstance(schema, Fields):
+            children = list(map(self.samples, schema.children))
+            by_row = zip(*children, strict=True) if children else itertools.repeat((), rows)
+            return [_build(schema, schema.cls, values) for values in by_row]
+        if isinstance(schema, Objects):
+            return self._objects(schema)
+        stacked = _stacked(schema, rows, next(self._columns)[0])
+        if isinstance(schema, Numbers):
+            return list(stacked.tolist() if schema.is_python else stacked)
+        if isinstance(schema, Tensors) and type(stacked) is not schema.cls:
+            return [stacked[row].as_subclass(schema.cls) for row in range(rows)]
+        return [stacked[row, ...] for row in range(rows)]
+
+    def batch(self, schema: Schema, output: Output, sequence: type) -> Any:
+        """`sequence` is what torch collects strings in at this place."""
+        if isinstance(schema, Fields):
+            sequence = tuple if schema.keys is None else list
+            children = [self.batch(child, output, sequence) for child in schema.children]
+            return _build(schema, list if schema.cls is tuple else schema.cls, children)
+        if isinstance(schema, Objects):
+            return output.collate(sequence(self._objects(schema)))
+        memory = next(self._columns)[0]
+        return output.adopt(_stacked(schema, self._rows, memory), memory.lender)
+
+    def _objects(self, schema: Objects) -> list[Any]:
+        memory, lengths = next(self._columns)
+        data = np.asarray(memory).data
+        edges = itertools.pairwise(itertools.accumulate(lengths or (), initial=0))
+        if schema.are_texts:
+            return [str(data[start:end], errors="surrogatepass") for start, end in edges]
+        return [loads(data[start:end], self._plain_only) for start, end in edges]
 
 
 def _build(schema: Fields, cls: type, values: Any) -> Any:
@@ -80,9 +89,3 @@ def _stacked(schema: Tensors | Arrays | Numbers, rows: int, memory: Memory) -> A
         return tensor_over(flat, schema.dtype, (rows, *schema.shape))
     shape = schema.shape if isinstance(schema, Arrays) else ()
     return data.view(schema.dtype).reshape(rows, *shape)
-
-
-def _unpickle(memory: Memory, lengths: list[int] | None) -> list[Any]:
-    data = np.asarray(memory).data
-    edges = itertools.accumulate(lengths or (), initial=0)
-    return [pickle.loads(data[start:end]) for start, end in itertools.pairwise(edges)]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck._samples.pickling import dumps, is_plain_tensor, tensor_over
-from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors
+from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors, dump_schema
 
 # Deeper structures, and longer lists of scalars, are pickled whole.
 _MAX_DEPTH = 32
@@ -25,12 +25,12 @@ _Bytes = NDArray[np.uint8]
 class Encoded:
     """Samples that are ready to be written. Arrays and tensors are copied only then."""
 
-    def __init__(self, samples: Sequence[Any]) -> None:
-        self.rows = len(samples)
+    def __init__(self, samples: Sequence[Any], plain_only: bool) -> None:
+        self.rows, self._plain_only = len(samples), plain_only
         self.widths: list[int | list[int]] = []
         """For each column, the bytes of every row, or of each row."""
         self._writers: list[tuple[int, Callable[[_Bytes], object]]] = []
-        self.schema = dumps(self._describe(samples, 0), canonical=True)
+        self.schema = dump_schema(self._describe(samples, 0))
 
     def write(self, block: _Bytes, starts: list[int]) -> None:
         for (size, write), start in zip(self._writers, starts, strict=True):
@@ -60,7 +60,7 @@ class Encoded:
         if dtype.kind not in "biufc" or len({(a.dtype, a.shape) for a in arrays}) > 1:
             return None
         self._add_dense(arrays[0].nbytes, partial(_write_arrays, arrays))
-        return Arrays(dtype.str, shape)
+        return Arrays(dtype, shape)
 
     def _numbers(self, numbers: Sequence[Any]) -> Schema | None:
         python_dtype = _NUMBER_DTYPES.get(type(numbers[0]))
@@ -71,7 +71,7 @@ class Encoded:
         if array.dtype.kind not in "biufc":
             return None
         self._add_dense(array.itemsize, lambda into: np.copyto(into, array.view(np.uint8)))
-        return Numbers(array.dtype.str, python_dtype is not None)
+        return Numbers(array.dtype, python_dtype is not None)
 
     def _tensors(self, tensors: Sequence[Any]) -> Schema | None:
         first = tensors[0]
@@ -98,11 +98,14 @@ class Encoded:
         return Fields(cls, None, tuple(self._describe(column, depth) for column in columns))
 
     def _objects(self, values: Sequence[Any]) -> Schema:
-        pickles = list(map(dumps, values))
-        lengths = list(map(len, pickles))
+        if are_texts := set(map(type, values)) == {str}:
+            rows = [text.encode(errors="surrogatepass") for text in values]
+        else:
+            rows = [dumps(value, self._plain_only) for value in values]
+        lengths = list(map(len, rows))
         self.widths.append(lengths)
-        self._writers.append((sum(lengths), partial(_write_pickles, pickles)))
-        return Objects()
+        self._writers.append((sum(lengths), partial(_write_ragged, rows)))
+        return Objects(are_texts)
 
 
 def _write_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
@@ -118,8 +121,8 @@ def _write_tensors(tensors: Sequence[Any], into: _Bytes) -> None:
     sys.modules["torch"].stack(tensors, out=rows)
 
 
-def _write_pickles(pickles: list[bytes], into: _Bytes) -> None:
+def _write_ragged(rows: list[bytes], into: _Bytes) -> None:
     rest = into.data
-    for pickled in pickles:
-        rest[: len(pickled)] = pickled
-        rest = rest[len(pickled) :]
+    for row in rows:
+        rest[: len(row)] = row
+        rest = rest[len(row) :]

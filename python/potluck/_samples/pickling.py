@@ -1,5 +1,12 @@
-"""Pickling for what is not a column of like arrays."""
+"""Pickling for what is not a column of like arrays.
 
+With `plain_only`, both ends refuse all but data: built-in values and containers, named tuples,
+arrays and tensors. That is what may cross hosts, unless the user allows more.
+"""
+
+import collections
+import functools
+import importlib
 import io
 import pickle
 import sys
@@ -7,33 +14,45 @@ from typing import Any
 
 import numpy as np
 
+from potluck.errors import InvalidArgument
 
-def dumps(value: object, *, canonical: bool = False) -> bytes:
+
+def dumps(value: object, plain_only: bool, canonical: bool = False) -> bytes:
     """Pickle `value`. If `canonical`, equal values give equal bytes, but cycles fail."""
     file = io.BytesIO()
-    pickler = _Pickler(file, protocol=5)
+    pickler = (_PlainPickler if plain_only else _Pickler)(file, protocol=5)
     pickler.fast = canonical
     pickler.dump(value)
     return file.getvalue()
 
 
-def dump_key(key: object) -> bytes:
-    return dumps(key, canonical=True)
+def loads(data: bytes | memoryview, plain_only: bool) -> Any:
+    return _PlainUnpickler(io.BytesIO(data)).load() if plain_only else pickle.loads(data)
 
 
-def load_key(key: int | bytes) -> Any:
-    return pickle.loads(key) if isinstance(key, bytes) else key
+def dump_key(key: object, plain_only: bool = False) -> bytes:
+    return dumps(key, plain_only, canonical=True)
+
+
+def load_key(key: int | bytes, plain_only: bool) -> Any:
+    return loads(key, plain_only) if isinstance(key, bytes) else key
+
+
+def find_class(module: str, name: str, plain_only: bool) -> Any:
+    # Importing runs code too.
+    home = sys.modules.get(module) if plain_only else importlib.import_module(module)
+    found = functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), home)
+    if plain_only and not _is_plain_maker(found):
+        raise _refusal(f"{module}.{name}")
+    return found
 
 
 def is_plain_tensor(value: Any) -> bool:
     """Whether a dtype, a shape, the bytes and the class say all there is to say."""
-    torch = sys.modules.get("torch")
     return (
-        torch is not None
-        and isinstance(value, torch.Tensor)
-        and (type(value) is torch.Tensor or type(value).__module__.startswith("torchvision."))
+        _is_tensor_class(type(value))
         and value.is_cpu
-        and value.layout == torch.strided
+        and value.layout == sys.modules["torch"].strided
         and not (value.requires_grad or value.is_quantized or value.is_nested or value.__dict__)
     )
 
@@ -48,19 +67,78 @@ def tensor_over(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     return flat.view(dtype).view(shape)
 
 
+def tensor_dtype(name: str) -> Any:
+    import torch
+
+    return vars(torch)[name]
+
+
+def tensor_dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_tensor_class(cls: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        cls is torch.Tensor
+        or (issubclass(cls, torch.Tensor) and cls.__module__.startswith("torchvision."))
+    )
+
+
+def _is_plain_maker(maker: Any) -> bool:
+    if not isinstance(maker, type):
+        return maker is _load_tensor or maker is _load_array or maker is _load_scalar
+    is_named_tuple = issubclass(maker, tuple) and hasattr(maker, "_fields")
+    is_built_in = maker in (tuple, list, dict, collections.OrderedDict, complex)
+    return is_built_in or is_named_tuple or _is_tensor_class(maker)
+
+
+def _refusal(name: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"a {name!r:.200} would cross hosts as a pickled object. Use arrays, tensors, numbers, "
+        "text and containers, or add allow_pickle=true to the endpoint on every host"
+    )
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+            return _load_scalar, (value.tobytes(), value.dtype.str)
+        if type(value) is np.ndarray and value.dtype.kind in "biufc":
+            data = np.require(value, requirements="CW").reshape(-1).view(np.uint8)
+            return _load_array, (pickle.PickleBuffer(data), value.dtype.str, value.shape)
         # torch's own pickling is slow, and saves the whole storage behind a view.
-        if not is_plain_tensor(value):
-            return NotImplemented
-        import torch
+        if is_plain_tensor(value):
+            packed = sys.modules["torch"].empty(value.numel(), dtype=value.dtype)
+            packed.view(value.shape).copy_(value)
+            data = packed.view(tensor_dtype("uint8")).numpy()
+            dtype = tensor_dtype_name(value.dtype)
+            return _load_tensor, (type(value), data, dtype, tuple(value.shape))
+        return NotImplemented
 
-        packed = torch.empty(value.numel(), dtype=value.dtype)
-        packed.view(value.shape).copy_(value)
-        data = packed.view(torch.uint8).numpy()
-        return _load_tensor, (type(value), data, value.dtype, tuple(value.shape))
+
+class _PlainPickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        is_plain = _is_plain_maker(value) or _is_plain_maker(type(value))
+        if reduced is NotImplemented and not is_plain:
+            raise _refusal(f"{type(value).__module__}.{type(value).__qualname__}")
+        return reduced
 
 
-def _load_tensor(cls: type, data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    tensor = tensor_over(data, dtype, shape)
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return find_class(module, name, plain_only=True)
+
+
+def _load_scalar(data: bytes, dtype: str) -> Any:
+    return np.frombuffer(data, dtype)[0]
+
+
+def _load_array(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _load_tensor(cls: type, data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    tensor = tensor_over(data, tensor_dtype(dtype), shape)
     return tensor if type(tensor) is cls else tensor.as_subclass(cls)

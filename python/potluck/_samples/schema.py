@@ -1,6 +1,16 @@
-"""What the columns of a block mean: a tree with one leaf for each column."""
+"""What the columns of a block mean: a tree with one leaf for each column.
 
+It is stored as JSON, which a gateway reads too, for its Arrow clients.
+"""
+
+import functools
+import json
+import pickle
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from potluck._samples.pickling import find_class, tensor_dtype, tensor_dtype_name
 
 
 class Tensors(NamedTuple):
@@ -10,17 +20,19 @@ class Tensors(NamedTuple):
 
 
 class Arrays(NamedTuple):
-    dtype: str
+    dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
 class Numbers(NamedTuple):
-    dtype: str
+    dtype: np.dtype[Any]
     is_python: bool
 
 
 class Objects(NamedTuple):
-    """Anything else, pickled row by row."""
+    """Anything else, row by row: as UTF-8 if it is text, or else pickled."""
+
+    are_texts: bool
 
 
 class Fields(NamedTuple):
@@ -32,3 +44,44 @@ class Fields(NamedTuple):
 
 
 Schema: TypeAlias = Tensors | Arrays | Numbers | Objects | Fields
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Tensors, Arrays, Numbers, Objects, Fields)
+}
+
+
+@functools.lru_cache(maxsize=64)
+def dump_schema(schema: Schema) -> bytes:
+    return json.dumps(_to_json(schema), separators=(",", ":")).encode()
+
+
+@functools.lru_cache(maxsize=64)
+def load_schema(data: bytes, plain_only: bool) -> Schema:
+    return _from_json(json.loads(data), plain_only)
+
+
+def _to_json(schema: Schema) -> dict[str, Any]:
+    node = {"kind": type(schema).__name__, **schema._asdict()}
+    if isinstance(schema, Tensors):
+        node["dtype"] = tensor_dtype_name(schema.dtype)
+    elif isinstance(schema, Arrays | Numbers):
+        node["dtype"] = str(schema.dtype)
+    elif isinstance(schema, Fields):
+        node["children"] = list(map(_to_json, schema.children))
+    if cls := node.get("cls"):
+        # Raises, as it does in torch, if another process could not find the class.
+        pickle.dumps(cls)
+        node["cls"] = cls.__module__.replace("__mp_main__", "__main__"), cls.__qualname__
+    return node
+
+
+def _from_json(node: dict[str, Any], plain_only: bool) -> Schema:
+    kind = _KINDS[node.pop("kind")]
+    if "dtype" in node:
+        node["dtype"] = (tensor_dtype if kind is Tensors else np.dtype)(node["dtype"])
+    if "cls" in node:
+        module, name = node["cls"]
+        node["cls"] = find_class(module, name, plain_only)
+    if "children" in node:
+        node["children"] = [_from_json(child, plain_only) for child in node["children"]]
+    schema: Schema = kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in node.items()})
+    return schema

@@ -5,8 +5,10 @@ import os
 import pickle
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
+
+from potluck._samples.pickling import loads
 
 _MAX_TEXT = 32 << 10
 
@@ -35,13 +37,14 @@ class Failure:
             pickled=pickled if len(pickled) <= _MAX_TEXT else b"",
         )
 
-    def pack(self) -> bytes:
-        return pickle.dumps(self)
+    def pack(self, plain_only: bool = False) -> bytes:
+        *texts, pickled = astuple(self)
+        return pickle.dumps((*texts, b"" if plain_only else pickled))
 
     @staticmethod
-    def unpack(packed: bytes) -> "Failure":
-        failure: Failure = pickle.loads(packed)
-        return failure
+    def unpack(packed: bytes, plain_only: bool = False) -> "Failure":
+        summary, report, lineage, pickled = loads(packed, plain_only)
+        return Failure(summary, report, lineage, b"" if plain_only else pickled)
 
     def exception(self) -> BaseException:
         """An exception of the original type, with its attributes, that shows the report."""

@@ -21,6 +21,8 @@ class Recipe:
     """Whether the dataset's `__getitems__` is used."""
     seeds_each_sample: bool
     """Otherwise a task is seeded once, which costs less."""
+    plain_only: bool = False
+    """Whether samples, keys and errors may cross hosts, and so must be nothing but data."""
 
     def collate(self, samples: Any) -> Any:
         assert self.collate_fn is not None

@@ -42,22 +42,23 @@ class Tasks:
     def do(self, task: tuple[Any, ...]) -> None:
         """Do a task and answer it. An exception of the user's code is part of the answer."""
         failed: list[tuple[int, bytes]] = []
+        plain_only = self._recipe.plain_only
         try:
             match task:
                 case "fetch", keys, seeds, collate_seed, deadly, one_by_one:
-                    keys = list(map(load_key, keys))
+                    keys = [load_key(key, plain_only) for key in keys]
                     errors = self._fetch(keys, seeds, collate_seed, deadly, one_by_one)
                     failed = [
-                        (row, Failure.of(errors[row], describe(keys[row])).pack())
+                        (row, Failure.of(errors[row], describe(keys[row])).pack(plain_only))
                         for row in sorted(errors)
                     ]
                 case "collate", pieces, seed:
                     self._doing = "reading samples for collate_fn"
-                    self._collate(samples_of(pieces), seed)
+                    self._collate(samples_of(pieces, plain_only), seed)
                 case "stream", rows, collate, stream:
                     self._draw(rows, collate, stream)
         except Exception as error:
-            self.link.finish([], Failure.of(error, self._doing).pack())
+            self.link.finish([], Failure.of(error, self._doing).pack(plain_only))
         else:
             self.link.finish(failed, None)
 
@@ -84,10 +85,11 @@ class Tasks:
                 f"__getitems__ must return one sample for each of its {len(rows)} indices, "
                 "unless the loader has a collate_fn and shares nothing"
             )
+        plain_only = self._recipe.plain_only
         try:
-            encoded = Encoded(list(samples))
+            encoded = Encoded(list(samples), plain_only)
         except Exception:
-            encoded = Encoded(_portable(rows, samples, errors))
+            encoded = Encoded(_portable(rows, samples, errors, plain_only), plain_only)
         self._write(encoded)
         return errors
 
@@ -97,7 +99,8 @@ class Tasks:
             self._seeder.seed(seed)
         batch = self._recipe.collate(samples)
         self._doing = "sending the result of collate_fn"
-        self._write(Encoded([batch]))
+        # A collated batch stays on its host.
+        self._write(Encoded([batch], plain_only=False))
 
     def _draw(self, rows: int, collate: bool, stream: int) -> None:
         """Take the next samples of an iterable dataset. Stream 0 is the endless one."""
@@ -119,7 +122,7 @@ class Tasks:
         if collate:
             self._collate(samples, None)
         else:
-            self._write(Encoded(samples))
+            self._write(Encoded(samples, self._recipe.plain_only))
 
     def _write(self, encoded: Encoded) -> None:
         if not encoded.rows:
@@ -129,12 +132,14 @@ class Tasks:
             encoded.write(np.asarray(memory), starts)
 
 
-def _portable(rows: list[int], samples: Sequence[Any], errors: _Errors) -> list[Any]:
+def _portable(
+    rows: list[int], samples: Sequence[Any], errors: _Errors, plain_only: bool
+) -> list[Any]:
     """Keep the samples that can leave the process, and note the exception of each other."""
     kept = []
     for row, sample in zip(rows, samples, strict=True):
         try:
-            Encoded([sample])
+            Encoded([sample], plain_only)
         except Exception as error:
             errors[row] = error
         else:

@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
+use potluck_cluster::rendezvous::delay;
 use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Address, Link, Process, RuntimeDir, Seat};
+use potluck_link::{Address, Connection, Link, Process, RuntimeDir, Seat};
 use potluck_shm::Arena;
 
 use crate::protocol::{DIALECT, FEED, Join, Pipeline, ToHub, ToTrainer, Welcome};
@@ -18,10 +18,13 @@ use crate::server::serve_privately;
 /// take the time that passed for silence.
 pub const BEAT: Duration = Duration::from_millis(200);
 /// A hub that is booting on a crowded machine needs longer than one that runs.
-const BEATS_TO_WELCOME: u32 = 15;
+pub const BEATS_TO_WELCOME: u32 = 15;
+/// A hub that leaves a ping unanswered for this many beats is replaced.
+pub const SILENT_BEATS: u32 = 5;
 const ATTEMPTS: u32 = 40;
 
-#[derive(Clone, Debug)]
+/// Which feed to join, and how to start its hub.
+#[derive(Clone, Debug, Default)]
 pub struct Sharing {
     pub name: String,
     pub order: String,
@@ -29,6 +32,8 @@ pub struct Sharing {
     /// See [`Pipeline::parts`].
     pub parts: Vec<(String, String)>,
     pub window_bytes: u64,
+    /// See [`Join::lends_only`].
+    pub lends_only: bool,
     pub directory: PathBuf,
     /// The program and arguments that call [`serve`](crate::server::serve) in the background.
     pub hub_command: Vec<OsString>,
@@ -40,9 +45,16 @@ impl Sharing {
         Address::new(FEED, &self.name, &variant)
     }
 
-    fn pipeline(&self) -> Pipeline {
+    /// Connects to the feed's hub, starting it if there is none.
+    pub fn connect(&self) -> Result<Connection> {
+        RuntimeDir::at(&self.directory, true)?.connect_or_start(&self.address(), &self.hub_command)
+    }
+
+    fn join(&self) -> Join {
+        let Self { name: share, order, parts, window_bytes, lends_only, .. } = self.clone();
         let fingerprint = self.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}"));
-        Pipeline { fingerprint: fingerprint.collect(), parts: self.parts.clone() }
+        let pipeline = Pipeline { fingerprint: fingerprint.collect(), parts };
+        Join { share, order, pipeline, window_bytes, lends_only, ..Join::default() }
     }
 
     /// How many other feeds have this name.
@@ -57,8 +69,17 @@ impl Sharing {
 #[derive(Clone, Debug)]
 pub enum Venue {
     /// A hub of the trainer's own, as a thread.
-    Private,
+    Private { window_bytes: u64 },
+    /// A hub of this host.
     Shared(Sharing),
+    /// A hub of another host, by way of a relay. While that cannot be reached, a private one.
+    Remote {
+        relay: Sharing,
+        /// How long to wait for the first answer.
+        join_timeout: Duration,
+        /// How long the relay may take to call the other host.
+        read_timeout: Duration,
+    },
 }
 
 /// The part of a connection that the trainer's background thread keeps to itself.
@@ -87,6 +108,14 @@ pub struct Attachment {
 }
 
 impl Venue {
+    /// The feed, unless it is private.
+    pub fn sharing(&self) -> Option<&Sharing> {
+        match self {
+            Self::Private { .. } => None,
+            Self::Shared(sharing) | Self::Remote { relay: sharing, .. } => Some(sharing),
+        }
+    }
+
     /// Joins the feed, starting its hub if need be. Gives up early once `cancelled`.
     pub fn attach(
         &self,
@@ -102,48 +131,35 @@ impl Venue {
                         && attempts < ATTEMPTS
                         && !cancelled() =>
                 {
-                    let jitter = rand::random_range(0..5 * u64::from(attempts));
-                    std::thread::sleep(Duration::from_millis(jitter));
+                    delay(Duration::ZERO, Duration::from_millis(5) * attempts);
                 }
                 outcome => return outcome,
             }
         }
     }
 
-    fn try_attach(
+    pub(super) fn try_attach(
         &self,
         cursor: Option<(u64, Cursor)>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Attachment> {
-        let pid = std::process::id();
         let (socket, seat, join) = match self {
-            Self::Private => {
-                let (share, order, pipeline) = Default::default();
-                (
-                    serve_privately()?,
-                    None,
-                    Join { share, order, pipeline, window_bytes: 0, pid, cursor },
-                )
+            &Self::Private { window_bytes } => {
+                (serve_privately()?, None, Join { window_bytes, ..Join::default() })
             }
-            Self::Shared(sharing) => {
-                let [program, arguments @ ..] = &sharing.hub_command[..] else {
-                    return Err(Error::invalid("the hub's command is empty"));
-                };
-                let mut command = Command::new(program);
-                command.args(arguments);
-                let directory = RuntimeDir::at(&sharing.directory, true)?;
-                let connection = directory.connect_or_start(&sharing.address(), command)?;
-                let Sharing { name: share, order, window_bytes, .. } = sharing.clone();
-                (
-                    connection.socket,
-                    Some(connection.seat),
-                    Join { share, order, pipeline: sharing.pipeline(), window_bytes, pid, cursor },
-                )
+            Self::Shared(sharing) | Self::Remote { relay: sharing, .. } => {
+                let Connection { socket, seat } = sharing.connect()?;
+                (socket, Some(seat), sharing.join())
             }
+        };
+        let join = Join { pid: std::process::id(), cursor, ..join };
+        let beats_to_call = match self {
+            Self::Remote { read_timeout, .. } => read_timeout.div_duration_f32(BEAT) as u32,
+            _ => 0,
         };
         let mut link = Link::new(socket, DIALECT)?;
         link.queue_with(&ToHub::Join(join), &[Process::current()?.as_fd()])?;
-        for _ in (0..BEATS_TO_WELCOME).take_while(|_| !cancelled()) {
+        for _ in (0..BEATS_TO_WELCOME + beats_to_call).take_while(|_| !cancelled()) {
             match link.receive(Some(BEAT))? {
                 None => {}
                 Some(ToTrainer::Welcome(welcome)) => {

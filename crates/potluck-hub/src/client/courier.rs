@@ -2,19 +2,22 @@
 //! trainer's workers, and finds a new hub when the old one dies or goes silent.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::wait_for;
 use potluck_shm::{Doing, Uninherited, gather};
 use rustix::event::{PollFd, PollFlags};
 
-use super::attachment::{Attachment, BEAT, Hub, Venue};
+use super::attachment::{Attachment, BEAT, Hub, SILENT_BEATS, Venue};
+use super::scout;
 use super::session::{Event, Received, Shared, State};
 use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer};
 
-/// A hub that leaves a ping unanswered for this many beats is replaced.
-const SILENT_BEATS: u32 = 5;
+/// How long a trainer waits for a remote feed that it has lost: enough for a restart.
+const REJOIN_PATIENCE: Duration = Duration::from_millis(1500);
+/// A trainer that is cut off shares nothing, and needs a window only to plan ahead in.
+const CUT_OFF_WINDOW_BYTES: u64 = 64 << 20;
 
 pub struct Courier {
     shared: Arc<Shared>,
@@ -27,22 +30,21 @@ impl Courier {
     }
 
     pub fn run(self) {
+        let mut is_first = true;
         let error = loop {
-            let cursor = self.shared.lock().cursor;
-            let error = match self.venue.attach(cursor, &|| self.shared.lock().closing) {
-                Ok(attachment) => self.serve(attachment).unwrap_err(),
+            let error = match self.attach(std::mem::take(&mut is_first)) {
+                Ok(attachment) => self.serve(attachment, None),
                 Err(error) => break error,
             };
-            let mut state = self.shared.lock();
-            state.link = None;
             if error.kind != ErrorKind::Unavailable
-                || state.closing
-                || matches!(self.venue, Venue::Private)
+                || self.shared.lock().closing
+                || self.venue.sharing().is_none()
             {
                 break error;
             }
         };
         let mut state = self.shared.lock();
+        state.scouted = None;
         state.workers.clear();
         if state.closing {
             state.notices.clear();
@@ -52,20 +54,53 @@ impl Courier {
         self.shared.trainer_bell.ring();
     }
 
-    /// Works with one hub until that ends.
-    fn serve(
+    fn attach(&self, is_first: bool) -> Result<Attachment> {
+        let Venue::Remote { relay, join_timeout, .. } = &self.venue else {
+            let cursor = self.shared.lock().cursor;
+            return self.venue.attach(cursor, &|| self.shared.lock().closing);
+        };
+        scout::send(&self.shared, self.venue.clone())?;
+        let deadline = Instant::now() + if is_first { *join_timeout } else { REJOIN_PATIENCE };
+        let mut why = Error::unavailable("it does not answer");
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            wait_for(&mut [self.shared.courier_bell.poll()], Some(left))?;
+            self.shared.courier_bell.silence();
+            let mut state = self.shared.lock();
+            match state.scouted.take() {
+                _ if state.closing => return Err(closed()),
+                Some(Err(error)) if error.kind == ErrorKind::Unavailable || !is_first => {
+                    why = error
+                }
+                Some(outcome) => return outcome,
+                None => {}
+            }
+        }
+        let own = Venue::Private { window_bytes: relay.window_bytes.min(CUT_OFF_WINDOW_BYTES) };
+        let error = self.serve(own.attach(None, &|| false)?, Some(why));
+        self.shared.lock().scouted.take().and_then(Result::ok).ok_or(error)
+    }
+
+    /// Works with one hub until that ends. `cut_off` is why it stands in for a remote one.
+    fn serve(&self, attachment: Attachment, cut_off: Option<Error>) -> Error {
+        let Err(error) = self.work_with(attachment, cut_off);
+        self.shared.lock().link = None;
+        error
+    }
+
+    fn work_with(
         &self,
         Attachment { link, mut hub, welcome }: Attachment,
+        cut_off: Option<Error>,
     ) -> Result<std::convert::Infallible> {
         // A copy to wait on without the lock.
         let socket = Uninherited::duplicate(&link).doing("copy a socket")?;
         {
             let mut state = self.shared.lock();
             state.link = Some(link);
-            state.cursor = state
-                .cursor
-                .filter(|(hub, _)| *hub == welcome.hub_id)
-                .or(Some((welcome.hub_id, 0)));
+            state.is_cut_off = cut_off.is_some();
+            if !state.is_cut_off && state.cursor.is_none_or(|(hub, _)| hub != welcome.hub_id) {
+                state.cursor = Some((welcome.hub_id, 0));
+            }
             state.prepared = (state.prepared.0 + state.prepared.1, 0);
             (state.unanswered, state.awaited, state.holdup) = (0, None, None);
             state.failed.clear();
@@ -75,7 +110,7 @@ impl Courier {
             replay.iter().try_for_each(|message| state.queue(message))?;
             let workers: Vec<_> = state.workers.keys().copied().collect();
             workers.into_iter().try_for_each(|number| state.introduce(number))?;
-            state.notices.push_back(Event::Joined(welcome));
+            state.notices.push_back(cut_off.map_or(Event::Joined(welcome), Event::CutOff));
             self.notify(&mut state);
         }
 
@@ -89,6 +124,9 @@ impl Courier {
                 } else if state.unanswered == 0 {
                     return Err(closed());
                 }
+            }
+            if matches!(state.scouted, Some(Ok(_))) {
+                return Err(Error::unavailable("the remote feed is back"));
             }
             if beat.elapsed() >= BEAT {
                 beat = Instant::now();
@@ -170,7 +208,9 @@ impl Courier {
 
         let mut state = self.shared.lock();
         state.prepared.1 = prepared;
-        state.cursor = state.cursor.map(|(hub, known)| (hub, known.max(cursor)));
+        if !state.is_cut_off {
+            state.cursor = state.cursor.map(|(hub, known)| (hub, known.max(cursor)));
+        }
         state.queue(&ToHub::Release(id))?;
         if state.ledger.settle(id, &indices) {
             state.arrived.insert(id, Event::Batch(id, Received { pieces, indices, tally }));

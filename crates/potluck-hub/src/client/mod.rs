@@ -3,11 +3,12 @@
 mod attachment;
 mod courier;
 mod diary;
+mod scout;
 mod session;
 mod status;
 mod worker;
 
-pub use attachment::{Sharing, Venue};
+pub use attachment::{BEAT, BEATS_TO_WELCOME, Hub, SILENT_BEATS, Sharing, Venue};
 pub use diary::Diary;
 pub use session::{Event, Received, Session};
 pub use status::{Report, survey};

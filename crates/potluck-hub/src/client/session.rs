@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Link, Process, socket_pair, wait_for};
+use potluck_link::{Bell, Link, Process, socket_pair, wait_for};
 use potluck_shm::{BufferPool, Doing, Piece, Uninherited};
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags};
 
-use super::attachment::Venue;
+use super::attachment::{Attachment, Venue};
 use super::courier::Courier;
 use super::diary::{Diary, Reporter};
 use crate::Ledger;
@@ -35,33 +35,12 @@ pub struct Received {
 pub enum Event {
     /// The trainer has joined a hub: its first, or the successor of one that was lost.
     Joined(Welcome),
+    /// A remote feed cannot be reached. Until it is joined, the trainer's own workers serve it.
+    CutOff(Error),
     Batch(BatchId, Received),
     /// Answer with [`Session::substitute`] or [`Session::give_up`].
     Failed(BatchId, Failures),
     WorkerDied(u32),
-}
-
-/// Wakes a thread that waits in `poll`.
-#[derive(Debug)]
-pub(super) struct Bell(Uninherited);
-
-impl Bell {
-    fn new() -> Result<Self> {
-        let open = || rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Uninherited::open(open).map(Self).doing("create an event descriptor")
-    }
-
-    pub fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-
-    pub fn poll(&self) -> PollFd<'_> {
-        PollFd::new(&self.0, PollFlags::IN)
-    }
 }
 
 #[derive(Debug)]
@@ -90,6 +69,10 @@ pub(super) struct State {
     /// Pings that the present hub has not answered.
     pub unanswered: u32,
     pub reporter: Reporter,
+    /// The last attempt to reach a remote feed.
+    pub scouted: Option<Result<Attachment>>,
+    /// Whether a private hub stands in for a remote one. The cursor stays that of the remote.
+    pub is_cut_off: bool,
     pub closing: bool,
     pub fatal: Option<Error>,
 }

@@ -1,4 +1,4 @@
-//! Blocks, and the memory under them.
+//! Blocks, and claims on their rows.
 //!
 //! Whoever may still touch a region holds its [`Lease`], or an `Rc` of the block that does:
 //! the window, a trainer's claim, a worker's attempt. So no region is reused while held.
@@ -7,10 +7,10 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use potluck_core::window::Cursor;
-use potluck_core::{Error, Result};
-use potluck_shm::{Part, Region, Regions};
+use potluck_shm::Part;
 
 use super::PeerId;
+use crate::Lease;
 use crate::protocol::{Cause, Item, Key, TaskId, Work};
 
 /// Rises in the order of planning.
@@ -20,48 +20,8 @@ pub type BlockId = u64;
 /// a window of tiny samples would cost many times its size.
 const BLOCK_OVERHEAD: u64 = 512;
 const ROW_OVERHEAD: u64 = 96;
-/// Far above any real block, and low enough that one peer cannot take all the addresses.
-const MAX_REGION_BYTES: u64 = 1 << 38;
 /// A task that has killed this many workers at one spot is to blame.
 const DEATHS_TO_BLAME: usize = 3;
-
-#[derive(Clone, Debug, Default)]
-pub struct Memory(Rc<RefCell<Regions>>);
-
-impl Memory {
-    pub fn lease(&self, bytes: u64) -> Result<Lease> {
-        let region = (bytes <= MAX_REGION_BYTES).then(|| self.0.borrow_mut().allocate(bytes));
-        let region =
-            region.flatten().ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
-        Ok(Lease { region, memory: self.clone() })
-    }
-
-    pub fn extent(&self) -> u64 {
-        self.0.borrow().extent()
-    }
-
-    pub fn in_use(&self) -> u64 {
-        self.0.borrow().in_use()
-    }
-}
-
-#[derive(Debug)]
-pub struct Lease {
-    pub region: Region,
-    memory: Memory,
-}
-
-impl Lease {
-    pub fn trim(&mut self, used: u64) {
-        self.region = self.memory.0.borrow_mut().trim(self.region, used);
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.memory.0.borrow_mut().free(self.region);
-    }
-}
 
 #[derive(Debug)]
 pub enum Job {

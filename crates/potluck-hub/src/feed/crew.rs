@@ -13,10 +13,11 @@ use potluck_shm::Region;
 use rustc_hash::FxHashMap;
 
 use super::PeerId;
-use super::block::{Block, Claim, Job, Lease, Memory};
+use super::block::{Block, Claim, Job};
 use super::pace::Pace;
 use super::store::Store;
 use crate::protocol::{Holdup, Loan, Progress, Task, TaskId, WorkerState};
+use crate::{Lease, Memory};
 
 /// One task to do and one in wait, so that a worker never idles for a round trip.
 const TASKS_IN_FLIGHT: usize = 2;

@@ -17,12 +17,13 @@ use potluck_core::{Error, Result};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use self::block::{Memory, Prepared};
+use self::block::Prepared;
 use self::crew::{Crew, ReadProgress};
 use self::pace::Pace;
 use self::status::Counters;
 use self::store::Store;
 use self::trainer::Trainer;
+use crate::Memory;
 use crate::protocol::{
     Cause, Effort, Join, Loan, MAX_TRAINERS, Outcome, Pong, Tally, TaskId, ToHub, ToTrainer,
     ToWorker, Welcome,
@@ -140,12 +141,11 @@ impl Feed {
         let welcome = Welcome {
             hub_id: self.id,
             window_bytes: self.store.window.max_bytes(),
-            company: self.trainers.values().map(|trainer| trainer.pid).collect(),
+            company: self.trainers.values().filter(|t| !t.lends_only).map(|t| t.pid).collect(),
             workers: self.status().workers.len() as u32,
         };
         let cursor = join.cursor.filter(|(hub, _)| *hub == self.id).map_or(0, |(_, cursor)| cursor);
-        self.trainers
-            .insert(peer, Trainer::new(peer, join.pid, cursor.min(self.store.window.end())));
+        self.trainers.insert(peer, Trainer::new(peer, &join, cursor.min(self.store.window.end())));
         self.tell(peer, ToTrainer::Welcome(welcome));
         Ok(())
     }

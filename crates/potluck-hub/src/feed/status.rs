@@ -65,7 +65,8 @@ impl Feed {
                 state: worker.state(),
             });
         }
-        let trainers = self.trainers.iter().map(|(id, trainer)| TrainerStatus {
+        let trainers = self.trainers.iter().filter(|(_, trainer)| !trainer.lends_only);
+        let trainers = trainers.map(|(id, trainer)| TrainerStatus {
             id: *id,
             pid: trainer.pid,
             workers: lent.get(&Some(*id)).copied().unwrap_or(0),

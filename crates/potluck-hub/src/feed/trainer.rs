@@ -13,7 +13,7 @@ use super::pace::Pace;
 use super::reader::Reader;
 use super::store::Store;
 use crate::protocol::{
-    BatchId, Collation, Delivery, Item, MAX_BATCH_ROWS, MAX_PREFETCH, Pass, Request, Tally,
+    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Pass, Request, Tally,
     ToTrainer, Want,
 };
 
@@ -24,6 +24,7 @@ const WELL_FED_AFTER: usize = 8;
 pub struct Trainer {
     id: PeerId,
     pub pid: u32,
+    pub lends_only: bool,
     pub reader: Reader,
     pub batches: BTreeMap<BatchId, Batch>,
     collation: Collation,
@@ -40,13 +41,14 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    pub fn new(id: PeerId, pid: u32, cursor: Cursor) -> Self {
+    pub fn new(id: PeerId, join: &Join, cursor: Cursor) -> Self {
         let (batches, collation, indivisible, open_rows, batch_rows, awaited, tally) =
             Default::default();
         let reader = Reader::at(cursor);
         Self {
             id,
-            pid,
+            pid: join.pid,
+            lends_only: join.lends_only,
             reader,
             batches,
             collation,

@@ -117,6 +117,7 @@ impl Hub {
             share,
             order,
             pipeline: Default::default(),
+            lends_only: false,
             window_bytes: 0,
             pid: 0,
             cursor: None,

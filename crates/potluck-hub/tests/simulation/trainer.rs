@@ -108,6 +108,7 @@ impl<'a> Trainer<'a> {
                 share,
                 order,
                 pipeline: Default::default(),
+                lends_only: false,
                 window_bytes,
                 pid,
                 cursor: self.cursor,

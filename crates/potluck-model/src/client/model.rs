@@ -1,11 +1,10 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
+use potluck_core::Result;
 use potluck_core::batching::Options;
 use potluck_core::retrier::Retrier;
-use potluck_core::{Error, Result};
 use potluck_link::{Address, Connection, RuntimeDir};
 
 use crate::Status;
@@ -35,11 +34,7 @@ impl Model {
     }
 
     pub(crate) fn connect_or_start(&self) -> Result<Connection> {
-        let empty = || Error::invalid("the command of a model is empty");
-        let (program, arguments) = self.command.split_first().ok_or_else(empty)?;
-        let mut command = Command::new(program);
-        command.args(arguments);
-        RuntimeDir::at(&self.directory, true)?.connect_or_start(&self.address(), command)
+        RuntimeDir::at(&self.directory, true)?.connect_or_start(&self.address(), &self.command)
     }
 
     /// `None` if the model is not running.

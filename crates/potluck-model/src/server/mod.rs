@@ -40,7 +40,7 @@ impl Host {
         // Each caller takes four descriptors. Best effort.
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        let (seat, listener) = Seat::inherit(arguments)?;
+        let (seat, listener, _) = Seat::inherit(arguments)?;
         let server = Arc::new(Mutex::new(Server::new(seat, listener)?));
         let (stand_in, process) = (Self(server.clone()), Process::current()?);
         let serve = move || {

@@ -8,7 +8,6 @@ use potluck_core::{Error, Result};
 use potluck_link::{Link, Process, Seat};
 use potluck_shm::{Arena, Region, Uninherited};
 use rustix::event::epoll::EventFlags;
-use rustix::net::{SocketFlags, accept_with};
 
 use super::watch::{Source, Watch};
 use super::work::{PeerId, Work};
@@ -131,7 +130,7 @@ impl Server {
 
     fn accept(&mut self) {
         let Some(listener) = &self.listener else { return };
-        while let Ok(socket) = Uninherited::open(|| accept_with(listener, SocketFlags::CLOEXEC)) {
+        while let Ok(socket) = potluck_link::accept(listener) {
             let (id, watched_for) = (self.next_peer, EventFlags::IN);
             self.next_peer += 1;
             if let Ok(link) = Link::new(socket, DIALECT)

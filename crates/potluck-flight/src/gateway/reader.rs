@@ -1,0 +1,102 @@
+//! Reads a feed for a stock Flight client, as one more trainer that lends no worker.
+
+use std::time::Duration;
+
+use arrow_array::RecordBatch;
+use potluck_core::{Error, Result};
+use potluck_hub::client::{Event, Session, Sharing, Venue};
+use potluck_hub::protocol::{Key, Pass, Request, Want};
+use tokio::sync::mpsc::Sender;
+
+use super::arrow::record_batch;
+use crate::Listing;
+
+const BATCH_ROWS: u64 = 32;
+const PREFETCH: usize = 3;
+/// The largest dataset whose needs fit a message.
+const MAX_SHUFFLED: u64 = 1 << 30;
+
+/// Tells a feed from others of its name.
+pub fn ticket(feed: &Listing) -> String {
+    let digits: String =
+        feed.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}")).collect();
+    format!("{}@{}-{digits}", feed.name, feed.order)
+}
+
+/// The feed with this ticket, or the only one with this name.
+pub fn find(mut feeds: Vec<Listing>, wanted: &[u8]) -> Result<Listing> {
+    let wanted = String::from_utf8_lossy(wanted);
+    let offered: Vec<_> = feeds.iter().map(ticket).collect();
+    feeds.retain(|feed| feed.name == wanted.trim() || ticket(feed) == wanted);
+    match feeds.pop() {
+        Some(feed) if feeds.is_empty() => Ok(feed),
+        found => {
+            let count = if found.is_some() { "more than one feed" } else { "no feed" };
+            Err(Error::invalid(format!("{wanted:.200} names {count}; the tickets are {offered:?}")))
+        }
+    }
+}
+
+/// Sends one exact pass, or an endless stream until the receiver is dropped.
+pub fn read(sharing: Sharing, samples: Option<u64>, client: &Sender<Result<RecordBatch>>) {
+    if let Err(error) = read_pass(sharing, samples, client) {
+        let _ = client.blocking_send(Err(error));
+    }
+}
+
+fn read_pass(
+    sharing: Sharing,
+    samples: Option<u64>,
+    client: &Sender<Result<RecordBatch>>,
+) -> Result<()> {
+    let (pass, mut wants) = plan(&sharing.order, samples)?;
+    let session = Session::open(Venue::Shared(sharing), None)?;
+    session.begin(pass)?;
+    let mut open = std::collections::VecDeque::new();
+    while !client.is_closed() {
+        for want in wants.by_ref().take(PREFETCH - open.len()) {
+            open.push_back(session.request(Request { want, collate_seed: 0 })?);
+        }
+        let Some(&batch) = open.front() else { break };
+        match session.poll(Some(batch), true)? {
+            Some(Event::Batch(_, received)) => {
+                open.pop_front();
+                for piece in received.pieces {
+                    let _ = client.blocking_send(Ok(record_batch(piece)?));
+                }
+            }
+            Some(Event::Failed(..)) => {
+                return Err(Error::internal("the dataset failed on a sample"));
+            }
+            Some(_) => {}
+            None => session.wait(std::iter::empty(), Duration::from_secs(1))?,
+        }
+    }
+    Ok(())
+}
+
+fn plan(order: &str, samples: Option<u64>) -> Result<(Pass, Box<dyn Iterator<Item = Want>>)> {
+    let spans = |len: u64| {
+        (0..len).step_by(BATCH_ROWS as usize).map(move |at| at..len.min(at + BATCH_ROWS))
+    };
+    Ok(match (order, samples) {
+        ("latest", _) => {
+            (Pass::default(), Box::new(std::iter::repeat(Want::Latest(BATCH_ROWS as u32))))
+        }
+        ("any", Some(len @ ..=MAX_SHUFFLED)) => {
+            let mut everything = vec![u8::MAX; len as usize / 8];
+            everything.push((1 << (len % 8)) - 1);
+            let wants = spans(len).map(|span| Want::Any(span.count() as u32));
+            (Pass { needs: vec![everything.into()], ..Pass::default() }, Box::new(wants))
+        }
+        ("fixed", Some(len)) => {
+            let seed = rand::random();
+            let wants = spans(len).map(move |span| {
+                let keys = span.clone().map(|index| Key::Index(index.cast_signed())).collect();
+                Want::Fixed(potluck_hub::seeds::items(keys, seed, span.start, false))
+            });
+            (Pass::default(), Box::new(wants))
+        }
+        _ => return Err(Error::invalid("this feed's dataset has no length")),
+    })
+}

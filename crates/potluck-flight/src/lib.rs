@@ -1,0 +1,26 @@
+//! Feeds across hosts, over Arrow Flight.
+//!
+//! The hub knows nothing of the network. On its host a *gateway* process listens on the
+//! [`Endpoint`], and stands before the hub for every remote trainer and worker. On each other
+//! host a *relay* process stands before that host's trainers and workers for the hub. One Flight
+//! stream joins the two, and carries each block at most once.
+//!
+//! ```text
+//! trainers, workers ── relay ══ Flight ══ gateway ── hub ── trainers, workers
+//! ```
+
+mod dial;
+mod endpoint;
+mod gateway;
+mod keeper;
+mod relay;
+mod route;
+mod trust;
+mod tunnel;
+mod wire;
+
+pub use dial::list_feeds;
+pub use endpoint::Endpoint;
+pub use keeper::Keeper;
+pub use route::{route, serve};
+pub use wire::Listing;

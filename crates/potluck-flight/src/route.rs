@@ -1,0 +1,98 @@
+//! Decides whether this host serves an endpoint or calls it, and starts the process for that.
+
+use std::ffi::OsString;
+
+use potluck_cluster::rendezvous::is_this_host;
+use potluck_core::{Error, ErrorKind, Result};
+use potluck_hub::client::{Sharing, Venue};
+use potluck_link::{Seat, Token};
+use rustix::process::Resource;
+use serde::{Deserialize, Serialize};
+
+use crate::{Endpoint, Keeper, Listing, gateway, relay};
+
+/// What a server process is to be. It travels on the command line; the token, in the environment.
+#[derive(Serialize, Deserialize)]
+pub enum Role {
+    Gateway { endpoint: Endpoint, hub_command: Vec<OsString> },
+    Relay { endpoint: Endpoint, feed: Listing },
+}
+
+impl Role {
+    /// The command that starts it, given the command that starts a hub.
+    pub fn command(&self, hub_command: &[OsString]) -> Result<Vec<OsString>> {
+        let role = serde_json::to_string(self).map_err(|why| Error::invalid(why.to_string()))?;
+        Ok([hub_command, &[role.into()]].concat())
+    }
+}
+
+/// What two processes of one host must have in common to use one gateway or one relay.
+pub fn credentials(endpoint: &Endpoint) -> Result<Vec<u8>> {
+    let Endpoint { host, port, tls_cert, tls_key, tls_ca, .. } = endpoint;
+    let place = format!("{:?}", (host.to_lowercase(), port, tls_cert, tls_key, tls_ca));
+    let purpose = format!("address {place} {}", crate::wire::version());
+    Ok(Token::from_env()?.sign(purpose.as_bytes()).reveal().into())
+}
+
+/// Where a trainer finds a feed that has an endpoint. On the endpoint's host this also starts
+/// the gateway, which runs for as long as the [`Keeper`] is held.
+///
+/// `samples` is the length of the dataset.
+pub fn route(
+    endpoint: &Endpoint,
+    mut sharing: Sharing,
+    samples: Option<u64>,
+) -> Result<(Venue, Option<Keeper>)> {
+    let Sharing { name, order, fingerprint, parts, window_bytes, .. } = sharing.clone();
+    let feed = Listing { name, order, fingerprint, parts, window_bytes, samples };
+    let listed = (!sharing.lends_only).then(|| feed.clone());
+    if let Some(keeper) = Keeper::if_host(endpoint, &sharing.hub_command, listed)? {
+        sharing.fingerprint = endpoint.scope(&sharing.fingerprint);
+        return Ok((Venue::Shared(sharing), Some(keeper)));
+    }
+    sharing.fingerprint.extend(credentials(endpoint)?);
+    sharing.hub_command =
+        Role::Relay { endpoint: endpoint.clone(), feed }.command(&sharing.hub_command)?;
+    let Endpoint { join_timeout, read_timeout, .. } = *endpoint;
+    Ok((Venue::Remote { relay: sharing, join_timeout, read_timeout }, None))
+}
+
+impl Keeper {
+    /// Starts the gateway if this host is the endpoint's, and lists `feed` there.
+    ///
+    /// As in torchrun, a host that only seems to be the endpoint's, and cannot have the port,
+    /// is a client.
+    pub fn if_host(
+        endpoint: &Endpoint,
+        hub_command: &[OsString],
+        feed: Option<Listing>,
+    ) -> Result<Option<Self>> {
+        if !endpoint.is_host.unwrap_or_else(|| is_this_host(&endpoint.host)) {
+            return Ok(None);
+        }
+        match Self::start(endpoint, hub_command, feed) {
+            Err(error) if error.kind != ErrorKind::Cancelled => Err(error),
+            Err(_) if endpoint.is_host.is_none() => Ok(None),
+            Err(taken) => Err(Error::invalid(taken.message)),
+            Ok(keeper) => Ok(Some(keeper)),
+        }
+    }
+}
+
+/// Runs the hub, gateway or relay that a trainer started as a process, until nobody needs it.
+pub fn serve(arguments: &[OsString]) -> Result<()> {
+    let (seat, listener, own) = Seat::inherit(arguments)?;
+    let mut files = rustix::process::getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, files);
+    let role = own.first().map(|role| serde_json::from_slice(role.as_encoded_bytes()));
+    let outcome = match role.transpose().map_err(|why| Error::invalid(why.to_string()))? {
+        None => potluck_hub::server::serve(&seat, listener),
+        Some(Role::Gateway { endpoint, hub_command }) => {
+            gateway::serve(&seat, &listener, endpoint, hub_command)
+        }
+        Some(Role::Relay { endpoint, feed }) => relay::serve(&seat, &listener, &endpoint, &feed),
+    };
+    seat.vacate();
+    outcome
+}

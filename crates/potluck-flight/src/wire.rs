@@ -1,0 +1,60 @@
+//! What a relay and a gateway say to each other. Most of it is the hub's own protocol, with the
+//! number of the trainer or worker that it concerns.
+
+use potluck_hub::PeerId;
+use potluck_hub::protocol::{self, Loan, ToHub, ToTrainer, ToWorker};
+use potluck_link::Dialect;
+use serde::{Deserialize, Serialize};
+
+/// Two hosts talk only if this is the same on both.
+pub fn version() -> String {
+    let dialect = protocol::DIALECT.0 ^ DIALECT.0;
+    format!("{}+{:08x}", env!("CARGO_PKG_VERSION"), dialect as u32)
+}
+
+pub const DIALECT: Dialect = Dialect::of(include_str!("wire.rs"));
+
+/// A feed, as an endpoint knows it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Listing {
+    /// The trainers' `share`.
+    pub name: String,
+    /// `any`, `fixed` or `latest`.
+    pub order: String,
+    /// What the trainers' dataset and code come to.
+    pub fingerprint: Vec<u8>,
+    /// Names and digests of what is in the fingerprint.
+    pub parts: Vec<(String, String)>,
+    /// The window that a trainer asked for.
+    pub window_bytes: u64,
+    /// The length of the dataset, if it has one.
+    pub samples: Option<u64>,
+}
+
+/// From a relay.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Up {
+    /// The first message.
+    Open(Listing),
+    /// A peer that is not known yet is a new trainer. `Done` has the block as its body.
+    Say(PeerId, ToHub),
+    Lend {
+        trainer: PeerId,
+        worker: PeerId,
+        loan: Loan,
+    },
+    /// A worker's progress word has changed.
+    Progress(PeerId, u64),
+    Close(PeerId),
+}
+
+/// From a gateway. A part with an empty region is a collated batch, which never left its host.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Down {
+    Trainer(PeerId, ToTrainer),
+    Worker(PeerId, ToWorker),
+    /// Keep the body under this serial. A block that the relay sent up is kept likewise.
+    Block(u64),
+    /// This block will be sent again before it is named again.
+    Forget(u64),
+}

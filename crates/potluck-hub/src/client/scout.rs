@@ -1,0 +1,49 @@
+//! Keeps trying to reach a remote feed, while the trainer waits or works by itself.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use potluck_cluster::rendezvous::delay;
+use potluck_core::{ErrorKind, Result};
+use potluck_shm::Doing;
+
+use super::attachment::Venue;
+use super::session::{Event, Shared};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Leaves the outcome of each attempt in `State::scouted`, until one succeeds.
+///
+/// Nobody waits for the thread, so a loader closes at once however slow the network is.
+pub fn send(shared: &Arc<Shared>, venue: Venue) -> Result<()> {
+    let shared = Arc::downgrade(shared);
+    let thread = std::thread::Builder::new().name("potluck-scout".into());
+    thread.spawn(move || search(&shared, &venue)).doing("start a thread").map(drop)
+}
+
+fn search(shared: &Weak<Shared>, venue: &Venue) -> Option<()> {
+    let is_over = || shared.upgrade().is_none_or(|shared| shared.lock().fatal.is_some());
+    let (mut pause, mut reported) = (FIRST_PAUSE, None);
+    while !is_over() {
+        let cursor = shared.upgrade()?.lock().cursor;
+        let outcome = venue.try_attach(cursor, &is_over);
+        let (failure, shared) = (outcome.as_ref().err().cloned(), shared.upgrade()?);
+        let mut state = shared.lock();
+        state.scouted = Some(outcome).filter(|_| state.fatal.is_none());
+        shared.courier_bell.ring();
+        let error = failure?;
+        // A wrong token does not end a run that is under way, but the user must hear of it.
+        if state.is_cut_off
+            && error.kind != ErrorKind::Unavailable
+            && reported.replace(error.clone()).as_ref() != Some(&error)
+        {
+            state.notices.push_back(Event::CutOff(error));
+        }
+        drop(state);
+        drop(shared);
+        delay(pause / 2, pause);
+        pause = LONGEST_PAUSE.min(2 * pause);
+    }
+    None
+}

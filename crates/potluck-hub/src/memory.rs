@@ -1,0 +1,50 @@
+//! Regions that free themselves.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use potluck_core::{Error, Result};
+use potluck_shm::{Region, Regions};
+
+/// Far above any real block, and low enough that one peer cannot take all the addresses.
+const MAX_REGION_BYTES: u64 = 1 << 38;
+
+/// Hands out the regions of one arena.
+#[derive(Clone, Debug, Default)]
+pub struct Memory(Rc<RefCell<Regions>>);
+
+impl Memory {
+    pub fn lease(&self, bytes: u64) -> Result<Lease> {
+        let region = (bytes <= MAX_REGION_BYTES).then(|| self.0.borrow_mut().allocate(bytes));
+        let region =
+            region.flatten().ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
+        Ok(Lease { region, memory: self.clone() })
+    }
+
+    pub fn extent(&self) -> u64 {
+        self.0.borrow().extent()
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.0.borrow().in_use()
+    }
+}
+
+/// A region, until it is dropped.
+#[derive(Debug)]
+pub struct Lease {
+    pub region: Region,
+    memory: Memory,
+}
+
+impl Lease {
+    pub fn trim(&mut self, used: u64) {
+        self.region = self.memory.0.borrow_mut().trim(self.region, used);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.memory.0.borrow_mut().free(self.region);
+    }
+}
