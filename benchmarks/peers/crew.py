@@ -14,7 +14,7 @@ from . import datasets, loaders, usage
 
 _PAGE = 4096
 _MOST_BATCHES = 1 << 22
-_PATIENCE = 120
+_PATIENCE = 90
 
 
 class RunFailed(Exception):
@@ -108,7 +108,7 @@ class Crew:
 
     def _fork(self, role, *arguments):
         def main():
-            os.nice(19)  # All alike, so that the measuring process gets the CPU when it wants it.
+            os.nice(10)  # All alike, so that the measuring process gets the CPU when it wants it.
             with open(self._log, "ab") as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)

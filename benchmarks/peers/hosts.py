@@ -13,10 +13,20 @@ from pathlib import Path
 from . import loaders
 
 _PR_SET_CHILD_SUBREAPER = 36
+_ENVIRONMENT = {
+    # As torchrun sets it. Thread pools in many trainers would only fight over the cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this keeps Ray on loopback. Otherwise it looks for a route to the internet.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
 
 
 class Hosts:
     def __init__(self):
+        os.environ.update(_ENVIRONMENT)
         self._pools = {}
 
     def __enter__(self):
@@ -36,7 +46,6 @@ class Hosts:
 
 
 def _prepare():
-    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
     multiprocessing.set_start_method("fork", force=True)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

@@ -53,7 +53,7 @@ class _Feed:
 
 def _keep_local(job):
     """Without this file in its home, Ray asks cloud metadata addresses who its provider is."""
-    os.environ |= {"HOME": str(job.scratch), "RAY_USAGE_STATS_ENABLED": "0"}
+    os.environ["HOME"] = str(job.scratch)
     return job.scratch / "ray_bootstrap_config.yaml"
 
 

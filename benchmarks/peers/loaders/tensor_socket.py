@@ -11,7 +11,7 @@ import time
 import torch
 
 from .. import datasets
-from ..job import BATCH, CORES
+from ..job import BATCH, CORES, MIB
 
 TRAINERS_HOLD_DATA = False
 # One long epoch, since it waits for a heartbeat between two.
@@ -39,6 +39,8 @@ def _unpack(handles):
 def serve(job, announce):
     from tensorsocket import TensorProducer  # Importing it reconfigures logging.
 
+    # Without this variable it makes malloc map fresh pages for every batch.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(32 * MIB)
     dataset = datasets.build(job)
     loader = torch.utils.data.DataLoader(
         dataset,
@@ -48,11 +50,11 @@ def serve(job, announce):
     )
     hooks = {"pack_fn": _pack} if job.loader == "tensorsocket-shm" else {}
     producer = TensorProducer(loader, rubber_band_pct=0, producer_batch_size=job.setting, **hooks)
+    # A trainer that misses one heartbeat on a busy host, or joins late, would lose the whole epoch.
+    producer.hb.handle_heart_failure = lambda _heart: None
     announce()
-    # A trainer that joins late, or misses one heartbeat on a busy host, waits for the next epoch.
     while len(producer.hb.consumers) < job.trainers:
         time.sleep(0.01)
-    producer.hb.caller.stop()
     for _ in producer:
         pass
 
