@@ -173,7 +173,7 @@ def test_a_bad_argument_is_named(options):
         DataLoader(Samples(), **options)
 
 
-@pytest.mark.parametrize("name", ["executor", "endpoint"])
+@pytest.mark.parametrize("name", ["endpoint"])
 def test_what_is_not_built_yet_is_not_ignored(name):
     with pytest.raises(NotImplementedError, match=name):
         DataLoader(Samples(), **{name: "x"})

@@ -58,6 +58,10 @@ impl Session {
             .or_raise()
     }
 
+    fn report_death(&self, number: u32) -> PyResult<()> {
+        self.inner.get().map(|session| session.report_death(number))
+    }
+
     #[allow(unsafe_code)]
     fn lend_memory(
         &self,

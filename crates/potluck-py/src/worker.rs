@@ -1,5 +1,6 @@
 //! A worker's end of the protocol. Tasks cross as tuples that begin with their kind.
 
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -36,9 +37,12 @@ impl Worker {
         act: impl FnOnce(&mut client::Worker) -> Result<T> + Send,
     ) -> PyResult<T> {
         let worker = self.shared()?;
-        py.detach(|| act(&mut *worker.lock().map_err(|_| Error::internal("the worker broke"))?))
-            .or_raise()
+        py.detach(|| act(&mut *worker.lock().map_err(|_| broken())?)).or_raise()
     }
+}
+
+fn broken() -> Error {
+    Error::internal("the worker broke")
 }
 
 #[pymethods]
@@ -72,6 +76,12 @@ impl Worker {
             }
         };
         task.map(Some)
+    }
+
+    /// The descriptors on which work may arrive. Any other call may change them.
+    fn sockets(&self) -> PyResult<Vec<RawFd>> {
+        let worker = self.shared()?.lock().map_err(|_| broken()).or_raise()?;
+        Ok(worker.sockets().map(|socket| socket.as_raw_fd()).collect())
     }
 
     fn progress(&self, py: Python<'_>) -> PyResult<Option<Memory>> {

@@ -130,6 +130,18 @@ def output(value: object, pin_memory: bool) -> str:
     return name
 
 
+def executor(value: object, num_workers: int) -> str | None:
+    if value is None:
+        return None
+    name = choice("executor", value, "ray")
+    _require(num_workers, "executor='ray' needs num_workers above 0: it runs that many actors")
+    _require(
+        importlib.util.find_spec("ray"),
+        "executor='ray' needs Ray, which is not installed: pip install 'potluck[ray]'",
+    )
+    return name
+
+
 def order(loader: Any) -> str:
     """The order that applies, given the loader's other arguments."""
     stream = is_stream(loader.dataset)
@@ -159,6 +171,5 @@ def check_combinations(loader: Any) -> None:
         not loader.timeout or loader.num_workers or loader.share,
         "timeout needs num_workers above 0",
     )
-    for name in ("executor", "endpoint"):
-        if (value := getattr(loader, name)) is not None:
-            raise NotImplementedError(f"{name}={value!r}: this release runs on one host only")
+    if loader.endpoint is not None:
+        raise NotImplementedError(f"endpoint={loader.endpoint!r}: this release has no endpoints")

@@ -14,6 +14,7 @@ from potluck._log import count, say
 from potluck._seeding import Seeder
 from potluck._workers.child import Badge
 from potluck._workers.crew import Crew
+from potluck._workers.probe import Proof
 from potluck._workers.recipe import Recipe
 from potluck._workers.tasks import Tasks
 from potluck.errors import Internal, PotluckError
@@ -28,6 +29,7 @@ class Sharing:
     order: str
     fingerprint: bytes
     window_bytes: int
+    proof: Proof | None = None
 
 
 @dataclass

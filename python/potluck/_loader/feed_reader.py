@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import time
 from typing import Any
 
@@ -148,6 +149,8 @@ class FeedReader:
         pid, keys = self.feed.session.refresh() or (None, [])
         if keys:
             message += f", waiting for {_some(list(map(load_key, keys)))}"
+        if pid == os.getpid() and self._loader.executor:
+            return message + " in a Ray actor"
         return message + (f" in process {pid}" if pid else "; no worker is free")
 
 

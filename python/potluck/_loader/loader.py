@@ -33,7 +33,7 @@ class DataLoader(base.Loader[_Sample]):
         fingerprint: Vouches that all loaders with this text have the same dataset.
         on_error: "raise", or "skip" to substitute another sample for one that fails.
         output: "torch", "numpy" or "jax".
-        executor: Not implemented yet.
+        executor: "ray" runs the workers as actors on a Ray cluster. See docs/ray.md.
         endpoint: Not implemented yet.
     """
 
@@ -99,7 +99,7 @@ class DataLoader(base.Loader[_Sample]):
         self.fingerprint = arguments.text("fingerprint", fingerprint)
         self.on_error = arguments.choice("on_error", on_error, "raise", "skip")
         self.output = output
-        self.executor = executor
+        self.executor = arguments.executor(executor, num_workers)
         self.endpoint = endpoint
         arguments.window_bytes(window)
         arguments.check_combinations(self)

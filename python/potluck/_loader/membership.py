@@ -13,7 +13,7 @@ from potluck._loader.feed import Feed, History, Sharing
 from potluck._log import warn
 from potluck._workers.child import Badge
 from potluck._workers.crew import Crew, Processes
-from potluck._workers.probe import probe
+from potluck._workers.probe import Proof, probe
 from potluck._workers.recipe import Recipe, has_getitems
 from potluck.errors import InvalidArgument
 
@@ -112,14 +112,15 @@ class Membership:
 
             try:
                 resumed = self.history if self._is_resumed else None
-                feed = Feed(recipe, badge, _crew(loader), sharing, is_unchanged, resumed)
+                feed = Feed(recipe, badge, _crew(loader, sharing), sharing, is_unchanged, resumed)
                 self.history, self._is_resumed = feed.history, False
                 return feed
             except InvalidArgument as error:
                 self._refuse(loader, str(error))
         if not loader.num_workers:
             return None
-        return Feed(recipe_of(loader, self._order, False), badge, _crew(loader), None, lambda: True)
+        alone = recipe_of(loader, self._order, False)
+        return Feed(alone, badge, _crew(loader, None), None, lambda: True)
 
     def _sharing(
         self, loader: Any, recipe: Recipe, badge: Badge, pipeline: Fingerprint
@@ -150,6 +151,7 @@ class Membership:
         if self._order == "any":
             sampler = sampling.batching(loader)[0]
             parts.append(len(getattr(sampler, "data_source", loader.dataset)))
+        proof = None
         if not is_stream and (recipe.fetches_batches or not vouched):
             if multiprocessing.current_process().daemon:
                 return "a daemonic process cannot start the probe" + _VOUCH
@@ -161,8 +163,9 @@ class Membership:
                 why = f"{found.varying} differs between two tries with the same seed"
                 return why + _VOUCH
             parts.append(None if vouched else found.digest)
+            proof = None if vouched else Proof(_probe_keys(loader), found.digest)
         key = hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
-        return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window))
+        return Sharing(loader.share, self._order, key, arguments.window_bytes(loader.window), proof)
 
     def _refuse(self, loader: Any, why: str) -> None:
         if why not in self._warned:
@@ -174,7 +177,11 @@ def _context(loader: Any) -> Any:
     return loader.multiprocessing_context or multiprocessing
 
 
-def _crew(loader: Any) -> Crew:
+def _crew(loader: Any, sharing: Sharing | None) -> Crew:
+    if loader.executor == "ray":
+        from potluck._ray.crew import Actors
+
+        return Actors(sharing.proof if sharing else None)
     return Processes(_context(loader))
 
 

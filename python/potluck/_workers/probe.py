@@ -29,6 +29,14 @@ class Findings:
     """False if `__getitems__` returns something other than a list of samples."""
 
 
+@dataclass(frozen=True)
+class Proof:
+    """What the probe found here, and must find for a worker on another host."""
+
+    keys: list[Any]
+    digest: bytes
+
+
 def probe(context: Any, recipe: Recipe, badge: Badge, keys: list[Any], timeout: float) -> Findings:
     deadline = time.monotonic() + (timeout or float("inf"))
     for _ in range(_TRIES):

@@ -184,6 +184,14 @@ impl Session {
         })
     }
 
+    /// Tells the training loop of a dead worker that had no process of its own on this host.
+    pub fn report_death(&self, number: u32) {
+        let mut state = self.shared.lock();
+        state.workers.remove(&number);
+        state.notices.push_back(Event::WorkerDied(number));
+        self.shared.trainer_bell.ring();
+    }
+
     pub fn begin(&self, pass: Pass) -> Result<()> {
         self.act(|state| {
             state.arrived.clear();
