@@ -1,14 +1,17 @@
 //! Python bindings. The module is private; `python/potluck` is the public face.
 
 mod batching;
+mod cluster;
 mod commands;
 mod descriptor;
+mod diary;
 mod digest;
 mod errors;
 mod keys;
 mod memory;
 mod model;
 mod process_local;
+mod rendezvous;
 mod session;
 mod shared_window;
 mod task_pool;
@@ -21,6 +24,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_PREFETCH", potluck_hub::protocol::MAX_PREFETCH)?;
     module.add("MAX_BATCH_ROWS", potluck_hub::protocol::MAX_BATCH_ROWS)?;
+    module.add_class::<diary::Diary>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<worker::Worker>()?;
@@ -35,6 +39,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(digest::digest_array, module)?)?;
     module.add_function(wrap_pyfunction!(digest::digest_bytes, module)?)?;
     batching::register(module)?;
+    cluster::register(module)?;
     model::register(module)?;
+    rendezvous::register(module)?;
     Ok(())
 }

@@ -74,7 +74,7 @@ pub struct Crew {
     attempts: TaskPool<PeerId, Attempt>,
     last_task: TaskId,
     /// The CPUs that the workers of each host may use.
-    cpus: BTreeMap<u32, BTreeSet<u16>>,
+    pub cpus: BTreeMap<u32, BTreeSet<u16>>,
 }
 
 impl Attempt {
