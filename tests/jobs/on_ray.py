@@ -248,7 +248,7 @@ def lost_actor_and_node():
     logging.getLogger("potluck").addHandler(handler)
 
     def digest(batch):
-        assert (batch["image"].astype(int).T == batch["index"]).all()
+        assert (batch["index"] == batch["image"].astype(int).T).all()
         return batch["index"].tolist(), hash(batch["image"].tobytes())
 
     with DataLoader(dataset, 4, shuffle=True, seed=3, num_workers=1) as loader:
