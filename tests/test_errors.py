@@ -173,12 +173,6 @@ def test_a_bad_argument_is_named(options):
         DataLoader(Samples(), **options)
 
 
-@pytest.mark.parametrize("name", ["executor", "endpoint"])
-def test_what_is_not_built_yet_is_not_ignored(name):
-    with pytest.raises(NotImplementedError, match=name):
-        DataLoader(Samples(), **{name: "x"})
-
-
 def test_arguments_may_be_typed_loosely():
     from potluck._loader.arguments import window_bytes
 

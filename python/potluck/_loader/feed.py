@@ -15,6 +15,7 @@ from potluck._log import count, say
 from potluck._seeding import Seeder
 from potluck._workers.child import Badge
 from potluck._workers.crew import Crew
+from potluck._workers.probe import Proof
 from potluck._workers.recipe import Recipe
 from potluck._workers.tasks import Tasks
 from potluck.errors import Internal, PotluckError
@@ -33,6 +34,7 @@ class Sharing:
     """Names and digests of what is in the fingerprint, for `potluck doctor`."""
     samples: int | None
     endpoint: _native.Endpoint | None
+    proof: Proof | None
     lends_only: bool = False
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import time
 from functools import partial
 from typing import Any
@@ -151,6 +152,8 @@ class FeedReader:
         pid, keys = self.feed.session.refresh() or (None, [])
         if keys:
             message += f", waiting for {_some([load_key(key, self._plain_only) for key in keys])}"
+        if pid == os.getpid() and self._loader.executor:
+            return message + " in a Ray actor"
         return message + (f" in process {pid}" if pid else "; no worker is free")
 
 

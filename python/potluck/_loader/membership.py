@@ -13,7 +13,7 @@ from potluck._loader.feed import Feed, History, Sharing
 from potluck._log import warn
 from potluck._workers.child import Badge
 from potluck._workers.crew import Crew, Processes
-from potluck._workers.probe import probe
+from potluck._workers.probe import Proof, probe
 from potluck._workers.recipe import Recipe, has_getitems
 from potluck.errors import InvalidArgument
 
@@ -109,7 +109,7 @@ class Membership:
             differing = sorted({name for name, _ in set(sharing.parts) ^ set(parts)})
             raise InvalidArgument(f"the fingerprint here differs, in {differing!s:.500}")
         sharing = dataclasses.replace(sharing, lends_only=True)
-        feed = Feed(recipe, badge, _crew(loader), sharing, lambda: True)
+        feed = Feed(recipe, badge, _crew(loader, sharing), sharing, lambda: True)
         feed.start_workers()
         return feed
 
@@ -134,7 +134,7 @@ class Membership:
 
             try:
                 resumed = self.history if self._is_resumed else None
-                feed = Feed(recipe, badge, _crew(loader), sharing, is_unchanged, resumed)
+                feed = Feed(recipe, badge, _crew(loader, sharing), sharing, is_unchanged, resumed)
                 self.history, self._is_resumed = feed.history, False
                 return feed
             except InvalidArgument as error:
@@ -143,7 +143,8 @@ class Membership:
                 self._refuse(loader, str(error))
         if not loader.num_workers:
             return None
-        return Feed(recipe_of(loader, self._order, False), badge, _crew(loader), None, lambda: True)
+        alone = recipe_of(loader, self._order, False)
+        return Feed(alone, badge, _crew(loader, None), None, lambda: True)
 
     def _sharing(
         self, loader: Any, recipe: Recipe, badge: Badge, pipeline: Fingerprint
@@ -174,6 +175,7 @@ class Membership:
         if self._order == "any":
             sampler = sampling.batching(loader)[0]
             parts["length"] = len(getattr(sampler, "data_source", loader.dataset))
+        proof = None
         if not is_stream and (recipe.fetches_batches or not vouched):
             if multiprocessing.current_process().daemon:
                 return "a daemonic process cannot start the probe" + _VOUCH
@@ -185,11 +187,13 @@ class Membership:
                 why = f"{found.varying} differs between two tries with the same seed"
                 return why + _VOUCH
             parts["samples"] = None if vouched else found.digest
+            proof = None if vouched else Proof(_probe_keys(loader), found.digest)
         key = _digest([parts, None if is_as_vouched else pipeline.digest])
         parts |= {} if is_as_vouched else pipeline.outline
         named = [(name, _digest(part)[:4].hex()) for name, part in parts.items()]
         window, endpoint = arguments.window_bytes(loader.window), arguments.endpoint(loader)
-        return Sharing(loader.share, self._order, key, window, named, _length(loader), endpoint)
+        length = _length(loader)
+        return Sharing(loader.share, self._order, key, window, named, length, endpoint, proof)
 
     def _refuse(self, loader: Any, why: str) -> None:
         if why not in self._warned:
@@ -205,7 +209,11 @@ def _context(loader: Any) -> Any:
     return loader.multiprocessing_context or multiprocessing
 
 
-def _crew(loader: Any) -> Crew:
+def _crew(loader: Any, sharing: Sharing | None) -> Crew:
+    if loader.executor == "ray":
+        from potluck._ray.crew import Actors
+
+        return Actors(sharing.proof if sharing else None)
     return Processes(_context(loader))
 
 
