@@ -10,8 +10,11 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 HERE = Path(__file__).parent
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
 
 
 class TrainerError(Exception):
@@ -21,10 +24,11 @@ class TrainerError(Exception):
 class Trainer:
     """A `puppet.py` process, in a process group of its own as a shell would start it."""
 
-    def __init__(self, dataset=None, prefix=(), **options):
+    def __init__(self, dataset=None, prefix=(), variables=None, **options):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [*prefix, sys.executable, HERE / "puppet.py"],
+            env=os.environ | (variables or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -93,6 +97,15 @@ def wait_until(condition, seconds=30):
     return result
 
 
+@contextlib.contextmanager
+def as_nobody():
+    os.seteuid(NOBODY)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
 def potluck(*arguments):
     command = [sys.executable, "-m", "potluck", *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -102,12 +115,12 @@ def feeds():
     return json.loads(potluck("status", "--json"))["feeds"]
 
 
-def descendants():
-    """Every live process that was started with this `POTLUCK_DIR`, however it detached."""
-    found = []
+def descendants(directory=None):
+    """Every live process whose `POTLUCK_DIR` is this one or in it, however it detached."""
+    directory, found = directory or os.environ["POTLUCK_DIR"], []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            marked = process.environ().get("POTLUCK_DIR") == os.environ["POTLUCK_DIR"]
+            marked = process.environ().get("POTLUCK_DIR", "").startswith(directory)
             if marked and is_live(process) and process.pid != os.getpid():
                 found.append(process)
     return found
@@ -126,4 +139,6 @@ def hubs():
 def assert_nothing_left():
     """Shared memory has no name, so it is gone with the last process."""
     directory = Path(os.environ["POTLUCK_DIR"])
-    wait_until(lambda: not descendants() and not list(directory.glob("*")), seconds=10)
+    wait_until(
+        lambda: not descendants() and all(map(Path.is_dir, directory.rglob("*"))), seconds=10
+    )

@@ -10,11 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from harness import TrainerError, assert_nothing_left, feeds, hubs, potluck, wait_until
+from harness import (
+    NOBODY,
+    TrainerError,
+    as_nobody,
+    assert_nothing_left,
+    feeds,
+    hubs,
+    needs_root,
+    potluck,
+    wait_until,
+)
 from samples import assert_exact
-
-NOBODY = 65534
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
 
 
 def test_a_tiny_dev_shm_does_not_matter(start):
@@ -100,15 +107,6 @@ def test_running_out_of_memory_says_what_to_change(start):
     trainer.call(f"__import__('resource').setrlimit(9, ({size}, {size}))")
     with pytest.raises(TrainerError, match="Lower window"):
         trainer.call("finish()")
-
-
-@contextlib.contextmanager
-def as_nobody():
-    os.seteuid(NOBODY)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
 
 
 def connect(path):

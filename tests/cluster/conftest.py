@@ -2,7 +2,8 @@ import os
 import subprocess
 
 import pytest
-from simulated import Network
+from hosts import Network
+from simulated import slurm
 
 SCHEDULERS = ("SM_", "SLURM", "PET_", "MASTER_", "TORCHELASTIC_", "TF_CONFIG", "JOB_COMPLETION")
 
@@ -27,8 +28,14 @@ def variables(monkeypatch):
 
 @pytest.fixture
 def network(tmp_path):
-    """A network of loopback alone. torchrun listens on every interface, and on fixed ports."""
+    """A network of its own: torchrun listens on every interface, and on fixed ports."""
     if subprocess.run(["unshare", "-rnm", "true"]).returncode:
         pytest.skip("this user cannot make namespaces")
     with Network(tmp_path) as network:
         yield network
+
+
+@pytest.fixture
+def hosts(network):
+    """Three nodes of a Slurm job."""
+    return [network.host(f"n{at + 1}", **slurm(at, 3)) for at in range(3)]

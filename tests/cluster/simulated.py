@@ -1,13 +1,10 @@
-"""What schedulers tell their hosts, and a network for those hosts to meet on."""
+"""What schedulers tell their hosts."""
 
-import contextlib
 import json
 import os
 import shlex
 import subprocess
 import sys
-
-from jobs.launch import LOCAL_ONLY
 
 POTLUCK = [sys.executable, "-m", "potluck"]
 
@@ -76,44 +73,3 @@ def words_of(plan):
     words = shlex.split(plan, comments=True)
     start = words.index(sys.executable)
     return dict(word.split("=", 1) for word in words[:start]), shlex.join(words[start + 1 :])
-
-
-class Network(contextlib.ExitStack):
-    """Namespaces with no interface but loopback, and with a hosts file of their own."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self._folder, self._hosts = folder, folder / "hosts"
-        self._hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
-        setup = 'ip link set lo up && mount --bind "$0" /etc/hosts && echo ready && exec cat'
-        holder = subprocess.Popen(
-            ["unshare", "-rnm", "sh", "-c", setup, self._hosts],
-            env={"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self.enter_context(holder).stdout.readline() == b"ready\n"
-        self._enter = ["nsenter", f"-t{holder.pid}", "-U", "-n", "-m", "--preserve-credentials"]
-
-    def name(self, *names):
-        with self._hosts.open("a") as hosts:
-            hosts.writelines(f"127.0.0.{at} {name}\n" for at, name in enumerate(names, 2))
-
-    def launch(self, *arguments, **variables):
-        process = subprocess.Popen(
-            [*self._enter, f"--wd={self._folder}", *POTLUCK, "launch", *map(str, arguments)],
-            env=os.environ | LOCAL_ONLY | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        self.enter_context(process)
-        # Not SIGKILL, which would leave torchrun's ranks behind.
-        self.callback(process.terminate)
-        return process
-
-
-def finish(process, status=0):
-    output, errors = process.communicate(timeout=150)
-    assert process.returncode == status, errors
-    return output

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from simulated import finish, potluck, resource_config, slurm, words_of
+from hosts import TOKEN, finish
+from simulated import potluck, resource_config, slurm, words_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cluster"
-TOKEN = "the-same-on-every-host"
 
 
 def test_train_py_on_two_slurm_nodes(network):

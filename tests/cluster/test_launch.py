@@ -4,9 +4,9 @@ import json
 import signal
 
 import pytest
-from simulated import finish, sagemaker_groups, slurm
+from hosts import TOKEN, finish
+from simulated import sagemaker_groups, slurm
 
-TOKEN = "the-same-on-every-host"
 REPORT = """
 import json, os, sys
 import torch, torch.distributed as dist

@@ -1,9 +1,14 @@
 //! The `potluck` command.
 
 mod cluster;
+mod doctor;
 mod launch;
+mod metrics;
 mod model_status;
+mod rates;
+mod snapshot;
 mod status;
+mod top;
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
@@ -29,6 +34,12 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Watch the feeds, their trainers and the shared models, live
+    Top,
+    /// Say whether running jobs wait for their input, and what would help
+    Doctor(doctor::Options),
+    /// Serve Prometheus metrics of this user's feeds and shared models
+    Metrics(metrics::Options),
     /// Show the hosts of the job that this runs in, and where they were found
     Cluster(cluster::Options),
     /// Run a script under torchrun on a job's training hosts, and lend the other hosts
@@ -41,22 +52,32 @@ enum Command {
 /// Runs the command line, whose first word is the program, and returns the exit status.
 /// `python` is the interpreter that has the package.
 pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
-    let outcome = match Arguments::try_parse_from(arguments) {
-        Ok(Arguments { command: Command::Status { json } }) => status::report(json),
-        Ok(Arguments { command: Command::Cluster(options) }) => cluster::report(&options),
-        Ok(Arguments { command: Command::Launch(options) }) => launch::run(&options, python),
-        Ok(Arguments { command: Command::Demo | Command::Lend }) => {
-            Err(potluck_core::Error::invalid("the command must be the first word"))
-        }
+    let command = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments.command,
         Err(usage) => {
             let _ = usage.print();
             return usage.exit_code() as u8;
         }
     };
-    // A reader that has gone, such as `head`, is no failure.
-    let _ = match &outcome {
-        Ok(text) => writeln!(std::io::stdout(), "{text}"),
-        Err(error) => writeln!(std::io::stderr(), "potluck: {error}"),
+    let outcome = match command {
+        Command::Status { json } => status::report(json).map(print),
+        Command::Top => top::run(),
+        Command::Doctor(options) => doctor::report(&options).map(print),
+        Command::Metrics(options) => metrics::serve(&options),
+        Command::Cluster(options) => cluster::report(&options).map(print),
+        Command::Launch(options) => launch::run(&options, python).map(print),
+        Command::Demo | Command::Lend => {
+            Err(potluck_core::Error::invalid("the command must be the first word"))
+        }
     };
-    outcome.is_err().into()
+    outcome.inspect_err(|error| say(&error.message)).is_err().into()
+}
+
+/// A reader that has gone, such as `head`, is no failure.
+fn print(text: String) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+fn say(text: &str) {
+    let _ = writeln!(std::io::stderr(), "potluck: {text}");
 }

@@ -3,67 +3,39 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 use potluck_core::Result;
-use potluck_hub::client::{Report, survey};
 use potluck_hub::protocol::{FeedStatus, WorkerState};
-use potluck_link::RuntimeDir;
 use serde::Serialize;
+use serde_json::json;
 
-#[derive(Default, Serialize)]
-struct Status {
-    feeds: Vec<Feed>,
-    models: Vec<potluck_model::Status>,
-    /// Why some sockets gave no status.
-    unreadable: Vec<String>,
-}
+use crate::snapshot::{Snapshot, delivered_per_prepared, workers_in};
 
 #[derive(Serialize)]
-struct Feed {
+struct Feed<'a> {
     #[serde(flatten)]
-    status: FeedStatus,
+    status: &'a FeedStatus,
     delivered_per_prepared: Option<f64>,
 }
 
 pub fn report(json: bool) -> Result<String> {
-    let path = RuntimeDir::default_path();
-    let mut status = Status::default();
-    if path.exists() {
-        let directory = RuntimeDir::at(&path, false)?;
-        directory.sweep();
-        for report in survey(&directory) {
-            match report {
-                Report::Feed(feed) => status.feeds.push(Feed::new(feed)),
-                Report::Unreadable(why) => status.unreadable.push(why),
-            }
-        }
-        for report in potluck_model::statuses(&directory) {
-            match report {
-                Ok(model) => status.models.push(model),
-                Err(why) => status.unreadable.push(why.message),
-            }
-        }
-    }
-    status.models.sort_by(|a, b| a.name.cmp(&b.name));
-    status.feeds.sort_by(|a, b| a.status.name.cmp(&b.status.name));
+    let snapshot = Snapshot::take()?;
+    let feed = |status| Feed { status, delivered_per_prepared: delivered_per_prepared(status) };
+    let feeds: Vec<_> = snapshot.feeds.iter().map(feed).collect();
     if json {
-        return Ok(format!("{:#}", serde_json::json!(status)));
+        let (models, unreadable) = (&snapshot.models, &snapshot.unreadable);
+        return Ok(format!(
+            "{:#}",
+            json!({"feeds": feeds, "models": models, "unreadable": unreadable})
+        ));
     }
-    let unreadable =
-        status.unreadable.iter().map(|why| format!("A feed or model cannot be read: {why}."));
-    let models = status.models.iter().map(crate::model_status::describe);
+    let models = snapshot.models.iter().map(crate::model_status::describe);
     let sections: Vec<_> =
-        status.feeds.iter().map(Feed::describe).chain(models).chain(unreadable).collect();
+        feeds.iter().map(Feed::describe).chain(models).chain(snapshot.complaints()).collect();
     Ok(if sections.is_empty() { "No feeds are running.".into() } else { sections.join("\n\n") })
 }
 
-impl Feed {
-    fn new(status: FeedStatus) -> Self {
-        let ratio = (status.prepared > 0).then(|| status.delivered as f64 / status.prepared as f64);
-        Self { status, delivered_per_prepared: ratio }
-    }
-
+impl Feed<'_> {
     fn describe(&self) -> String {
-        let feed = &self.status;
-        let workers = |state| feed.workers.iter().filter(|worker| worker.state == state).count();
+        let feed = self.status;
         let mut table = Table::new();
         table.load_style(presets::NOTHING);
         table.set_header(["trainer pid", "workers", "delivered", "hits", "misses", "skipped"]);
@@ -104,8 +76,8 @@ impl Feed {
             format!(
                 "  workers  {} ({} busy, {} stalled)",
                 feed.workers.len(),
-                workers(WorkerState::Busy),
-                workers(WorkerState::Stalled)
+                workers_in(feed, WorkerState::Busy),
+                workers_in(feed, WorkerState::Stalled)
             ),
             table.trim_fmt(),
         ]

@@ -48,10 +48,7 @@ pub fn has_answer<T>(response: &Response<T>, answer: &Token) -> bool {
 }
 
 pub fn admit(token: &Token, request: Request<()>) -> Result<Request<()>, Status> {
-    let offered = header(request.metadata(), "authorization");
-    let offered =
-        offered.split_at_checked(7).filter(|(word, _)| word.eq_ignore_ascii_case(b"bearer "));
-    let offered = offered.map_or(&[][..], |(_, token)| token.trim_ascii());
+    let offered = Token::bearer(header(request.metadata(), "authorization")).unwrap_or_default();
     if !(token.matches(offered) | token.sign(b"client").matches(offered)) {
         return Err(Status::unauthenticated("the token is wrong or missing"));
     }

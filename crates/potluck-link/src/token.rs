@@ -14,7 +14,6 @@ pub struct Token(String);
 impl Token {
     /// Reads `POTLUCK_TOKEN`, or else the file that `POTLUCK_TOKEN_FILE` names.
     pub fn from_env() -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         if let Some(text) = variable("POTLUCK_TOKEN") {
             return Self::new(&text.to_string_lossy(), "POTLUCK_TOKEN");
         }
@@ -29,6 +28,17 @@ impl Token {
             .and_then(|file| std::io::read_to_string(file.take(2 * *LENGTHS.end() as u64)))
             .map_err(|cause| Error::invalid(format!("{source} cannot be read: {cause}")))?;
         Self::new(&text, &source)
+    }
+
+    /// Whether the user has tried to give one.
+    pub fn is_in_env() -> bool {
+        variable("POTLUCK_TOKEN").or_else(|| variable("POTLUCK_TOKEN_FILE")).is_some()
+    }
+
+    /// What an `authorization` header offers as a token.
+    pub fn bearer(header: &[u8]) -> Option<&[u8]> {
+        let (scheme, token) = header.split_at_checked("bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
     }
 
     /// `source` says where the text came from, for the error.
@@ -60,6 +70,10 @@ impl Token {
     pub fn reveal(&self) -> &str {
         &self.0
     }
+}
+
+fn variable(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 impl std::fmt::Debug for Token {

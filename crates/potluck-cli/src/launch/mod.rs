@@ -5,7 +5,6 @@ mod names;
 mod plan;
 
 use std::ffi::{OsStr, OsString};
-use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -14,7 +13,8 @@ use potluck_cluster::Environment;
 use potluck_cluster::rendezvous::{Machine, ThisMachine};
 use potluck_core::{Error, Result};
 
-use plan::Plan;
+use self::plan::Plan;
+use crate::say;
 
 #[derive(clap::Args)]
 #[command(after_help = "torchrun reads its other options from PET_* variables, such as PET_TEE=3.")]
@@ -74,8 +74,4 @@ pub fn run(options: &Options, python: &OsStr) -> Result<String> {
     names::wait_for(&plan.names, Duration::from_secs(options.dns_timeout), resolves)?;
     let failure = Command::new(python).args(plan.arguments).envs(plan.variables).exec();
     Err(Error::internal(format!("cannot run {python:?}: {failure}")))
-}
-
-fn say(text: &str) {
-    let _ = writeln!(std::io::stderr(), "potluck: {text}");
 }

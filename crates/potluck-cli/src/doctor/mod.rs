@@ -1,0 +1,56 @@
+//! `potluck doctor`: watches for a moment, and says what would make the jobs faster.
+
+mod company;
+mod supply;
+
+use std::time::Duration;
+
+use potluck_core::Result;
+use potluck_hub::protocol::FeedStatus;
+
+use crate::rates::FeedRates;
+use crate::snapshot::Snapshot;
+
+/// A trainer that spends this share of its time in `next()` is held back by its input.
+pub const INPUT_BOUND: f64 = 0.1;
+const WIDTH: usize = 80;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How long to watch. Make it several training steps long
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    seconds: u64,
+}
+
+pub fn report(options: &Options) -> Result<String> {
+    let earlier = Snapshot::take()?;
+    if !earlier.feeds.is_empty() {
+        std::thread::sleep(Duration::from_secs(options.seconds));
+    }
+    let now = Snapshot::take()?;
+    let feeds = now.feeds.iter().map(|feed| {
+        let mut findings = match FeedRates::of(feed, &now, &earlier) {
+            Some(rates) => [supply::findings(feed, &rates), company::within(feed, &rates)].concat(),
+            None => vec!["It has only just started. Ask again.".into()],
+        };
+        findings.extend(company::beside(feed, &now.feeds));
+        let item = textwrap::Options::new(WIDTH).initial_indent("- ").subsequent_indent("  ");
+        let items =
+            findings.iter().map(|text| textwrap::fill(text, item.clone().break_words(false)));
+        format!("Feed {}\n{}", title(feed), items.collect::<Vec<_>>().join("\n"))
+    });
+    let sections: Vec<_> = feeds.chain(now.complaints()).collect();
+    if sections.is_empty() {
+        return Ok(
+            "No feeds are running. A loader can be seen if it has share=, even alone.".into()
+        );
+    }
+    Ok(sections.join("\n\n"))
+}
+
+/// As in a trainer's log. `{:?}` escapes the name, which could carry terminal commands.
+fn title(feed: &FeedStatus) -> String {
+    let (fingerprint, order) =
+        (feed.pipeline.fingerprint.escape_debug(), feed.order.escape_debug());
+    format!("{:?} ({fingerprint}, order {order})", feed.name)
+}

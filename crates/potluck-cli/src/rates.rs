@@ -1,0 +1,64 @@
+//! What a feed did between two snapshots.
+
+use potluck_hub::protocol::{FeedStatus, TrainerStatus, WorkDone};
+
+use crate::snapshot::Snapshot;
+
+/// One feed's figures, each per second.
+#[derive(Clone, Debug, Default)]
+pub struct FeedRates {
+    pub prepared: f64,
+    pub delivered: f64,
+    pub work: WorkDone,
+    /// In the order of the feed's trainers. `None` for one that has only just joined.
+    pub trainers: Vec<Option<TrainerRates>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TrainerRates {
+    pub samples: f64,
+    /// The share of its time that it spent in `next()`.
+    pub waiting: f64,
+}
+
+impl FeedRates {
+    /// `None` if the feed's hub is newer than `earlier`.
+    pub fn of(feed: &FeedStatus, now: &Snapshot, earlier: &Snapshot) -> Option<Self> {
+        let before = earlier.feeds.iter().find(|before| before.hub_pid == feed.hub_pid)?;
+        let seconds = now.at.duration_since(earlier.at).as_secs_f64();
+        let rate = |now: f64, before: f64| ratio(now - before, seconds);
+        let (work, work_before) = (feed.work, before.work);
+        let trainer = |now: &TrainerStatus| {
+            let before = before.trainers.iter().find(|before| before.id == now.id)?;
+            Some(TrainerRates::between(before, now))
+        };
+        Some(Self {
+            prepared: rate(feed.prepared as f64, before.prepared as f64),
+            delivered: rate(feed.delivered as f64, before.delivered as f64),
+            work: WorkDone {
+                cpu_seconds: rate(work.cpu_seconds, work_before.cpu_seconds),
+                blocked_seconds: rate(work.blocked_seconds, work_before.blocked_seconds),
+                collate_seconds: rate(work.collate_seconds, work_before.collate_seconds),
+                busy_seconds: rate(work.busy_seconds, work_before.busy_seconds),
+            },
+            trainers: feed.trainers.iter().map(trainer).collect(),
+        })
+    }
+}
+
+impl TrainerRates {
+    /// By the trainer's own clock. One that does not call `next()` reports nothing: no rate.
+    fn between(before: &TrainerStatus, now: &TrainerStatus) -> Self {
+        let (before, now) = (before.activity, now.activity);
+        let seconds = now.running_seconds - before.running_seconds;
+        Self {
+            samples: ratio(now.samples as f64 - before.samples as f64, seconds),
+            waiting: ratio(now.waited_seconds - before.waited_seconds, seconds).min(1.0),
+        }
+    }
+}
+
+/// 0 where there is nothing to divide by.
+pub fn ratio(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { part.max(0.0) / whole } else { 0.0 }
+}

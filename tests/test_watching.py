@@ -1,0 +1,189 @@
+"""`potluck top`, `doctor` and `metrics`, on real trainers."""
+
+import contextlib
+import fcntl
+import os
+import pty
+import re
+import select
+import struct
+import subprocess
+import sys
+import termios
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pyte
+import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+from harness import as_nobody, feeds, needs_root, potluck, wait_until
+from potluck.batching import SharedModel
+
+POTLUCK = [sys.executable, "-m", "potluck"]
+TOKEN = "sixteen-characters"
+HOSTILE = 'a "name"\\\n\x1b[2J{}'
+
+
+class Top:
+    """`potluck top` in an emulated terminal of 80 by 24."""
+
+    def __init__(self):
+        self._near, self._far = pty.openpty()
+        fcntl.ioctl(self._far, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], self._far)
+        self.process = subprocess.Popen([*POTLUCK, "top"], start_new_session=True, **streams)
+        self._screen = pyte.Screen(80, 24)
+        self._stream = pyte.ByteStream(self._screen)
+
+    def shows(self, pattern):
+        while select.select([self._near], [], [], 0)[0]:
+            self._stream.feed(os.read(self._near, 1 << 16))
+        return re.search(pattern, "\n".join(self._screen.display))
+
+    def press(self, keys):
+        os.write(self._near, keys)
+
+    def echoes(self):
+        return termios.tcgetattr(self._far)[3] & termios.ECHO
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._near)
+        os.close(self._far)
+
+
+@pytest.fixture
+def top():
+    with contextlib.closing(Top()) as top:
+        yield top
+
+
+@pytest.fixture
+def exporter():
+    """Starts `potluck metrics`, and returns its address."""
+    with contextlib.ExitStack() as stack:
+
+        def exporter(**variables):
+            command = [*POTLUCK, "metrics", "--listen", "127.0.0.1:0"]
+            process = subprocess.Popen(command, env=os.environ | variables, stderr=-1, text=True)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return re.search(r"http://\S+", process.stderr.readline())[0]
+
+        yield exporter
+
+
+def scrape(url, **headers):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, headers=headers)) as response:
+        families = text_string_to_metric_families(response.read().decode())
+        return {sample.name: sample for family in families for sample in family.samples}
+
+
+def training(trainer, pause=0.0):
+    trainer.call("read()")
+    return trainer.send(f"read(10**9, {pause})")
+
+
+def doctor():
+    return " ".join(potluck("doctor", "--seconds", "1").split())
+
+
+def load_negation():
+    return np.negative
+
+
+def test_top_shows_trainers_workers_the_window_and_models(start, top):
+    wait_until(lambda: top.shows("No feeds are running"))
+    trainers = [training(start({"delay": 0.002}, share=HOSTILE)) for _ in range(2)]
+    with SharedModel("negation", load_negation) as model:
+        model(np.ones((3, 1)))
+        for trainer in trainers:
+            row = rf"{trainer.pid} +1 +\d+  [█░]+ \d+/25 +[1-9]\d* +\d+% +\d+%"
+            wait_until(lambda row=row: top.shows(row))
+        wait_until(lambda: top.shows(r'"negation" +1 +0 +3\.0'))
+    assert top.shows(re.escape(r'Feed "a \"name\"\\\n\u{1b}[2J{}"'))
+    assert top.shows(r"trainers 2 .* CPU saved") and top.shows(r"window .* of 1.0 GiB")
+    assert top.shows(r"workers  2 ")
+
+
+@pytest.mark.parametrize("key", [b"q", b"\x03"])
+def test_top_scrolls_and_gives_the_terminal_back(start, top, key):
+    for name in "abcd":
+        start(share=name, num_workers=0).call("read()")
+    wait_until(lambda: top.shows('Feed "a"') and top.shows("0 lines above, 6 below"))
+    top.press(b"\x1b[6~")
+    wait_until(lambda: top.shows("6 lines above, 0 below") and not top.shows('Feed "a"'))
+    assert not top.echoes()
+    top.press(key)
+    assert top.process.wait(30) == 0 and top.echoes()
+
+
+def test_top_without_a_terminal():
+    done = subprocess.run([*POTLUCK, "top"], capture_output=True, text=True)
+    assert done.returncode == 1 and "needs a terminal" in done.stderr
+
+
+def test_doctor_tells_a_starved_job_from_a_fed_one(start):
+    assert "No feeds are running" in doctor()
+    starved = training(start({"length": 10**5, "delay": 0.01}))
+    report = doctor()
+    assert f"Input-bound: 1 of 1 trainers. Pid {starved.pid}" in report
+    assert "More workers would help" in report and "Each further job" in report
+    starved.kill()
+    training(start({"length": 10**5}), pause=0.1)
+    assert "Not input-bound" in doctor()
+
+
+def test_doctor_says_what_sharing_saves_and_what_keeps_feeds_apart(start):
+    for _ in range(2):
+        training(start(), pause=0.01)
+    for options in [{"dataset": {"width": 17}}, {"seed": 1}, {"share": HOSTILE}]:
+        start(**options).call("read()")
+    report = doctor()
+    assert "Sharing saves" in report and "Idle: no trainer asked" in report
+    assert "they differ in dataset.width." in report and "they differ in order=." in report
+    assert "only the name differs" in report and "\x1b" not in report
+
+
+def test_metrics_count_what_happened(start, exporter):
+    url = exporter()
+    assert scrape(url) == {}
+    first, second = start(share=HOSTILE), start(share=HOSTILE)
+    first.call("finish()")
+    os.kill(first.workers()[0], 9)
+    wait_until(lambda: first.call("read()") or feeds()[0]["worker_restarts"])
+    second.call("finish()")
+    first.quit()
+    wait_until(lambda: scrape(url)["potluck_trainer_samples_total"].value == 200)
+    metrics, [feed] = scrape(url), feeds()
+    for name in ["hits", "misses", "worker_restarts", "task_retries"]:
+        assert metrics[f"potluck_feed_{name}_total"].value == feed[name]
+    assert metrics["potluck_feed_hits_total"].value >= 200
+    assert metrics["potluck_feed_window_bytes"].value == feed["window_bytes"] > 0
+    waited = metrics["potluck_trainer_waited_seconds_total"]
+    assert waited.value > 0
+    assert (waited.labels["feed"], waited.labels["pid"]) == (HOSTILE, str(second.pid))
+
+
+@needs_root
+def test_metrics_reach_another_user_only_with_the_token(exporter):
+    open_to_nobody, guarded = exporter(), exporter(POTLUCK_TOKEN=TOKEN)
+    assert scrape(guarded) == {}
+    with as_nobody():
+        assert scrape(guarded, Authorization=f"Bearer {TOKEN}") == {}
+        for url, token in [(open_to_nobody, TOKEN), (guarded, ""), (guarded, TOKEN + "x")]:
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                scrape(url, Authorization=f"Bearer {token}")
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [("192.0.2.1", "a token is required"), ("localhost:x", "port")]
+)
+def test_metrics_refuse_an_address(address, message):
+    command, variables = [*POTLUCK, "metrics", "--listen", address], {"POTLUCK_TOKEN": ""}
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 1 and message in done.stderr
