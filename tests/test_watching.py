@@ -83,8 +83,13 @@ def scrape(url, **headers):
         return {sample.name: sample for family in families for sample in family.samples}
 
 
+def reports(feed):
+    return {trainer["pid"]: trainer["activity"]["samples"] for trainer in feed["trainers"]}
+
+
 def training(trainer, pause=0.0):
     trainer.call("read()")
+    wait_until(lambda: any(reports(feed).get(trainer.pid) for feed in feeds()))
     return trainer.send(f"read(10**9, {pause})")
 
 

@@ -10,7 +10,7 @@ pub struct FeedRates {
     pub prepared: f64,
     pub delivered: f64,
     pub work: WorkDone,
-    /// In the order of the feed's trainers. `None` for one that has only just joined.
+    /// In the order of the feed's trainers. `None` for one that has only just begun.
     pub trainers: Vec<Option<TrainerRates>>,
 }
 
@@ -30,7 +30,9 @@ impl FeedRates {
         let (work, work_before) = (feed.work, before.work);
         let trainer = |now: &TrainerStatus| {
             let before = before.trainers.iter().find(|before| before.id == now.id)?;
-            Some(TrainerRates::between(before, now))
+            // The wait for the first batch says nothing of the later ones.
+            let is_starting = before.activity.samples == 0 && now.activity.samples > 0;
+            (!is_starting).then(|| TrainerRates::between(before, now))
         };
         Some(Self {
             prepared: rate(feed.prepared as f64, before.prepared as f64),

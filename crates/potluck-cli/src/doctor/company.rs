@@ -22,18 +22,18 @@ pub fn within(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
     if feed.trainers.len() < 2 {
         return vec![format!(
             "It has one trainer. Each further job with this dataset and name would save the \
-             {cpus:.1} CPUs that its samples take."
+             {cpus:.2} CPUs that its samples take."
         )];
     }
     let saved = (rates.delivered - rates.prepared).max(0.0)
         * ratio(feed.work.cpu_seconds, feed.prepared as f64);
     let mut findings = vec![format!(
-        "Sharing saves {saved:.1} CPUs: {:.0} samples a second are delivered, and {:.0} prepared.",
+        "Sharing saves {saved:.2} CPUs: {:.0} samples a second are delivered, and {:.0} prepared.",
         rates.delivered, rates.prepared
     )];
     let fastest = rates.trainers.iter().flatten().map(|rates| rates.samples).fold(0.0, f64::max);
     let excess = ratio(rates.prepared, fastest);
-    if excess >= WASTEFUL {
+    if excess >= WASTEFUL && rates.trainers.iter().all(Option::is_some) {
         let cause = match feed.order.as_str() {
             "fixed" => {
                 "Under order=\"fixed\", only trainers with one seed and within a window of each other share"

@@ -27,9 +27,11 @@ pub fn report(options: &Options) -> Result<String> {
     if !earlier.feeds.is_empty() {
         std::thread::sleep(Duration::from_secs(options.seconds));
     }
-    let now = Snapshot::take()?;
+    let mut now = Snapshot::take()?;
+    now.feeds.retain(|feed| !feed.trainers.is_empty());
     let feeds = now.feeds.iter().map(|feed| {
-        let mut findings = match FeedRates::of(feed, &now, &earlier) {
+        let rates = FeedRates::of(feed, &now, &earlier);
+        let mut findings = match rates.filter(|rates| rates.trainers.iter().any(Option::is_some)) {
             Some(rates) => [supply::findings(feed, &rates), company::within(feed, &rates)].concat(),
             None => vec!["It has only just started. Ask again.".into()],
         };

@@ -60,7 +60,7 @@ fn feed_lines(feed: &FeedStatus, rates: Option<&FeedRates>) -> Vec<Line<'static>
         feed.hub_pid
     );
     let samples = format!(
-        "  samples  {}/s delivered, {}/s prepared, {:.2}× shared, CPU saved {}",
+        "  samples  {}/s delivered, {}/s prepared, each used {:.2}×, CPU saved {}",
         or_dash(rates.map(|rates| number(rates.delivered))),
         or_dash(rates.map(|rates| number(rates.prepared))),
         delivered_per_prepared(feed).unwrap_or_default(),
