@@ -8,17 +8,17 @@ from .job import MIB
 
 _WARM_BATCHES = 2
 _STEP = 0.5
-_MOST_STEPS = 16
+_MOST_STEPS = 30
 _GROWTH = 16 * MIB
 
 
 def _warm_up(crew, job):
     """Until everyone is under way, and caches and windows have filled."""
     crew.wait(lambda: min(map(len, crew.deliveries)) >= _WARM_BATCHES, "warming up")
-    peak = usage.resident_bytes()
+    peak = usage.machine_bytes()
     for _ in range(_MOST_STEPS if job.settles else 1):
         time.sleep(_STEP)
-        before, peak = peak, max(peak, usage.resident_bytes())
+        before, peak = peak, max(peak, usage.machine_bytes())
         if peak - before < _GROWTH:
             return
 

@@ -43,9 +43,10 @@ def hubs(processes):
     return found
 
 
-def resident_bytes():
-    """Cheap, and good only for seeing growth: it counts a shared page many times."""
-    return _total(lambda process: process.memory_info().rss, descendants())
+def machine_bytes():
+    """Cheap, and good only for seeing growth: it counts every process."""
+    fields = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+    return sum(int(each[1]) * 1024 for each in fields if each[0] in ("AnonPages:", "Shmem:"))
 
 
 def memory_bytes():

@@ -34,10 +34,13 @@ class TaskPoolCore:
 
 def digest_bytes(data: bytes) -> bytes: ...
 def digest_array(data: NDArray[np.uint8]) -> bytes: ...
-
 @final
+def holds_same(table: object, earlier: tuple[object, ...]) -> bool: ...
+
 class PlainHasher:
     saw_local_path: bool
+    @property
+    def saw_mutable_part(self) -> bool: ...
     def __new__(
         cls, local_names: set[str], simplify: Callable[[object], object]
     ) -> PlainHasher: ...
@@ -58,6 +61,8 @@ def sample_seeds(
 
 @final
 class Memory:
+    @property
+    def nbytes(self) -> int: ...
     @property
     def __array_interface__(self) -> dict[str, Any]: ...
     @property

@@ -73,4 +73,18 @@ impl<T> Window<T> {
         self.bytes = total as u64;
         evicted
     }
+
+    /// Evicts elements before `cursor` until at most `bytes` are held, and returns them.
+    pub fn shrink(&mut self, cursor: Cursor, bytes: u64) -> Vec<T> {
+        let mut evicted = Vec::new();
+        while self.bytes > bytes
+            && self.first < cursor
+            && self.held.len() > 1
+            && let Some((element, size)) = self.held.pop_front()
+        {
+            (self.bytes, self.first) = (self.bytes - size, self.first + 1);
+            evicted.push(element);
+        }
+        evicted
+    }
 }

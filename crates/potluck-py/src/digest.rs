@@ -25,6 +25,19 @@ pub fn digest_array(py: Python<'_>, data: PyReadonlyArray1<'_, u8>) -> PyResult<
     Ok(py.detach(|| digest_bytes(bytes)))
 }
 
+/// Whether a list or tuple holds the very objects that `earlier` does. It reads none of them.
+#[pyfunction]
+#[allow(unsafe_code)]
+pub fn holds_same(table: &Bound<'_, PyAny>, earlier: &Bound<'_, PyTuple>) -> bool {
+    let Ok(list) = table.cast_exact::<PyList>() else { return table.is(earlier) };
+    let is_same = |(at, item): (isize, Borrowed<'_, '_, PyAny>)| {
+        // SAFETY: `list` is a list and `at` is within it, as the GIL is held and no Python code
+        // has run since its length was taken. The borrowed pointer is only compared.
+        unsafe { pyo3::ffi::PyList_GetItem(list.as_ptr(), at) == item.as_ptr() }
+    };
+    list.len() == earlier.len() && (0..).zip(earlier.iter_borrowed()).all(is_same)
+}
+
 /// Hashes scalars, strings, and tuples, lists and dicts of them, by value alone.
 #[pyclass(module = "potluck._native")]
 pub struct PlainHasher {
@@ -33,19 +46,24 @@ pub struct PlainHasher {
     /// Whether a string's first path component was one of `local_names`.
     #[pyo3(get, set)]
     saw_local_path: bool,
+    /// Whether the last value held a list or a dict.
+    #[pyo3(get)]
+    saw_mutable_part: bool,
 }
 
 #[pymethods]
 impl PlainHasher {
-    /// `simplify` turns any other object into plain data that stands for it, or into `None`.
+    /// `simplify` turns an immutable object into plain data that stands for it, and any other
+    /// into `None`.
     #[new]
     fn new(local_names: HashSet<String>, simplify: Py<PyAny>) -> Self {
-        Self { local_names, simplify, saw_local_path: false }
+        Self { local_names, simplify, saw_local_path: false, saw_mutable_part: false }
     }
 
     /// The digest of `value`, or `None` if some part of it is not plain.
     fn digest(&mut self, value: &Bound<'_, PyAny>) -> PyResult<Option<[u8; 16]>> {
         let mut stream = Stream::default();
+        self.saw_mutable_part = false;
         match self.write(&mut stream, value, 0) {
             Ok(()) => Ok(Some(stream.finish())),
             Err(Stop::NotPlain) => Ok(None),
@@ -91,9 +109,11 @@ impl PlainHasher {
             out.word(b'(', tuple.len() as u64);
             tuple.iter_borrowed().try_for_each(|item| self.write(out, &item, depth + 1))?;
         } else if let Ok(list) = value.cast_exact::<PyList>() {
+            self.saw_mutable_part |= depth > 0;
             out.word(b'[', list.len() as u64);
             list.iter().try_for_each(|item| self.write(out, &item, depth + 1))?;
         } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+            self.saw_mutable_part |= depth > 0;
             out.word(b'{', dict.len() as u64);
             // A copy, because another thread may resize the dict while `simplify` runs.
             for (key, item) in dict.copy().map_err(Stop::Raised)? {

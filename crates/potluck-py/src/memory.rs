@@ -27,14 +27,25 @@ impl From<View> for Memory {
     }
 }
 
+impl Memory {
+    fn place(&self) -> PyResult<(usize, usize)> {
+        match &self.0 {
+            Owner::Buffer(buffer) => Ok((buffer.address(), buffer.len())),
+            Owner::Shared(view) => view.get().map(|view| (view.address(), view.len())),
+        }
+    }
+}
+
 #[pymethods]
 impl Memory {
     #[getter]
+    fn nbytes(&self) -> PyResult<usize> {
+        Ok(self.place()?.1)
+    }
+
+    #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (address, len) = match &self.0 {
-            Owner::Buffer(buffer) => (buffer.address(), buffer.len()),
-            Owner::Shared(view) => view.get().map(|view| (view.address(), view.len()))?,
-        };
+        let (address, len) = self.place()?;
         let interface = PyDict::new(py);
         interface.set_item(intern!(py, "version"), 3)?;
         interface.set_item(intern!(py, "typestr"), intern!(py, "|u1"))?;

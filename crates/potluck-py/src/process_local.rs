@@ -1,4 +1,5 @@
 use potluck_core::Error;
+use potluck_shm::generation;
 use pyo3::PyResult;
 
 use crate::errors::to_python;
@@ -7,29 +8,29 @@ use crate::errors::to_python;
 /// locks may be held, and its descriptors and mappings may have become something else.
 pub struct ProcessLocal<T> {
     value: Option<T>,
-    pid: u32,
+    generation: u32,
 }
 
 impl<T> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
-        Self { value: Some(value), pid: std::process::id() }
+        Self { value: Some(value), generation: generation() }
     }
 
     pub fn get(&self) -> PyResult<&T> {
-        let value = self.value.as_ref().filter(|_| self.pid == std::process::id());
+        let value = self.value.as_ref().filter(|_| self.generation == generation());
         let inherited = "this pass was begun before a fork; call iter(loader) again in the child";
         value.ok_or_else(|| to_python(Error::invalid(inherited)))
     }
 
     pub fn get_mut(&mut self) -> PyResult<&mut T> {
-        let value = self.value.as_mut().filter(|_| self.pid == std::process::id());
+        let value = self.value.as_mut().filter(|_| self.generation == generation());
         value.ok_or_else(|| to_python(Error::invalid("this call was begun before a fork")))
     }
 }
 
 impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.pid != std::process::id() {
+        if self.generation != generation() {
             std::mem::forget(self.value.take());
         }
     }

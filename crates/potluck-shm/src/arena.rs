@@ -4,9 +4,10 @@
 //! then the worst outcome must be wrong bytes.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
+use fixedbitset::FixedBitSet;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use potluck_core::{Error, Result};
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -14,13 +15,22 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use crate::{Doing, Region, Uninherited};
 
 const SMALLEST_MAPPING: u64 = 16 << 20;
+/// Pages are mapped ahead in chunks of this size.
+const CHUNK: usize = 256 << 10;
+
+#[derive(Debug)]
+struct Mapping {
+    raw: MmapRaw,
+    /// The chunks that were mapped ahead. Asking for one again would walk all its pages.
+    prepared: Mutex<FixedBitSet>,
+}
 
 #[derive(Debug)]
 pub struct Arena {
     file: Uninherited,
     /// The file is at least this long.
     len: u64,
-    mapping: Option<Arc<MmapRaw>>,
+    mapping: Option<Arc<Mapping>>,
 }
 
 impl Arena {
@@ -63,14 +73,14 @@ impl Arena {
             return Err(Error::internal(format!("{region:?} is outside the shared memory")));
         }
         let mapping = match &self.mapping {
-            Some(mapping) if end <= mapping.len() as u64 => mapping.clone(),
+            Some(mapping) if end <= mapping.raw.len() as u64 => mapping.clone(),
             _ => self.remap()?,
         };
         Ok(View { mapping, offset: region.offset as usize, len: region.len as usize })
     }
 
     /// A new mapping starts without page tables, so its size doubles to keep that rare.
-    fn remap(&mut self) -> Result<Arc<MmapRaw>> {
+    fn remap(&mut self) -> Result<Arc<Mapping>> {
         self.mapping = None;
         let len = self.len.max(SMALLEST_MAPPING).next_power_of_two();
         let mapping = MmapOptions::new()
@@ -80,7 +90,8 @@ impl Arena {
         mapping.advise(Advice::DontFork).doing("hide shared memory from forked children")?;
         // Best effort: a worker that crashes should not dump the whole window.
         let _ = mapping.advise(Advice::DontDump);
-        Ok(self.mapping.insert(Arc::new(mapping)).clone())
+        let prepared = FixedBitSet::with_capacity(len as usize / CHUNK).into();
+        Ok(self.mapping.insert(Arc::new(Mapping { raw: mapping, prepared })).clone())
     }
 }
 
@@ -93,7 +104,7 @@ impl AsFd for Arena {
 /// A mapped region. It keeps its mapping alive.
 #[derive(Clone, Debug)]
 pub struct View {
-    mapping: Arc<MmapRaw>,
+    mapping: Arc<Mapping>,
     offset: usize,
     len: usize,
 }
@@ -109,7 +120,7 @@ impl View {
 
     /// Where the region starts, for a NumPy array over it.
     pub fn address(&self) -> usize {
-        self.mapping.as_mut_ptr() as usize + self.offset
+        self.mapping.raw.as_mut_ptr() as usize + self.offset
     }
 
     fn pointer(&self, at: usize, len: usize) -> Result<*mut u8> {
@@ -117,7 +128,7 @@ impl View {
             let size = self.len;
             return Err(Error::internal(format!("{len} bytes at {at} overrun a region of {size}")));
         }
-        Ok(self.mapping.as_mut_ptr().wrapping_add(self.offset + at))
+        Ok(self.mapping.raw.as_mut_ptr().wrapping_add(self.offset + at))
     }
 
     pub fn read(&self, at: usize, into: &mut [u8]) -> Result<()> {
@@ -149,8 +160,13 @@ impl View {
 
     /// Maps the pages in one call instead of one fault each. Best effort.
     pub fn prepare_for_writing(&self) {
-        if self.len >= 256 << 10 {
-            let _ = self.mapping.advise_range(Advice::PopulateWrite, self.offset, self.len);
+        let chunks = self.offset.div_ceil(CHUNK)..(self.offset + self.len) / CHUNK;
+        if !chunks.is_empty()
+            && let Ok(mut prepared) = self.mapping.prepared.try_lock()
+            && !prepared.contains_all_in_range(chunks.clone())
+        {
+            prepared.insert_range(chunks);
+            let _ = self.mapping.raw.advise_range(Advice::PopulateWrite, self.offset, self.len);
         }
     }
 }

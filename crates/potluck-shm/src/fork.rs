@@ -6,9 +6,12 @@
 
 use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+/// Changes only while its process has one thread, so relaxed access is enough.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Vec<RawFd>>>> =
@@ -28,6 +31,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
     if let Some(mut open) = HELD_OVER_FORK.take() {
         for fd in open.drain(..) {
             // SAFETY: the list was locked over the fork, so each entry is open, and its
@@ -37,14 +41,24 @@ extern "C" fn in_child() {
     }
 }
 
-/// Runs `open` while no thread can fork, so that no child sees a descriptor between
-/// its creation and its adoption. `open` must not block, nor drop an [`Uninherited`].
-pub fn no_fork<T>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Uninherited) -> T) -> T {
+fn watch_forks() {
     static HANDLERS: Once = Once::new();
     HANDLERS.call_once(|| {
         // SAFETY: the handlers are plain functions of a library that is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     });
+}
+
+/// A number that is different in a forked child. Unlike the process id, it costs no system call.
+pub fn generation() -> u32 {
+    watch_forks();
+    GENERATION.load(Ordering::Relaxed)
+}
+
+/// Runs `open` while no thread can fork, so that no child sees a descriptor between
+/// its creation and its adoption. `open` must not block, nor drop an [`Uninherited`].
+pub fn no_fork<T>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Uninherited) -> T) -> T {
+    watch_forks();
     let mut list = lock();
     open(&mut |fd| {
         list.push(fd.as_raw_fd());

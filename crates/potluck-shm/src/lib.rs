@@ -16,7 +16,7 @@ mod regions;
 
 pub use arena::{Arena, View};
 pub use buffer::{Buffer, BufferPool};
-pub use fork::{Uninherited, no_fork};
+pub use fork::{Uninherited, generation, no_fork};
 pub use gather::{Gathered, Part, Piece, gather};
 pub use os_error::Doing;
 pub use regions::{Region, Regions};

@@ -7,9 +7,10 @@ is settled towards "different". Taking a fingerprint changes nothing and draws n
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck._fingerprint.tables import Tables
 from potluck._fingerprint.walk import Walk
 
-__all__ = ["Fingerprint", "fingerprint", "held_generators", "sample_digest"]
+__all__ = ["Fingerprint", "Tables", "fingerprint", "held_generators", "sample_digest"]
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class Fingerprint:
     """The digests of the value and of its first few parts, by attribute path."""
 
 
-def fingerprint(value: object, name: str = "dataset") -> Fingerprint:
+def fingerprint(value: object, name: str = "dataset", tables: Tables | None = None) -> Fingerprint:
     """Digest `value` and the code that it reaches. `name` starts the path in `opaque`."""
-    walk = Walk()
+    if tables:
+        tables.begin_walk()
+    walk = Walk(tables=tables)
     digest = walk.digest(value, name)
     return Fingerprint(digest, walk.opaque, walk.outline | {name: digest})
 

@@ -14,6 +14,7 @@ import numpy as np
 from potluck._fingerprint.arrays import Arrays, DataMode
 from potluck._fingerprint.objects import Describer, is_generator
 from potluck._fingerprint.parts import UNREADABLE, LocalPath, Opaque, Parts, Uncounted, type_name
+from potluck._fingerprint.tables import Tables
 from potluck._native import PlainHasher, digest_bytes
 
 # Properties that invent a new object at each step would otherwise be followed for ever.
@@ -37,7 +38,8 @@ class _Frame:
 
 
 class Walk:
-    def __init__(self, data: DataMode = "path") -> None:
+    def __init__(self, data: DataMode = "path", tables: Tables | None = None) -> None:
+        self._tables = tables
         self._name = ""
         self._searching = data == "skip"
         self.opaque: str | None = None
@@ -106,6 +108,8 @@ class Walk:
             return finished[1]
         if depth := self._depths.get(id(value)):
             return digest_bytes(b"cycle %d" % (len(self._stack) - depth))
+        if self._tables:
+            return self._tables.digest(value, self._plain)
         return None if self._is_searched_table(value) else self._plain.digest(value)
 
     def _is_searched_table(self, value: Any) -> bool:

@@ -99,12 +99,14 @@ if TYPE_CHECKING or HAS_TORCH:
         IterableDataset,
         IterDataPipe,
         RandomSampler,
+        SequentialSampler,
         default_collate,
         default_convert,
     )
     from torch.utils.data import DataLoader as Loader
 else:
     Loader, RandomSampler, BatchSampler = _Loader, _RandomSampler, _BatchSampler
+    SequentialSampler = _SequentialSampler
     DistributedSampler = IterableDataset = IterDataPipe = type("Absent", (), {})
     default_collate = default_convert = None
 
@@ -116,6 +118,7 @@ __all__ = [
     "IterableDataset",
     "Loader",
     "RandomSampler",
+    "SequentialSampler",
     "count_batches",
     "default_collate",
     "default_convert",

@@ -118,7 +118,7 @@ class Epochs:
         if progress:
             indices = shuffled(from_bitmap(unpack(progress["undelivered"])), seed)
         else:
-            indices = np.fromiter(sampler, np.uint32)
+            indices = sampling.uniform_indices(sampler)
         if drop_last:
             indices = indices[: len(indices) - len(indices) % batch_size]
         if isinstance(self.current, AnyPass) and not self.current.is_complete:

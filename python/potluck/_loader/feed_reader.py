@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from potluck._loader import pinning
+from potluck._loader import pinning, sampling
 from potluck._loader.feed import Feed
 from potluck._loader.passes import AnyPass, Delivery, Pass, StreamPass, Ticket
+from potluck._loader.prefetch import Prefetch
 from potluck._loader.skipping import Skipper
 from potluck._log import say
-from potluck._samples.decode import batch_of, samples_of
+from potluck._samples.decode import batch_of, sample_of, samples_of
 from potluck._samples.output import Output
 from potluck._samples.pickling import dump_key, load_key
 from potluck._seeding import Seeder
@@ -33,9 +34,9 @@ class FeedReader:
         self._loader, self._pass, self.feed, self._output = loader, current, feed, output
         self._skipper = Skipper(current) if loader.on_error == "skip" else None
         self._open: dict[int, Ticket] = {}
-        # One more than is prefetched: the batch that is about to be returned.
-        self._depth = (loader.prefetch_factor or 2) * (loader.num_workers or 1) + 1
-        self._buffers_to_lend = self._depth if pins else 0
+        is_unobserved = isinstance(current, AnyPass) or sampling.draws_only_at_first(loader)
+        self._prefetch = Prefetch(loader, may_deepen=is_unobserved and not pins)
+        self._buffers_to_lend = self._prefetch.least if pins else 0
         self._is_endless = loader._order == "latest"
         self._feed_picks = isinstance(current, AnyPass) and feed.sharing is not None
         self._plain_only = feed.recipe.plain_only
@@ -53,8 +54,10 @@ class FeedReader:
     def next(self) -> Delivery | None:
         deadline = time.monotonic() + (self._loader.timeout or math.inf)
         while True:
-            while len(self._open) < self._depth and (ticket := self._pass.ticket()):
+            room = self._prefetch.room(len(self._open))
+            while room and (ticket := self._pass.ticket()):
                 self._open[self._request(ticket)] = ticket
+                room -= 1
             if not self._open:
                 return None
             left = deadline - time.monotonic()
@@ -62,6 +65,7 @@ class FeedReader:
             match event:
                 case "batch", batch, pieces, indices, hits, misses, skipped:
                     ticket = self._open.pop(batch)
+                    self._prefetch.note(pieces)
                     if pieces or not isinstance(self._pass, StreamPass):
                         return self._deliver(ticket, pieces, indices, hits, misses, skipped)
                     self._pass.end(ticket)
@@ -73,7 +77,8 @@ class FeedReader:
                     raise Unavailable(self._timeout_message())
 
     def _request(self, ticket: Ticket) -> int:
-        session, seed = self.feed.session, self._pass.seed_for("collate", ticket.number)
+        session = self.feed.session
+        seed = 0 if self._collation == "rows" else self._pass.seed_for("collate", ticket.number)
         if self._is_endless:
             return session.request_latest(self._loader.batch_size or 1, seed)
         if isinstance(self._pass, StreamPass):
@@ -92,7 +97,8 @@ class FeedReader:
     ) -> Delivery:
         recipe = self.feed.recipe
         if self._buffers_to_lend:
-            pinning.lend_buffers(self.feed.session, pieces, self._buffers_to_lend, self._depth)
+            depth = self._prefetch.least
+            pinning.lend_buffers(self.feed.session, pieces, self._buffers_to_lend, depth)
             self._buffers_to_lend = 1
         try:
             if self._collation != "rows":
@@ -104,7 +110,7 @@ class FeedReader:
                     self._seeder.seed(self._pass.seed_for("collate", ticket.number))
                     batch = recipe.collate(samples_of(pieces, self._plain_only))
             else:
-                batch = self._output.convert(samples_of(pieces, self._plain_only)[0])
+                batch = sample_of(pieces, self._output, self._plain_only)
         except Exception:
             self._pass.settle(ticket, indices, delivered=False)
             raise

@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any
 
-from potluck._fingerprint import Fingerprint, fingerprint
+from potluck._fingerprint import Fingerprint, Tables, fingerprint
 from potluck._loader import arguments, base, sampling
 from potluck._loader.feed import Feed, History, Sharing
 from potluck._log import warn
@@ -37,8 +37,8 @@ def recipe_of(loader: Any, order: str, is_shared: bool) -> Recipe:
     )
 
 
-def _pipeline(recipe: Recipe) -> Fingerprint:
-    dataset = fingerprint(recipe.dataset)
+def _pipeline(recipe: Recipe, tables: Tables) -> Fingerprint:
+    dataset = fingerprint(recipe.dataset, tables=tables)
     setup = fingerprint(recipe.worker_init_fn, "worker_init_fn")
     opaque = dataset.opaque or setup.opaque
     return Fingerprint(dataset.digest + setup.digest, opaque, dataset.outline | setup.outline)
@@ -56,6 +56,7 @@ class Membership:
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._first_digest: bytes | None = None
         self._verdict: tuple[bytes, Sharing | None] | None = None
+        self._tables = Tables()
         self._warned: set[str] = set()
 
     def resume(self, history: History) -> None:
@@ -74,7 +75,7 @@ class Membership:
         stamp: object = loader.num_workers
         keeps = loader.persistent_workers
         if loader.share:
-            pipeline, collate = _pipeline(recipe), fingerprint(recipe.collate_fn)
+            pipeline, collate = _pipeline(recipe, self._tables), fingerprint(recipe.collate_fn)
             sharing = self._sharing(loader, recipe, badge, pipeline)
             stamp = loader.num_workers, pipeline.digest, collate.digest
             keeps = keeps or (sharing and not collate.opaque)
@@ -100,7 +101,7 @@ class Membership:
     def lend(self, loader: Any, fingerprint: bytes, parts: list[tuple[str, str]]) -> Feed:
         """Lend the loader's workers to the feed with this fingerprint, and take no part in it."""
         recipe, badge = recipe_of(loader, self._order, is_shared=True), self._badge(loader, 0)
-        pipeline = _pipeline(recipe)
+        pipeline = _pipeline(recipe, self._tables)
         self._first_digest = pipeline.digest
         sharing = self._judge(loader, recipe, badge, pipeline)
         if isinstance(sharing, str):
@@ -128,9 +129,10 @@ class Membership:
         self, loader: Any, recipe: Recipe, badge: Badge, sharing: Sharing | None, pipeline: Any
     ) -> Feed | None:
         if sharing:
+            tables = self._tables
 
             def is_unchanged() -> bool:
-                return bool(_pipeline(recipe).digest == pipeline.digest)
+                return bool(_pipeline(recipe, tables).digest == pipeline.digest)
 
             try:
                 resumed = self.history if self._is_resumed else None

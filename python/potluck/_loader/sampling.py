@@ -64,6 +64,26 @@ def is_uniform_shuffle(loader: Any) -> bool:
     return _is_plain_random(sampler)
 
 
+def draws_only_at_first(loader: Any) -> bool:
+    """Whether nobody can tell how far ahead the sampler is read."""
+    sampler = batching(loader)[0]
+    stock = base.RandomSampler, base.SequentialSampler, base.DistributedSampler
+    return type(sampler) in stock and getattr(sampler, "generator", None) is None
+
+
+def uniform_indices(sampler: Any) -> Indices:
+    """One pass of a uniform sampler, with the draws that it would make from the trainer."""
+    if not base.HAS_TORCH or not _is_plain_random(sampler) or sampler.generator is not None:
+        return np.fromiter(sampler, np.uint32)
+    # Without a list of Python integers, which costs more than all else between two passes.
+    torch = sys.modules["torch"]
+    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    options = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+    order = torch.randperm(len(sampler.data_source), dtype=torch.int32, **options)
+    indices: Indices = order.numpy().view(np.uint32)
+    return indices[: sampler.num_samples]
+
+
 def shard(loader: Any) -> tuple[int, int]:
     """The loader's rank and world size."""
     sampler = batching(loader)[0]

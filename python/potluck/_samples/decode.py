@@ -33,6 +33,12 @@ def batch_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
     return _Columns(rows, columns, plain_only).batch(load_schema(schema, plain_only), output, list)
 
 
+def sample_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
+    """What `batch_size=None` makes of the one sample."""
+    ((schema, rows, columns),) = pieces
+    return _Columns(rows, columns, plain_only).sample(load_schema(schema, plain_only), output)
+
+
 class _Columns:
     """Hands out one piece's columns as a walk of its schema comes to their leaves."""
 
@@ -66,6 +72,15 @@ class _Columns:
         memory = next(self._columns)[0]
         return output.adopt(_stacked(schema, self._rows, memory), memory.lender)
 
+    def sample(self, schema: Schema, output: Output) -> Any:
+        if isinstance(schema, Fields):
+            children = [self.sample(child, output) for child in schema.children]
+            return _build(schema, list if schema.cls is tuple else schema.cls, children)
+        if isinstance(schema, Arrays):
+            memory = next(self._columns)[0]
+            return output.adopt(_stacked(schema, 1, memory)[0, ...], memory.lender)
+        return output.convert(self.samples(schema)[0])
+
     def _objects(self, schema: Objects) -> list[Any]:
         memory, lengths = next(self._columns)
         data = np.asarray(memory).data
@@ -88,4 +103,4 @@ def _stacked(schema: Tensors | Arrays | Numbers, rows: int, memory: Memory) -> A
         flat = data if pinned is None else pinned[: len(data)]
         return tensor_over(flat, schema.dtype, (rows, *schema.shape))
     shape = schema.shape if isinstance(schema, Arrays) else ()
-    return data.view(schema.dtype).reshape(rows, *shape)
+    return np.ndarray((rows, *shape), schema.dtype, data)

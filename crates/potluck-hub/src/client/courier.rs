@@ -18,6 +18,8 @@ use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer};
 const REJOIN_PATIENCE: Duration = Duration::from_millis(1500);
 /// A trainer that is cut off shares nothing, and needs a window only to plan ahead in.
 const CUT_OFF_WINDOW_BYTES: u64 = 64 << 20;
+/// Smaller batches that come together are all copied before the training loop is woken.
+const TINY_BYTES: usize = 64 << 10;
 
 pub struct Courier {
     shared: Arc<Shared>,
@@ -175,6 +177,9 @@ impl Courier {
         loop {
             let mut state = self.shared.lock();
             let Some(message) = state.link.as_mut().ok_or_else(closed)?.pop()? else {
+                if !state.arrived.is_empty() {
+                    self.notify(&mut state);
+                }
                 return Ok(());
             };
             match message {
@@ -203,8 +208,9 @@ impl Courier {
     fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
         let Delivery { parts, indices, tally, cursor, prepared } = delivery;
         let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
-        let columns: usize = pieces.iter().map(|piece| piece.columns.len()).sum();
-        self.shared.buffers.keep_at_least(3 * columns);
+        let columns = || pieces.iter().flat_map(|piece| &piece.columns);
+        self.shared.buffers.keep_at_least(3 * columns().count());
+        let is_tiny = columns().map(|column| column.bytes.len()).sum::<usize>() < TINY_BYTES;
 
         let mut state = self.shared.lock();
         state.prepared.1 = prepared;
@@ -214,7 +220,9 @@ impl Courier {
         state.queue(&ToHub::Release(id))?;
         if state.ledger.settle(id, &indices) {
             state.arrived.insert(id, Event::Batch(id, Received { pieces, indices, tally }));
-            self.notify(&mut state);
+            if !is_tiny {
+                self.notify(&mut state);
+            }
         }
         Ok(())
     }

@@ -62,6 +62,8 @@ pub(super) struct State {
     pub failed: Vec<BatchId>,
     pub awaited: Option<BatchId>,
     pub is_listening: bool,
+    /// Whether requests are queued that the training loop has yet to send.
+    has_requests: bool,
     pub holdup: Option<Holdup>,
     pub cursor: Option<(u64, Cursor)>,
     /// Samples prepared by earlier hubs, and by this one.
@@ -145,10 +147,15 @@ impl Session {
     fn act<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let mut state = self.shared.lock();
         let outcome = change(&mut state);
+        self.send(&mut state);
+        outcome
+    }
+
+    fn send(&self, state: &mut State) {
+        state.has_requests = false;
         if state.link.as_mut().is_some_and(|link| link.flush().is_err() || link.backlog() > 0) {
             self.shared.courier_bell.ring();
         }
-        outcome
     }
 
     /// Lends the worker at the other end of `control` to this and every later hub.
@@ -191,11 +198,12 @@ impl Session {
         })
     }
 
+    /// It is sent by the next [`poll`](Self::poll), so that many requests wake the hub once.
     pub fn request(&self, request: Request) -> Result<BatchId> {
-        self.act(|state| {
-            let (batch, message) = state.ledger.request(request);
-            state.queue(&message).map(|()| batch)
-        })
+        let mut state = self.shared.lock();
+        let (batch, message) = state.ledger.request(request);
+        state.has_requests = true;
+        state.queue(&message).map(|()| batch)
     }
 
     /// Does nothing if the hub was replaced meanwhile: the batch will fail there again.
@@ -220,6 +228,9 @@ impl Session {
     /// A notice, or else `batch`, or with `in_order` off any batch, if it is there already.
     pub fn poll(&self, batch: Option<BatchId>, in_order: bool) -> Result<Option<Event>> {
         let mut state = self.shared.lock();
+        if state.has_requests {
+            self.send(&mut state);
+        }
         let event = state.notices.pop_front().or_else(|| match in_order {
             true => state.arrived.remove(&batch?),
             false => state.arrived.pop_first().map(|(_, event)| event),

@@ -17,6 +17,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::protocol::{Cause, DIALECT, Effort, Outcome, Progress, Task, ToHub, ToWorker, Work};
 
+/// Only tiny tasks come in a long line, and waking the hub would cost more than one of them.
+const ANSWERS_AT_ONCE: usize = 16;
+
 /// Kills this process when process `pid` ends, whatever its other threads are stuck in.
 ///
 /// `PR_SET_PDEATHSIG` would fire when the *thread* that forked it ends.
@@ -181,6 +184,9 @@ impl Worker {
             let (task, (bytes, rows)) =
                 (post.tasks.pop_front().ok_or_else(hub_lost)?, post.outcome);
             post.link.queue(&ToHub::Done(task.id, Outcome { bytes, rows, failure }, effort))?;
+            if post.tasks.len() > 1 && !post.tasks.len().is_multiple_of(ANSWERS_AT_ONCE) {
+                return Ok(());
+            }
             post.link.flush()?;
             while post.link.backlog() > 0 {
                 wait_for(&mut [PollFd::new(&post.link, PollFlags::OUT)], None)?;

@@ -14,13 +14,11 @@ use rustc_hash::FxHashMap;
 
 use super::PeerId;
 use super::block::{Block, Claim, Job};
-use super::pace::Pace;
+use super::pace::{Pace, SHORTEST_LINE};
 use super::store::Store;
 use crate::protocol::{Holdup, Loan, Progress, Task, TaskId, WorkerState};
 use crate::{Lease, Memory};
 
-/// One task to do and one in wait, so that a worker never idles for a round trip.
-const TASKS_IN_FLIGHT: usize = 2;
 /// A worker that has not even begun its task by then is taken to be stopped.
 const PICKUP_DEADLINE: Duration = Duration::from_millis(300);
 /// A worker that is not ready by then no longer keeps trainers from helping themselves.
@@ -220,7 +218,7 @@ impl Crew {
     /// How many tasks can usefully be in flight.
     pub fn capacity(&self, pace: &Pace) -> usize {
         let hosts = self.census(pace, |_| true);
-        hosts.values().map(|[lent, useful]| lent.min(useful)).sum::<usize>() * TASKS_IN_FLIGHT
+        hosts.values().map(|[lent, useful]| lent.min(useful)).sum::<usize>() * SHORTEST_LINE
     }
 
     /// The idle standby workers, with their trainers.
@@ -238,19 +236,19 @@ impl Crew {
             |host| !thrifty || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
         let free = self.lent().filter(|(_, worker)| match worker.load {
             0 => has_room(&worker.loan.host),
-            load => load < TASKS_IN_FLIGHT,
+            load => load < pace.line(),
         });
         free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.since))).map(|(id, _)| id)
     }
 
     /// The worker for a task that runs its trainer's own code.
-    pub fn own_worker(&self, block: &Block) -> Option<PeerId> {
+    pub fn own_worker(&self, block: &Block, pace: &Pace) -> Option<PeerId> {
         let own = self.workers.iter().filter(|(_, w)| w.ready && w.owner == Some(block.lead));
         let fit = own.filter(|(_, w)| match block.job {
             Job::Stream { worker, .. } => w.loan.number == worker,
             // Collating gets one place more, so that it never waits behind a full line.
-            Job::Collate { .. } => !w.stalled && w.load <= TASKS_IN_FLIGHT,
-            _ => !w.stalled && w.load < TASKS_IN_FLIGHT,
+            Job::Collate { .. } => !w.stalled && w.load <= pace.line(),
+            _ => !w.stalled && w.load < pace.line(),
         });
         fit.min_by_key(|(_, worker)| worker.load).map(|(id, _)| *id)
     }

@@ -9,14 +9,21 @@ const BLOCK_SECONDS: f64 = 0.02;
 const BLOCK_BYTES: u64 = 8 << 20;
 /// The size of a block while nothing is known of the samples.
 const FIRST_BLOCK_ROWS: usize = 4;
+/// One task to do and one in wait, so that a worker never idles for a round trip.
+pub const SHORTEST_LINE: usize = 2;
+/// Tiny tasks are handed out in lines this long, so that one wake-up serves many.
+const LINE_SECONDS: f64 = 0.004;
+const LONGEST_LINE: usize = 32;
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(1);
 
-/// Moving averages per sample.
+/// Moving averages, per sample unless noted.
 #[derive(Clone, Copy, Debug)]
 struct Cost {
     cpu: f64,
     blocked: f64,
     bytes: f64,
+    /// Of a whole task.
+    task_seconds: f64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -37,12 +44,14 @@ impl Pace {
             cpu: each(effort.cpu.into()),
             blocked: each(effort.blocked.into()),
             bytes: each(bytes as f64),
+            task_seconds: (effort.cpu + effort.blocked).max(0.0).into(),
         };
         let blend = |old: f64, new: f64| old + (new - old) / 8.0;
         self.cost = Some(self.cost.map_or(new, |old| Cost {
             cpu: blend(old.cpu, new.cpu),
             blocked: blend(old.blocked, new.blocked),
             bytes: blend(old.bytes, new.bytes),
+            task_seconds: blend(old.task_seconds, new.task_seconds),
         }));
     }
 
@@ -63,6 +72,12 @@ impl Pace {
         let share = if window_bytes == 0 { u64::MAX } else { window_bytes / 8 };
         let in_space = self.rows_in(BLOCK_BYTES.min(share));
         in_time.min(in_space).clamp(1, batch_rows.max(32))
+    }
+
+    /// How many tasks a worker may have at once.
+    pub fn line(&self) -> usize {
+        let fitting = self.cost.map_or(0, |cost| (LINE_SECONDS / cost.task_seconds) as usize);
+        fitting.clamp(SHORTEST_LINE, LONGEST_LINE)
     }
 
     /// How many workers it takes to keep `cpus` busy. More would only take turns.

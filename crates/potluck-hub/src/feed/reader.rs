@@ -41,6 +41,13 @@ impl Reader {
         *self = Self { later: needs, next_row: self.next_row, ..Self::at(self.cursor) };
     }
 
+    /// The oldest place in the window that it has a use for. An endless stream is kept whole,
+    /// and under `order="fixed"` the cursor never moves.
+    pub fn oldest_wanted(&self) -> Cursor {
+        let claimed = self.claims.iter().find_map(|claim| claim.block.place.get());
+        if self.endless { 0 } else { claimed.unwrap_or(self.cursor) }
+    }
+
     pub fn lacks_rows(&self) -> bool {
         self.endless || !self.needs.is_empty()
     }

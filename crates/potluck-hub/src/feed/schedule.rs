@@ -16,9 +16,14 @@ impl Feed {
     pub fn step(&mut self, now: Duration) -> Result<()> {
         self.read_window();
         self.deliver();
+        let readers = self.trainers.values().filter(|trainer| !trainer.lends_only);
+        self.store.release_before(readers.map(|t| t.reader.oldest_wanted()).min().unwrap_or(0));
         for block in self.store.wanted() {
-            let worker =
-                if block.is_private() { self.crew.own_worker(&block) } else { self.free_worker() };
+            let worker = if block.is_private() {
+                self.crew.own_worker(&block, &self.pace)
+            } else {
+                self.free_worker()
+            };
             if let Some(worker) = worker {
                 self.assign(worker, &block, now)?;
             }

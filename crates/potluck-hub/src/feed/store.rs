@@ -6,12 +6,15 @@
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
-use potluck_core::window::Window;
+use potluck_core::window::{Cursor, Window};
 use rustc_hash::FxHashMap;
 
 use super::PeerId;
 use super::block::{Block, BlockId, Job};
 use crate::protocol::Item;
+
+/// What a window keeps for a latecomer when every trainer has gone past it.
+const SPENT_BYTES: u64 = 64 << 20;
 
 #[derive(Debug)]
 pub struct Store {
@@ -64,6 +67,13 @@ impl Store {
             let evicted = self.window.resize(place, block.weight(bytes));
             self.forget(evicted);
         }
+    }
+
+    /// Lets go of blocks before `cursor`. Their memory is then reused, which is much faster than
+    /// filling a whole window with fresh pages that nobody will read.
+    pub fn release_before(&mut self, cursor: Cursor) {
+        let evicted = self.window.shrink(cursor, SPENT_BYTES);
+        self.forget(evicted);
     }
 
     fn forget(&mut self, evicted: Vec<Rc<Block>>) {

@@ -1,0 +1,37 @@
+"""How many batches a trainer asks for ahead of time."""
+
+import time
+from typing import Any
+
+from potluck._samples.decode import Piece
+
+# A loop that takes thousands of batches a second spends its time waking other processes. So it
+# asks for this much more, and in bursts.
+_EXTRA_SECONDS = 0.04
+_EXTRA_BYTES = 2 << 20
+_EXTRA_BATCHES = 128
+_MEASURED_BATCHES = 64
+
+
+class Prefetch:
+    def __init__(self, loader: Any, may_deepen: bool) -> None:
+        # One more than is prefetched: the batch that is about to be returned.
+        self.least: int = (loader.prefetch_factor or 2) * (loader.num_workers or 1) + 1
+        self.most = self._refill_below = self.least
+        self._may_deepen = may_deepen and loader.prefetch_factor in (None, 2)
+        self._batches, self._since = 0, time.monotonic()
+
+    def room(self, asked_for: int) -> int:
+        return self.most - asked_for if asked_for < self._refill_below else 0
+
+    def note(self, pieces: list[Piece]) -> None:
+        """Count a batch that has arrived."""
+        self._batches += 1
+        if self._batches < _MEASURED_BATCHES or not self._may_deepen:
+            return
+        before, self._since, self._batches = self._since, time.monotonic(), 0
+        in_time = _EXTRA_SECONDS * _MEASURED_BATCHES / (self._since - before)
+        size = sum(memory.nbytes for _, _, columns in pieces for memory, _ in columns)
+        extra = int(min(in_time, _EXTRA_BYTES / (size + 1), _EXTRA_BATCHES))
+        extra = extra if extra >= 8 else 0
+        self.most, self._refill_below = self.least + extra, self.least + extra // 2
