@@ -164,6 +164,8 @@ pub struct Delivery {
     pub tally: Tally,
     pub cursor: Cursor,
     pub prepared: u64,
+    /// What the window holds now. Another host need keep no more than that.
+    pub window_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -47,6 +47,11 @@ impl Mirror {
         Ok(())
     }
 
+    /// Keeps only the newest `bytes`.
+    pub fn shrink(&mut self, bytes: u64) {
+        self.evicted.extend(self.order.shrink(self.order.end(), bytes));
+    }
+
     /// Lets the relay drop what no longer fits. Not between supplying blocks and naming them.
     pub fn trim(&mut self, tunnel: &Tunnel<Down, Up>) -> Result<()> {
         for serial in self.evicted.drain(..) {

@@ -73,8 +73,15 @@ struct Peer {
 }
 
 enum Role {
-    Trainer { seat: Seat, _entry: Option<Arc<Listing>> },
-    Worker { progress: Option<View>, regions: VecDeque<Region> },
+    /// One that only lends has no entry in the list of feeds.
+    Trainer {
+        seat: Seat,
+        entry: Option<Arc<Listing>>,
+    },
+    Worker {
+        progress: Option<View>,
+        regions: VecDeque<Region>,
+    },
 }
 
 fn out_of_turn() -> Error {
@@ -102,7 +109,14 @@ impl Porter<'_> {
             }
             // A hub that hung up may have said why, so reading reports the loss.
             self.peers.values_mut().for_each(|peer| drop(peer.link.flush()));
-            self.attached.as_mut().map_or(Ok(()), |attached| attached.mirror.trim(&self.tunnel))?;
+            if let Some(Attached { mirror, .. }) = &mut self.attached {
+                let trains =
+                    |peer: &Peer| matches!(peer.role, Role::Trainer { entry: Some(_), .. });
+                if !self.peers.values().any(trains) {
+                    mirror.shrink(0);
+                }
+                mirror.trim(&self.tunnel)?;
+            }
         }
     }
 
@@ -156,7 +170,7 @@ impl Porter<'_> {
             let connection = self.sharing.connect()?;
             let trains = matches!(&message, ToHub::Join(join) if !join.lends_only);
             let entry = trains.then(|| self.gateway.list(self.feed.clone()));
-            let role = Role::Trainer { seat: connection.seat, _entry: entry };
+            let role = Role::Trainer { seat: connection.seat, entry };
             self.peers.insert(id, Peer { link: Link::new(connection.socket, DIALECT)?, role });
         }
         if let ToHub::Done(task, outcome, _) = &message {
@@ -229,6 +243,7 @@ impl Porter<'_> {
                 let Attached { hub, mirror, .. } =
                     self.attached.as_mut().ok_or_else(out_of_turn)?;
                 mirror.supply(&delivery.parts, &mut hub.arena, &self.tunnel)?;
+                mirror.shrink(delivery.window_bytes);
             }
             ToTrainer::Refused(_) | ToTrainer::Status(_) => drop(self.peers.remove(&id)),
             ToTrainer::Failed(..) | ToTrainer::Pong(_) => {}

@@ -206,7 +206,7 @@ impl Courier {
     }
 
     fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
-        let Delivery { parts, indices, tally, cursor, prepared } = delivery;
+        let Delivery { parts, indices, tally, cursor, prepared, .. } = delivery;
         let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
         let columns = || pieces.iter().flat_map(|piece| &piece.columns);
         self.shared.buffers.keep_at_least(3 * columns().count());

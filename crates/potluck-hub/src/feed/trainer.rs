@@ -171,8 +171,9 @@ impl Trainer {
                 self.prompt_batches += 1;
                 let parts = batch.claims.iter().filter_map(Claim::part).collect();
                 let (indices, tally) = (std::mem::take(&mut batch.indices), batch.tally);
-                let cursor = self.reader.cursor;
-                send(ToTrainer::Batch(*id, Delivery { parts, indices, tally, cursor, prepared }));
+                let (cursor, window_bytes) = (self.reader.cursor, store.window.bytes());
+                let delivery = Delivery { parts, indices, tally, cursor, prepared, window_bytes };
+                send(ToTrainer::Batch(*id, delivery));
             }
             self.awaited = self.awaited.filter(|awaited| awaited != id);
         }
