@@ -24,6 +24,7 @@ demo: build
 
 test: .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
+	$(BIN)/python -m mypy.stubtest potluck._native
 	$(BIN)/pytest
 
 lint: .venv/test.installed
@@ -40,6 +41,7 @@ chaos: .venv/test.installed build
 
 bench: .venv/bench.installed build
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.peers.chart target/bench/results.json docs/benchmark.svg
 	$(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py

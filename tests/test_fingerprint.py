@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from potluck._fingerprint import fingerprint, sample_digest
+from potluck._fingerprint import Tables, fingerprint, sample_digest
 
 
 def digest(value):
@@ -295,3 +295,24 @@ def test_strange_objects_raise_nothing():
 
     for value in [Hostile(), Hostile, Agreeable(), sys._getframe(), sys.stdin, weakref.proxy(Meta)]:
         assert len(fingerprint([value]).digest) == 16
+
+
+def test_a_long_table_that_is_remembered_still_shows_every_change(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "images").mkdir()
+    rows = [(f"images/{index}.jpg", 1) for index in range(20_000)]
+    dataset, tables, seen = SimpleNamespace(rows=rows), Tables(), set()
+    changes = [
+        lambda: None,
+        lambda: rows.__setitem__(7, ("images/7.jpg", 1.0)),
+        rows.reverse,
+        rows.pop,
+        lambda: setattr(dataset, "rows", tuple(rows)),
+        lambda: setattr(dataset, "rows", [*rows, ("labels", [1])]),
+        lambda: dataset.rows[-1][1].append(2),
+    ]
+    for change in changes:
+        change()
+        seen.add(fresh := digest(dataset))
+        assert [fingerprint(dataset, tables=tables).digest for _ in range(2)] == [fresh] * 2
+    assert len(seen) == len(changes)

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torchvision import tv_tensors
 
 import potluck
 from potluck import DataLoader
+from potluck._loader import prefetch
 from samples import Samples, assert_exact, one_pass, stack
 
 Point = collections.namedtuple("Point", "x y")
@@ -324,3 +326,40 @@ def test_no_framework_is_imported_or_needed():
         assert isinstance(batch[0], jax.Array) and batch[1].tolist() == [0.5, 0.5]
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_shared_shuffle_makes_the_draws_that_torch_makes():
+    after = []
+    for kind, options in [(data.DataLoader, {}), (DataLoader, {"share": "draws"})]:
+        torch.manual_seed(0)
+        sampler = data.RandomSampler(range(100), num_samples=30)
+        loader = kind(range(100), 10, sampler=sampler, num_workers=1, **options)
+        passes = [set(torch.cat(list(loader)).tolist()) for _ in range(2)]
+        after.append((passes, torch.rand(1).item()))
+    assert after[0] == after[1]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_loop_of_tiny_batches_keeps_torchs_order(workers):
+    orders = []
+    for kind, count in [(data.DataLoader, 0), (DataLoader, workers)]:
+        loader = kind(
+            range(6000), 2, sampler=data.DistributedSampler(range(6000), 1, 0), num_workers=count
+        )
+        orders.append(torch.cat(list(loader)).tolist())
+    assert orders[0] == orders[1]
+
+
+@pytest.mark.parametrize(
+    ("step", "size", "factor", "most"),
+    [(1e-4, 100, 2, 131), (1e-4, 100_000, 2, 23), (0.01, 100, 2, 3), (1e-4, 100, 1, 2)],
+)
+def test_only_a_fast_loop_of_small_batches_prefetches_more(monkeypatch, step, size, factor, most):
+    clock = types.SimpleNamespace(now=0)
+    monkeypatch.setattr(prefetch, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    loader = DataLoader(range(4), num_workers=1, prefetch_factor=factor)
+    depth = prefetch.Prefetch(loader, may_deepen=True)
+    for _ in range(200):
+        clock.now += step
+        depth.note([(b"", 1, [(np.empty(size, np.uint8), None)])])
+    assert depth.room(0) == most and depth.room(most) == 0

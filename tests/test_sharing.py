@@ -232,6 +232,19 @@ def test_memory_stays_within_the_window_and_the_prefetch(start):
     assert feed["shared_bytes"] <= (2 << 20) + 2 * 4 * batch
 
 
+def test_the_window_fills_only_for_a_trainer_that_lags(start):
+    dataset, mib = {"length": 200, "width": 1 << 17}, 1 << 20
+    first = start(dataset)
+    first.call("finish()")
+    assert 32 * mib < feeds()[0]["window_bytes"] <= 64 * mib
+    late = start(dataset)
+    late.call("read()")
+    first.call("finish(2)")
+    assert feeds()[0]["window_bytes"] > 200 * mib
+    assert_exact(late.call("finish()"), 200)
+    assert late.call("loader.stats().misses") == 0
+
+
 SWEEP = """
     import json, sys, datasets, torchvision
     from torchvision import transforms as T

@@ -6,7 +6,6 @@ that, but trainers then see each other's writes, and the producer overwrites a b
 
 import functools
 import os
-import time
 
 import torch
 
@@ -54,7 +53,8 @@ def serve(job, announce):
     producer.hb.handle_heart_failure = lambda _heart: None
     announce()
     while len(producer.hb.consumers) < job.trainers:
-        time.sleep(0.01)
+        # ZeroMQ subscribes to a new peer only inside a call. A lost answer is a stall.
+        producer.ack_socket.poll(10)
     for _ in producer:
         pass
 
