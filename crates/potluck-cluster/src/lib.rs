@@ -4,6 +4,7 @@
 //! nobody: every host works out the same leader from its variables and files alone.
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 mod cluster;
 mod environment;

@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
+/// How batches are formed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Options {
+    /// The most rows in a batch.
     pub max_batch_size: u32,
     /// How long a batch's first task waits for company.
     pub batch_timeout: Duration,
@@ -25,6 +27,7 @@ pub struct Options {
 }
 
 impl Options {
+    /// No waiting, padding or splitting, and ten batches to a queue.
     pub fn new(max_batch_size: u32) -> Self {
         Self {
             max_batch_size,
@@ -35,6 +38,7 @@ impl Options {
         }
     }
 
+    /// Fails with `InvalidArgument`, naming the option that is wrong.
     pub fn check(&self) -> Result<()> {
         let (max, sizes) = (self.max_batch_size, &self.allowed_batch_sizes);
         if max == 0 {
@@ -58,6 +62,7 @@ impl Options {
         u64::from(self.max_batch_size) * u64::from(self.max_enqueued_batches)
     }
 
+    /// The most rows that one task may have.
     pub fn max_task_size(&self) -> u64 {
         if self.split { self.queue_size() } else { self.max_batch_size.into() }
     }
@@ -71,8 +76,11 @@ impl Options {
 /// Some rows of one task. A task's pieces run in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece<T> {
+    /// As it was scheduled.
     pub task: T,
+    /// Which of the task's rows these are.
     pub rows: Range<u32>,
+    /// Whether the task is complete once this piece has run.
     pub is_last: bool,
 }
 
@@ -83,6 +91,7 @@ struct Batch<T> {
     due: Duration,
 }
 
+/// Queues tasks `T` by key `K`. Only tasks with equal keys meet in a batch.
 #[derive(Debug)]
 pub struct BatchScheduler<K, T> {
     options: Options,
@@ -92,11 +101,13 @@ pub struct BatchScheduler<K, T> {
 }
 
 impl<K: PartialEq, T: Clone> BatchScheduler<K, T> {
+    /// Fails if the options do not pass their [`check`](Options::check).
     pub fn new(options: Options) -> Result<Self> {
         options.check()?;
         Ok(Self { options, queues: VecDeque::new(), closed: false })
     }
 
+    /// The options that it was made with.
     pub fn options(&self) -> &Options {
         &self.options
     }
@@ -157,6 +168,7 @@ impl<K: PartialEq, T: Clone> BatchScheduler<K, T> {
         self.batches().flat_map(|batch| &batch.pieces).filter(|piece| piece.is_last).count()
     }
 
+    /// How many rows wait, in all queues.
     pub fn rows_enqueued(&self) -> u64 {
         self.batches().map(|batch| u64::from(batch.rows)).sum()
     }

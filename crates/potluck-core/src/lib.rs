@@ -4,6 +4,7 @@
 //! tested in virtual time.
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 pub mod batching;
 mod error;

@@ -33,14 +33,17 @@ impl Needs {
         needs
     }
 
+    /// How many indices are lacking.
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Whether the pass has claimed everything.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
+    /// Whether an index is lacking.
     pub fn contains(&self, index: u32) -> bool {
         self.lacking.contains(index as usize)
     }
@@ -56,6 +59,7 @@ impl Needs {
         true
     }
 
+    /// Makes an index lacking, as when a claim on it is given up.
     pub fn insert(&mut self, index: u32) {
         if !self.contains(index) {
             self.lacking.grow_and_insert(index as usize);

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use crate::ErrorKind;
 
+/// Retries `Unavailable` at a steady pace, within a budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retrier {
+    /// No attempt begins later than this after the first.
     pub max_time: Duration,
+    /// The pause between two attempts.
     pub delay: Duration,
 }
 

@@ -15,7 +15,9 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Where elements come from. The window makes one call at a time.
 pub trait Source {
+    /// What readers get, behind an `Arc`.
     type Element;
+    /// Goes to the one reader whose read called [`next`](Self::next).
     type Error: From<Error>;
 
     /// The next element and its size in bytes, or `None` after the last.
@@ -31,6 +33,7 @@ impl<T, F: Fn() -> Result<Option<(T, u64)>, Error>> Source for F {
     }
 }
 
+/// What a [`SharedWindow`] has done and holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stats {
     /// Reads of an element that another read produced.
@@ -41,6 +44,16 @@ pub struct Stats {
     pub bytes: u64,
 }
 
+/// One sequence, produced once for many readers. Whoever is first at its end extends it.
+///
+/// ```
+/// use potluck_core::shared_window::SharedWindow;
+///
+/// let window = SharedWindow::new(|| Ok(Some(("a batch", 7))), 1024);
+/// assert_eq!(window.get("first")?, window.get("second")?);
+/// assert_eq!((window.stats().misses, window.stats().hits), (1, 1));
+/// # Ok::<(), potluck_core::Error>(())
+/// ```
 pub struct SharedWindow<S: Source> {
     source: S,
     state: Mutex<State<S::Element>>,
@@ -74,6 +87,7 @@ impl<T> State<T> {
 type Read<S> = Result<Option<Arc<<S as Source>::Element>>, <S as Source>::Error>;
 
 impl<S: Source> SharedWindow<S> {
+    /// Keeps the newest `max_bytes` of the source. Nothing is read until a reader asks.
     pub fn new(source: S, max_bytes: u64) -> Self {
         let state = State {
             window: Window::new(max_bytes),
@@ -87,6 +101,7 @@ impl<S: Source> SharedWindow<S> {
         Self { source, state: Mutex::new(state), changed: Condvar::new() }
     }
 
+    /// The source that it was made with.
     pub fn source(&self) -> &S {
         &self.source
     }
@@ -161,10 +176,12 @@ impl<S: Source> SharedWindow<S> {
         self.changed.notify_all();
     }
 
+    /// Whether [`cancel`](Self::cancel) was called.
     pub fn is_cancelled(&self) -> bool {
         self.lock().cancelled.is_some()
     }
 
+    /// The counts so far.
     pub fn stats(&self) -> Stats {
         let state = self.lock();
         Stats { hits: state.hits, misses: state.misses, bytes: state.window.bytes() }

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+/// Tasks, each a worker `W` and a handle `H` to its result.
 #[derive(Debug)]
 pub struct TaskPool<W, H> {
     pending: Vec<(W, H)>,
@@ -18,6 +19,7 @@ impl<W, H> Default for TaskPool<W, H> {
 }
 
 impl<W, H> TaskPool<W, H> {
+    /// Notes that a task was submitted.
     pub fn add(&mut self, worker: W, handle: H) {
         self.pending.push((worker, handle));
     }

@@ -9,6 +9,8 @@ use std::collections::VecDeque;
 /// The number of the next element that a reader has not seen.
 pub type Cursor = u64;
 
+/// The elements held, with their sizes. It has no lock: see
+/// [`SharedWindow`](crate::shared_window::SharedWindow).
 #[derive(Debug)]
 pub struct Window<T> {
     held: VecDeque<(T, u64)>,
@@ -18,14 +20,17 @@ pub struct Window<T> {
 }
 
 impl<T> Window<T> {
+    /// An empty window.
     pub fn new(max_bytes: u64) -> Self {
         Self { held: VecDeque::new(), first: 0, bytes: 0, max_bytes }
     }
 
+    /// The size of the elements held.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
+    /// The size above which the oldest are evicted.
     pub fn max_bytes(&self) -> u64 {
         self.max_bytes
     }

@@ -1,4 +1,4 @@
-//! Shared memory and the block layout. All of Potluck's `unsafe` lives here.
+//! Shared memory and the block layout. Apart from the bindings, all `unsafe` code lives here.
 //!
 //! A server owns an [`Arena`] and hands out [`Region`]s of it. A writer lays a
 //! [`block`] out in its region, and readers [`gather`] rows from blocks into
