@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # Stay off the network.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Stay off the network.
 
 import albumentations
 import datasets

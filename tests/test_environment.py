@@ -102,7 +102,8 @@ def test_running_out_of_descriptors_says_what_to_change(start, share, limit):
 
 
 def test_running_out_of_memory_says_what_to_change(start):
-    trainer = start({"length": 4000, "width": 1 << 16})
+    # With a seed the window fills, though the trainer is alone.
+    trainer = start({"length": 4000, "width": 1 << 16}, seed=0)
     size = trainer.call("int(open('/proc/self/statm').read().split()[0]) * 4096") + (400 << 20)
     trainer.call(f"__import__('resource').setrlimit(9, ({size}, {size}))")
     with pytest.raises(TrainerError, match="Lower window"):

@@ -28,7 +28,7 @@ impl Snapshot {
             directory.sweep();
             for report in survey(&directory) {
                 match report {
-                    Report::Feed(feed) => feeds.push(feed),
+                    Report::Feed(feed) => feeds.push(*feed),
                     Report::Unreadable(why) => unreadable.push(why),
                 }
             }

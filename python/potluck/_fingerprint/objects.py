@@ -51,7 +51,7 @@ class Describer:
 
     def _choose(self, cls: type) -> Describe:
         if issubclass(cls, type):
-            return code.class_parts
+            return _class_name if self._arrays.mode == "content" else code.class_parts
         if issubclass(cls, types.ModuleType):
             return code.module_parts
         if inspect.getattr_static(cls, "__potluck_fingerprint__", None):
@@ -162,6 +162,11 @@ class _Pickled:
         if not self._is_library:
             # The recipe of a library's base class may not know what the user's subclass adds.
             yield from self._instance.attributes(value)
+
+
+def _class_name(cls: type) -> Parts:
+    """A sample counts by its data. Its class may be a copy, as in a Ray actor."""
+    yield f"class {cls.__name__}", None
 
 
 def _declared(value: Any) -> Parts:

@@ -9,7 +9,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub enum Report {
-    Feed(FeedStatus),
+    Feed(Box<FeedStatus>),
     /// A hub that is stopped, of another version, or another user's.
     Unreadable(String),
 }
@@ -30,7 +30,7 @@ fn ask(directory: &RuntimeDir, address: &Address) -> Result<Option<Report>> {
     link.queue(&ToHub::Status)?;
     Ok(match link.receive(Some(PATIENCE))? {
         Some(ToTrainer::Status(status)) => {
-            (!status.name.is_empty()).then_some(Report::Feed(status))
+            (!status.name.is_empty()).then_some(Report::Feed(status.into()))
         }
         Some(ToTrainer::Refused(error)) => return Err(error),
         _ => Some(Report::Unreadable("its hub does not answer".into())),
