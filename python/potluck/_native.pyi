@@ -34,9 +34,9 @@ class TaskPoolCore:
 
 def digest_bytes(data: bytes) -> bytes: ...
 def digest_array(data: NDArray[np.uint8]) -> bytes: ...
-@final
 def holds_same(table: object, earlier: tuple[object, ...]) -> bool: ...
-
+def copy_rows(rows: list[NDArray[np.uint8]], column: NDArray[np.uint8]) -> None: ...
+@final
 class PlainHasher:
     saw_local_path: bool
     @property
@@ -48,6 +48,7 @@ class PlainHasher:
 
 _Piece = tuple[bytes, int, list[tuple[Memory, list[int] | None]]]
 
+BULK_BYTES: int
 MAX_PREFETCH: int
 MAX_BATCH_ROWS: int
 

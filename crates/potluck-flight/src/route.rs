@@ -85,6 +85,7 @@ pub fn serve(arguments: &[OsString]) -> Result<()> {
     let mut files = rustix::process::getrlimit(Resource::Nofile);
     files.current = files.maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, files);
+    potluck_shm::keep_freed_memory();
     let role = own.first().map(|role| serde_json::from_slice(role.as_encoded_bytes()));
     let outcome = match role.transpose().map_err(|why| Error::invalid(why.to_string()))? {
         None => potluck_hub::server::serve(&seat, listener),

@@ -1,7 +1,8 @@
 //! One end of a Flight exchange, for a thread that waits in `poll`.
 //!
 //! A message is a `FlightData`'s `app_metadata`. Its body goes ahead of it in chunks, so that a
-//! slow network still shows signs of life. An empty `FlightData` is a heartbeat.
+//! slow network still shows signs of life; each has the body's length as its `data_header`. An
+//! empty `FlightData` is a heartbeat.
 //!
 //! Sending never blocks, so the two ends cannot deadlock. The queues are bounded all the same:
 //! by each trainer's prefetch, and each worker's tasks.
@@ -17,44 +18,40 @@ use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::{FutureExt, Stream, StreamExt};
 use potluck_cluster::rendezvous::PeriodicTimer;
 use potluck_core::{Error, Result};
+use potluck_hub::Lease;
 use potluck_hub::client::BEAT;
 use potluck_link::Bell;
 use potluck_link::frame::MAX_MESSAGE_BYTES;
-use potluck_shm::{BufferPool, View};
+use potluck_shm::View;
 use rustix::event::PollFd;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
 
-const CHUNK_BYTES: usize = 256 << 10;
+use crate::outbox::{Departures, Outbox};
+use crate::shelf::Shelf;
+
 /// The largest gRPC message: a control message and its envelope.
 pub const MAX_PACKET_BYTES: usize = MAX_MESSAGE_BYTES + 1024;
 /// HTTP/2's defaults suit small requests, and would keep a fast link idle.
 pub const FRAME_BYTES: u32 = 1 << 20;
 pub const FLOW_WINDOW_BYTES: u32 = 32 << 20;
 
-/// The bytes of a block, as they arrived.
-#[derive(Debug, Default)]
-pub struct Body(Vec<Bytes>);
-
-impl Body {
-    pub fn len(&self) -> u64 {
-        self.0.iter().map(|chunk| chunk.len() as u64).sum()
-    }
-
-    pub fn write_to(&self, block: &View) -> Result<()> {
-        block.prepare_for_writing();
-        let write = |at, chunk: &Bytes| block.write(at, chunk).map(|()| at + chunk.len());
-        self.0.iter().try_fold(0, write).map(drop)
-    }
+/// A block that has arrived, on the tunnel's shelf.
+pub struct Body {
+    pub lease: Lease,
+    pub bytes: View,
+    filled: usize,
 }
 
+type Arrival = Result<(Bytes, Option<Body>)>;
+
 pub struct Tunnel<Out, In> {
-    outgoing: UnboundedSender<FlightData>,
-    incoming: UnboundedReceiver<(Bytes, Body)>,
+    pub outbox: Outbox,
+    pub shelf: Shelf,
+    incoming: UnboundedReceiver<Arrival>,
     signals: Arc<Signals>,
     patience: u32,
-    buffers: BufferPool,
     _heart: PeriodicTimer,
     messages: PhantomData<fn(Out) -> In>,
 }
@@ -69,55 +66,49 @@ struct Signals {
 
 /// Carries what the network brings into a [`Tunnel`].
 pub struct Inlet {
-    arrivals: UnboundedSender<(Bytes, Body)>,
+    arrivals: UnboundedSender<Arrival>,
+    shelf: Shelf,
+    body: Option<Body>,
     signals: Arc<Signals>,
 }
 
 impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
     /// Also returns the stream to send, and the inlet for the stream that is received.
-    pub fn new(read_timeout: Duration) -> Result<(Self, UnboundedReceiver<FlightData>, Inlet)> {
-        let ((outgoing, departures), (arrivals, incoming)) = (mpsc::unbounded(), mpsc::unbounded());
+    pub fn new(read_timeout: Duration) -> Result<(Self, Departures, Inlet)> {
+        let ((outbox, departures), (arrivals, incoming)) = (Outbox::new(), mpsc::unbounded());
         let signals =
             Arc::new(Signals { bell: Bell::new()?, beats: 0.into(), silent_beats: 0.into() });
-        let (pulse, counters) = (outgoing.clone(), signals.clone());
+        let (pulse, counters) = (outbox.pulse(), signals.clone());
         let heart = PeriodicTimer::start("potluck-heart", BEAT, move || {
-            let _ = pulse.unbounded_send(FlightData::default());
+            pulse();
             counters.beats.fetch_add(1, Ordering::Relaxed);
             counters.silent_beats.fetch_add(1, Ordering::Relaxed);
             counters.bell.ring();
         })?;
-        let buffers = BufferPool::default();
-        buffers.keep_at_least(FLOW_WINDOW_BYTES as usize / CHUNK_BYTES);
+        let shelf = Shelf::new()?;
         let tunnel = Self {
-            outgoing,
+            outbox,
+            shelf: shelf.clone(),
             incoming,
             signals: signals.clone(),
             patience: read_timeout.div_duration_f32(BEAT).ceil() as u32,
-            buffers,
             _heart: heart,
             messages: PhantomData,
         };
-        Ok((tunnel, departures, Inlet { arrivals, signals }))
+        Ok((tunnel, departures, Inlet { arrivals, shelf, body: None, signals }))
     }
 
     pub fn send(&self, message: &Out) -> Result<()> {
         let message =
             postcard::to_stdvec(message).map_err(|why| Error::internal(why.to_string()))?;
-        self.push(FlightData::new().with_app_metadata(message))
+        let is_open = self.outbox.push(FlightData::new().with_app_metadata(message));
+        is_open.then_some(()).ok_or_else(closed)
     }
 
-    /// The body is copied at once, so its region may be reused when this returns.
+    /// The body is read later: see [`Outbox::push_body`].
     pub fn send_with(&self, message: &Out, body: &View) -> Result<()> {
-        for at in (0..body.len()).step_by(CHUNK_BYTES) {
-            let mut chunk = self.buffers.take(CHUNK_BYTES.min(body.len() - at))?;
-            body.read(at, chunk.bytes_mut())?;
-            self.push(FlightData::new().with_data_body(Bytes::from_owner(chunk)))?;
-        }
+        self.outbox.push_body(body);
         self.send(message)
-    }
-
-    fn push(&self, packet: FlightData) -> Result<()> {
-        self.outgoing.unbounded_send(packet).map_err(|_| closed())
     }
 
     /// Becomes ready when there is something to [`receive`](Self::receive), and on each beat.
@@ -134,9 +125,9 @@ impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
         Ok(self.signals.beats.swap(0, Ordering::Relaxed) > 0)
     }
 
-    pub fn receive(&mut self) -> Result<Option<(In, Body)>> {
+    pub fn receive(&mut self) -> Result<Option<(In, Option<Body>)>> {
         let Some(arrival) = self.incoming.next().now_or_never() else { return Ok(None) };
-        let (message, body) = arrival.ok_or_else(closed)?;
+        let (message, body) = arrival.ok_or_else(closed)??;
         let message = postcard::from_bytes(&message);
         Ok(Some((
             message.map_err(|why| Error::invalid(format!("malformed message: {why}")))?,
@@ -151,20 +142,53 @@ fn closed() -> Error {
 
 impl Inlet {
     /// Runs until the stream ends or the tunnel is dropped.
-    pub async fn pump(self, mut packets: impl Stream<Item = Result<FlightData, Status>> + Unpin) {
-        let mut body = Body::default();
+    pub async fn pump(
+        mut self,
+        mut packets: impl Stream<Item = Result<FlightData, Status>> + Unpin,
+    ) {
         while !self.arrivals.is_closed() {
             // A peer that has vanished sends nothing, not even the end of its stream.
             let Ok(packet) = tokio::time::timeout(5 * BEAT, packets.next()).await else { continue };
-            let Some(Ok(FlightData { app_metadata, data_body, .. })) = packet else { break };
+            let Some(Ok(packet)) = packet else { break };
             self.signals.silent_beats.store(0, Ordering::Relaxed);
-            body.0.extend(Some(data_body).filter(|chunk| !chunk.is_empty()));
-            if !app_metadata.is_empty() {
-                let _ = self.arrivals.unbounded_send((app_metadata, std::mem::take(&mut body)));
-                self.signals.bell.ring();
+            if let Err(error) = self.take(&packet) {
+                self.deliver(Err(error));
+                break;
             }
         }
         self.arrivals.close_channel();
+        self.signals.bell.ring();
+    }
+
+    /// Keeps no part of the packet: while any is held, tonic copies each next one to new memory.
+    fn take(&mut self, packet: &FlightData) -> Result<()> {
+        let malformed = || Error::invalid("a block is not of its stated length");
+        if !packet.data_body.is_empty() {
+            let body = match &mut self.body {
+                Some(body) => body,
+                none => {
+                    let len = packet.data_header[..].try_into().map_err(|_| malformed())?;
+                    let lease = self.shelf.lease(u64::from_le_bytes(len))?;
+                    let bytes = self.shelf.view(&lease, u64::from_le_bytes(len))?;
+                    bytes.prepare_for_writing();
+                    none.insert(Body { lease, bytes, filled: 0 })
+                }
+            };
+            body.bytes.write(body.filled, &packet.data_body)?;
+            body.filled += packet.data_body.len();
+        }
+        if !packet.app_metadata.is_empty() {
+            let body = self.body.take();
+            if body.as_ref().is_some_and(|body| body.filled < body.bytes.len()) {
+                return Err(malformed());
+            }
+            self.deliver(Ok((Bytes::copy_from_slice(&packet.app_metadata), body)));
+        }
+        Ok(())
+    }
+
+    fn deliver(&self, arrival: Arrival) {
+        let _ = self.arrivals.unbounded_send(arrival);
         self.signals.bell.ring();
     }
 }

@@ -53,7 +53,7 @@ pub enum Up {
 pub enum Down {
     Trainer(PeerId, ToTrainer),
     Worker(PeerId, ToWorker),
-    /// Keep the body under this serial. A block that the relay sent up is kept likewise.
+    /// Keep the body, which is not empty, under this serial. A block that the relay sent up is kept likewise.
     Block(u64),
     /// This block will be sent again before it is named again.
     Forget(u64),

@@ -1,7 +1,6 @@
 //! Regions that free themselves.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use potluck_core::{Error, Result};
 use potluck_shm::{Region, Regions};
@@ -11,22 +10,26 @@ const MAX_REGION_BYTES: u64 = 1 << 38;
 
 /// Hands out the regions of one arena.
 #[derive(Clone, Debug, Default)]
-pub struct Memory(Rc<RefCell<Regions>>);
+pub struct Memory(Arc<Mutex<Regions>>);
 
 impl Memory {
     pub fn lease(&self, bytes: u64) -> Result<Lease> {
-        let region = (bytes <= MAX_REGION_BYTES).then(|| self.0.borrow_mut().allocate(bytes));
+        let region = (bytes <= MAX_REGION_BYTES).then(|| self.regions().allocate(bytes));
         let region =
             region.flatten().ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
         Ok(Lease { region, memory: self.clone() })
     }
 
     pub fn extent(&self) -> u64 {
-        self.0.borrow().extent()
+        self.regions().extent()
     }
 
     pub fn in_use(&self) -> u64 {
-        self.0.borrow().in_use()
+        self.regions().in_use()
+    }
+
+    fn regions(&self) -> MutexGuard<'_, Regions> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -39,12 +42,12 @@ pub struct Lease {
 
 impl Lease {
     pub fn trim(&mut self, used: u64) {
-        self.region = self.memory.0.borrow_mut().trim(self.region, used);
+        self.region = self.memory.regions().trim(self.region, used);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.memory.0.borrow_mut().free(self.region);
+        self.memory.regions().free(self.region);
     }
 }

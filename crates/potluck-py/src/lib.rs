@@ -25,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_PREFETCH", potluck_hub::protocol::MAX_PREFETCH)?;
     module.add("MAX_BATCH_ROWS", potluck_hub::protocol::MAX_BATCH_ROWS)?;
+    module.add("BULK_BYTES", potluck_shm::BULK_BYTES)?;
     module.add_class::<diary::Diary>()?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<endpoint::Keeper>()?;
@@ -35,6 +36,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(commands::serve_hub, module)?)?;
     module.add_function(wrap_pyfunction!(keys::sample_seeds, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::copy_rows, module)?)?;
     module.add_function(wrap_pyfunction!(worker::die_with, module)?)?;
     module.add_class::<shared_window::WindowCore>()?;
     module.add_class::<task_pool::TaskPoolCore>()?;

@@ -1,10 +1,13 @@
 //! Rust's memory as NumPy sees it. An array over a [`Memory`] keeps it alive.
 
-use potluck_shm::{Buffer, Piece, View};
+use numpy::{PyArray1, PyArrayMethods, PyUntypedArrayMethods};
+use potluck_core::Error;
+use potluck_shm::{Buffer, Piece, View, copy_part};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3::{intern, pyclass};
 
+use crate::errors::OrRaise;
 use crate::process_local::ProcessLocal;
 
 enum Owner {
@@ -60,6 +63,33 @@ impl Memory {
         let Owner::Buffer(buffer) = &self.0 else { return None };
         Some(buffer.lender()?.downcast_ref::<Py<PyAny>>()?.clone_ref(py))
     }
+}
+
+/// Fills `column` with the bytes of `rows`, one after the other.
+#[pyfunction]
+#[allow(unsafe_code)]
+pub fn copy_rows(
+    rows: Vec<Bound<'_, PyArray1<u8>>>,
+    column: &Bound<'_, PyArray1<u8>>,
+) -> PyResult<()> {
+    let span =
+        |array: &Bound<'_, PyArray1<u8>>| array.data().addr()..array.data().addr() + array.len();
+    let (whole, mut to) = (span(column), column.data());
+    let is_apart = |row| span(row).end <= whole.start || whole.end <= span(row).start;
+    let fits = column.is_contiguous()
+        && rows.iter().all(|row| row.is_contiguous() && is_apart(row))
+        && rows.iter().map(|row| row.len()).sum::<usize>() == whole.len();
+    if !fits {
+        return Err(Error::internal("the rows do not fit their column")).or_raise();
+    }
+    let _writable = column.try_readwrite()?;
+    for row in &rows {
+        // SAFETY: the arrays are contiguous and apart, and the rows add up to the column. They
+        // stay in place, because the GIL is held.
+        unsafe { copy_part(row.data(), to, row.len(), whole.len()) };
+        to = to.wrapping_add(row.len());
+    }
+    Ok(())
 }
 
 pub type PyPiece = (Vec<u8>, usize, Vec<(Memory, Option<Vec<u64>>)>);

@@ -12,7 +12,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use potluck_core::{Error, Result};
 use rustix::fs::{MemfdFlags, SealFlags};
 
-use crate::{Doing, Region, Uninherited};
+use crate::{Doing, Region, Uninherited, copy_part};
 
 const SMALLEST_MAPPING: u64 = 16 << 20;
 /// Pages are mapped ahead in chunks of this size.
@@ -132,18 +132,34 @@ impl View {
     }
 
     pub fn read(&self, at: usize, into: &mut [u8]) -> Result<()> {
+        self.read_part(at, into, into.len())
+    }
+
+    /// Reads into a part of a buffer of `whole` bytes.
+    pub fn read_part(&self, at: usize, into: &mut [u8], whole: usize) -> Result<()> {
         let from = self.pointer(at, into.len())?;
         // SAFETY: `pointer` checked the range against the region, and `Arena::view` the
         // region against a file that cannot shrink. No slice points into a mapping, so
         // the two do not overlap.
-        unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        unsafe { copy_part(from, into.as_mut_ptr(), into.len(), whole) };
         Ok(())
     }
 
     pub fn write(&self, at: usize, bytes: &[u8]) -> Result<()> {
         let to = self.pointer(at, bytes.len())?;
-        // SAFETY: as in `read`.
-        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        // SAFETY: as in `read_part`.
+        unsafe { copy_part(bytes.as_ptr(), to, bytes.len(), self.len) };
+        Ok(())
+    }
+
+    /// Copies a region of another arena to the start of this one.
+    pub fn fill_from(&self, other: &Self) -> Result<()> {
+        let (from, to) = (other.pointer(0, other.len)?, self.pointer(0, other.len)?);
+        if Arc::ptr_eq(&self.mapping, &other.mapping) {
+            return Err(Error::internal("a copy within one arena"));
+        }
+        // SAFETY: both ranges are in bounds, as in `read_part`, and in different mappings.
+        unsafe { copy_part(from, to, other.len, self.len) };
         Ok(())
     }
 

@@ -85,7 +85,7 @@ fn gather_column(sources: &[Source], column: usize, pool: &BufferPool) -> Result
     let mut rest = bytes.bytes_mut();
     for (view, span) in runs {
         let (into, after) = rest.split_at_mut(span.len());
-        view.read(span.start, into)?;
+        view.read_part(span.start, into, total)?;
         rest = after;
     }
     Ok(Gathered { bytes, lengths })

@@ -9,13 +9,15 @@
 mod arena;
 pub mod block;
 mod buffer;
+mod bulk;
 mod fork;
 mod gather;
 mod os_error;
 mod regions;
 
 pub use arena::{Arena, View};
-pub use buffer::{Buffer, BufferPool};
+pub use buffer::{Buffer, BufferPool, keep_freed_memory};
+pub use bulk::{BULK_BYTES, copy_part};
 pub use fork::{Uninherited, generation, no_fork};
 pub use gather::{Gathered, Part, Piece, gather};
 pub use os_error::Doing;

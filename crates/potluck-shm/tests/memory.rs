@@ -1,6 +1,6 @@
 //! Regions of the arena, and the buffers that batches live in.
 
-use potluck_shm::{Arena, BufferPool, Region, Regions, Uninherited};
+use potluck_shm::{Arena, BULK_BYTES, BufferPool, Region, Regions, Uninherited};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -33,6 +33,20 @@ proptest! {
         live.into_iter().for_each(|region| regions.free(region));
         let extent = regions.extent();
         prop_assert_eq!(regions.allocate(extent).unwrap().offset, 0, "free space has not merged");
+    }
+
+    #[test]
+    fn a_bulk_copy_moves_its_bytes_and_no_others(
+        at in 1..200_usize, skew in 1..200_usize, len in 0..40_000_usize,
+    ) {
+        let mut arena = Arena::create().unwrap();
+        arena.grow(BULK_BYTES as u64).unwrap();
+        let view = arena.view(Region { offset: 0, len: BULK_BYTES as u64 }).unwrap();
+        let bytes: Vec<_> = (0..len).map(|place| (place % 251 + 1) as u8).collect();
+        view.write(at, &bytes).unwrap();
+        let mut copy = vec![255; skew + len + 3];
+        view.read_part(at - 1, &mut copy[skew..skew + len + 2], BULK_BYTES).unwrap();
+        prop_assert!(copy[skew - 1..] == [&[255, 0], &bytes[..], &[0, 255]].concat());
     }
 }
 

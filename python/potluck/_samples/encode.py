@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from potluck._native import BULK_BYTES, copy_rows
 from potluck._samples.pickling import dumps, is_plain_tensor, tensor_over
 from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors, dump_schema
 
 # Deeper structures, and longer lists of scalars, are pickled whole.
 _MAX_DEPTH = 32
 _MAX_SCALARS = 32
+_LARGE_ROW_BYTES = 128 << 10
 _SCALARS = (int, float, bool, str, bytes)
 _NUMBER_DTYPES = {bool: "?", int: "<i8", float: "<f8"}
 
@@ -110,15 +112,28 @@ class Encoded:
 
 def _write_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
     dtype, shape = arrays[0].dtype, arrays[0].shape
-    if shape:
+    if _is_bulk(arrays, into) and all(array.flags.c_contiguous for array in arrays):
+        copy_rows([np.frombuffer(array, np.uint8) for array in arrays], into)
+    elif shape:
         np.concatenate(arrays, out=into.view(dtype).reshape(-1, *shape[1:]))
     else:
         into.view(dtype)[:] = arrays
 
 
 def _write_tensors(tensors: Sequence[Any], into: _Bytes) -> None:
-    rows = tensor_over(into, tensors[0].dtype, (len(tensors), *tensors[0].shape))
-    sys.modules["torch"].stack(tensors, out=rows)
+    torch = sys.modules["torch"]
+    if _is_bulk(tensors, into) and all(
+        tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) for tensor in tensors
+    ):
+        copy_rows([tensor.view(-1).view(torch.uint8).numpy() for tensor in tensors], into)
+    else:
+        rows = tensor_over(into, tensors[0].dtype, (len(tensors), *tensors[0].shape))
+        torch.stack(tensors, out=rows)
+
+
+def _is_bulk(rows: Sequence[Any], into: _Bytes) -> bool:
+    """Whether writing past the cache saves more than handling each row costs."""
+    return len(into) >= max(BULK_BYTES, len(rows) * _LARGE_ROW_BYTES)
 
 
 def _write_ragged(rows: list[bytes], into: _Bytes) -> None:

@@ -18,7 +18,8 @@ use rustix::event::PollFd;
 use super::Gateway;
 use super::mirror::Mirror;
 use crate::Listing;
-use crate::tunnel::{Body, Tunnel};
+use crate::outbox::Mark;
+use crate::tunnel::Tunnel;
 use crate::wire::{Down, Up};
 
 pub fn serve(gateway: &Gateway, mut tunnel: Tunnel<Down, Up>) {
@@ -30,7 +31,7 @@ pub fn serve(gateway: &Gateway, mut tunnel: Tunnel<Down, Up>) {
         }
     };
     if let Ok(Up::Open(feed)) = first_message() {
-        let (peers, attached, unanswered, silent_beats) = Default::default();
+        let (peers, leaving, attached, unanswered, silent_beats) = Default::default();
         let (sharing, host) = (gateway.sharing(&feed), rand::random_range(1..=u32::MAX));
         let porter = Porter {
             gateway,
@@ -39,6 +40,7 @@ pub fn serve(gateway: &Gateway, mut tunnel: Tunnel<Down, Up>) {
             host,
             tunnel,
             peers,
+            leaving,
             attached,
             unanswered,
             silent_beats,
@@ -52,8 +54,11 @@ struct Porter<'a> {
     feed: Listing,
     sharing: Sharing,
     host: u32,
+    /// Before the links, so that it is dropped before them.
     tunnel: Tunnel<Down, Up>,
     peers: BTreeMap<PeerId, Peer>,
+    /// The hub frees a peer's blocks when it hangs up, so that waits until they have been sent.
+    leaving: Vec<(Mark, Link)>,
     attached: Option<Attached>,
     /// Joins and pings that the hub has not answered.
     unanswered: u32,
@@ -88,6 +93,10 @@ fn out_of_turn() -> Error {
     Error::invalid("a relay spoke out of turn")
 }
 
+fn len_of(body: Option<&View>) -> u64 {
+    body.map_or(0, |body| body.len() as u64)
+}
+
 impl Porter<'_> {
     fn run(mut self) -> Result<()> {
         loop {
@@ -105,8 +114,9 @@ impl Porter<'_> {
                 self.check_hub()?;
             }
             while let Some((message, body)) = self.tunnel.receive()? {
-                self.hear_relay(message, &body)?;
+                self.hear_relay(message, body.as_ref().map(|body| &body.bytes))?;
             }
+            self.leaving.retain(|(mark, _)| !self.tunnel.outbox.has_passed(*mark));
             // A hub that hung up may have said why, so reading reports the loss.
             self.peers.values_mut().for_each(|peer| drop(peer.link.flush()));
             if let Some(Attached { mirror, .. }) = &mut self.attached {
@@ -136,7 +146,7 @@ impl Porter<'_> {
         Err(Error::unavailable("the hub does not answer"))
     }
 
-    fn hear_relay(&mut self, message: Up, body: &Body) -> Result<()> {
+    fn hear_relay(&mut self, message: Up, body: Option<&View>) -> Result<()> {
         match message {
             Up::Open(_) => return Err(out_of_turn()),
             Up::Say(id, message) => self.pass_on(id, message, body)?,
@@ -158,14 +168,17 @@ impl Porter<'_> {
                 }
             }
             Up::Close(id) => {
-                self.peers.remove(&id).map(|mut peer| peer.link.flush());
+                if let Some(Peer { mut link, .. }) = self.peers.remove(&id) {
+                    let _ = link.flush();
+                    self.leaving.push((self.tunnel.outbox.mark(), link));
+                }
                 self.unanswered = 0;
             }
         }
         Ok(())
     }
 
-    fn pass_on(&mut self, id: PeerId, message: ToHub, body: &Body) -> Result<()> {
+    fn pass_on(&mut self, id: PeerId, message: ToHub, body: Option<&View>) -> Result<()> {
         if matches!(message, ToHub::Join(_) | ToHub::Status) {
             let connection = self.sharing.connect()?;
             let trains = matches!(&message, ToHub::Join(join) if !join.lends_only);
@@ -174,7 +187,7 @@ impl Porter<'_> {
             self.peers.insert(id, Peer { link: Link::new(connection.socket, DIALECT)?, role });
         }
         if let ToHub::Done(task, outcome, _) = &message {
-            if outcome.bytes != body.len() {
+            if outcome.bytes != len_of(body) {
                 return Err(out_of_turn());
             }
             self.store(id, *task, body)?;
@@ -190,8 +203,8 @@ impl Porter<'_> {
     }
 
     /// Writes the block of a worker's current task into the hub's memory.
-    fn store(&mut self, id: PeerId, serial: u64, body: &Body) -> Result<()> {
-        let (len, mut has_asked) = (body.len(), false);
+    fn store(&mut self, id: PeerId, serial: u64, body: Option<&View>) -> Result<()> {
+        let (len, mut has_asked) = (len_of(body), false);
         while let Some(Peer { link, role: Role::Worker { regions, .. } }) = self.peers.get_mut(&id)
         {
             let region = *regions.front().ok_or_else(out_of_turn)?;
@@ -199,10 +212,11 @@ impl Porter<'_> {
                 regions.pop_front();
                 let Attached { hub, mirror, .. } =
                     self.attached.as_mut().ok_or_else(out_of_turn)?;
-                if len > 0 {
-                    mirror.add(serial, len);
-                }
-                return body.write_to(&hub.arena.view(Region { len, ..region })?);
+                let Some(body) = body else { return Ok(()) };
+                mirror.add(serial, len);
+                let block = hub.arena.view(Region { len, ..region })?;
+                block.prepare_for_writing();
+                return block.fill_from(body);
             }
             if !std::mem::replace(&mut has_asked, true) {
                 link.queue(&ToHub::Enlarge(len))?;

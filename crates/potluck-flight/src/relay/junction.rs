@@ -13,17 +13,24 @@ use potluck_hub::protocol::{
 use potluck_hub::server::LINGER;
 use potluck_hub::{Lease, PeerId};
 use potluck_link::{Link, Process, Seat, accept, wait_for};
-use potluck_shm::Uninherited;
+use potluck_shm::{Part, Uninherited};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
 
-use super::shelf::{Blocks, Shelf, localise};
+use crate::outbox::Mark;
+use crate::shelf::Shelf;
 use crate::tunnel::Tunnel;
 use crate::wire::{Down, Up};
+
+/// Blocks by their serial. Whoever may still read one holds it too.
+type Blocks = FxHashMap<u64, Rc<Lease>>;
 
 pub struct Junction {
     tunnel: Tunnel<Up, Down>,
     shelf: Shelf,
+    blocks: Blocks,
+    /// Blocks that the tunnel has yet to read.
+    sending: Vec<(Mark, Rc<Lease>)>,
     /// A peer, and all that it holds, stays until it has hung up.
     links: BTreeMap<PeerId, Link>,
     trainers: FxHashMap<PeerId, Trainer>,
@@ -59,9 +66,10 @@ fn out_of_turn() -> Error {
 }
 
 impl Junction {
-    pub fn new(tunnel: Tunnel<Up, Down>) -> Result<Self> {
-        let (links, trainers, workers, last_id) = Default::default();
-        Ok(Self { tunnel, shelf: Shelf::new()?, links, trainers, workers, last_id })
+    pub fn new(tunnel: Tunnel<Up, Down>) -> Self {
+        let (blocks, sending, links, trainers, workers, last_id) = Default::default();
+        let shelf = tunnel.shelf.clone();
+        Self { tunnel, shelf, blocks, sending, links, trainers, workers, last_id }
     }
 
     /// Runs until the last trainer has left. Fails when the tunnel does.
@@ -94,12 +102,15 @@ impl Junction {
             }
             while let Some((message, body)) = self.tunnel.receive()? {
                 match message {
-                    Down::Block(serial) => self.shelf.store(serial, &body)?,
-                    Down::Forget(serial) => drop(self.shelf.blocks.remove(&serial)),
+                    Down::Block(serial) => {
+                        self.blocks.insert(serial, body.ok_or_else(out_of_turn)?.lease.into());
+                    }
+                    Down::Forget(serial) => drop(self.blocks.remove(&serial)),
                     Down::Trainer(id, message) => self.tell_trainer(id, message)?,
                     Down::Worker(id, message) => self.tell_worker(id, message)?,
                 }
             }
+            self.sending.retain(|(mark, _)| !self.tunnel.outbox.has_passed(*mark));
             // A peer that has hung up is noticed by reading.
             self.links.values_mut().for_each(|link| drop(link.flush()));
         }
@@ -196,7 +207,7 @@ impl Junction {
             ToHub::Done(task, mut outcome, effort) => {
                 let (mut lease, inputs) = worker.tasks.pop_front().ok_or_else(out_of_turn)?;
                 lease.trim(outcome.bytes);
-                let mut shelved = Some(&mut self.shelf.blocks).filter(|_| outcome.bytes > 0);
+                let mut shelved = Some(&mut self.blocks).filter(|_| outcome.bytes > 0);
                 if inputs.is_some() {
                     worker.collated_bytes = std::mem::take(&mut outcome.bytes);
                     shelved =
@@ -205,7 +216,9 @@ impl Junction {
                 let lease = Rc::new(lease);
                 shelved.map(|blocks| blocks.insert(task, lease.clone()));
                 let body = self.shelf.view(&lease, outcome.bytes)?;
-                self.tunnel.send_with(&Up::Say(id, ToHub::Done(task, outcome, effort)), &body)
+                self.tunnel.send_with(&Up::Say(id, ToHub::Done(task, outcome, effort)), &body)?;
+                self.sending.push((self.tunnel.outbox.mark(), lease));
+                Ok(())
             }
             _ => Err(out_of_turn()),
         }
@@ -218,7 +231,7 @@ impl Junction {
         match &mut message {
             ToTrainer::Welcome(_) => {
                 let process = Process::current()?;
-                return link.queue_with(&message, &[self.shelf.arena.as_fd(), process.as_fd()]);
+                return link.queue_with(&message, &[self.shelf.file()?.as_fd(), process.as_fd()]);
             }
             ToTrainer::Pong(pong) => {
                 trainer.pong = std::mem::take(pong);
@@ -226,7 +239,7 @@ impl Junction {
             }
             ToTrainer::Batch(batch, delivery) => {
                 trainer.pong.prepared = delivery.prepared;
-                let blocks = if trainer.collates { &trainer.collated } else { &self.shelf.blocks };
+                let blocks = if trainer.collates { &trainer.collated } else { &self.blocks };
                 let Ok(held) = localise(&mut delivery.parts, blocks) else {
                     // It was collated for a pass that the trainer has abandoned since.
                     return self.tunnel.send(&Up::Say(id, ToHub::Release(*batch)));
@@ -246,12 +259,12 @@ impl Junction {
         match &mut message {
             ToWorker::Welcome(region) => {
                 *region = worker.progress.region;
-                return link.queue_with(&message, &[self.shelf.arena.as_fd()]);
+                return link.queue_with(&message, &[self.shelf.file()?.as_fd()]);
             }
             ToWorker::Task(task) => {
                 let (guess, inputs) = match &mut task.work {
                     Work::Collate { parts, .. } => {
-                        (worker.collated_bytes, Some(localise(parts, &self.shelf.blocks)?))
+                        (worker.collated_bytes, Some(localise(parts, &self.blocks)?))
                     }
                     _ => (task.region.len, None),
                 };
@@ -264,4 +277,15 @@ impl Junction {
         }
         link.queue(&message)
     }
+}
+
+/// Points parts at this host's copies, and returns those for the reader to hold.
+fn localise(parts: &mut [Part], blocks: &Blocks) -> Result<Vec<Rc<Lease>>> {
+    let localise = |part: &mut Part| {
+        let lease =
+            blocks.get(&part.serial).ok_or_else(|| Error::internal("a block never came"))?;
+        part.block = lease.region;
+        Ok(lease.clone())
+    };
+    parts.iter_mut().map(localise).collect()
 }

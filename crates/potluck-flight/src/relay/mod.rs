@@ -1,7 +1,6 @@
 //! The process that stands in for a remote hub. Trainers and workers speak to it as to any hub.
 
 mod junction;
-mod shelf;
 
 use std::time::Instant;
 
@@ -33,7 +32,7 @@ pub fn serve(
         match dial::open(&network, endpoint, feed) {
             // Each tunnel gets new memory: a stopped process may still be using the old.
             Ok(tunnel) => {
-                if Junction::new(tunnel)?.run(seat, listener).is_ok() {
+                if Junction::new(tunnel).run(seat, listener).is_ok() {
                     break;
                 }
             }

@@ -1,0 +1,150 @@
+//! What waits to be sent through a tunnel.
+//!
+//! A body stays in shared memory until the network has room, and is then read a chunk at a time.
+//! So it passes through the cache once, and a slow network costs no memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+
+use arrow_flight::FlightData;
+use bytes::Bytes;
+use futures::channel::mpsc::{self, UnboundedSender};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, future};
+use potluck_shm::{BufferPool, View};
+
+use crate::tunnel::FRAME_BYTES;
+
+/// With its envelope, a chunk fills one frame.
+const CHUNK_BYTES: usize = FRAME_BYTES as usize - 1024;
+
+pub type Departures = BoxStream<'static, FlightData>;
+
+/// A place in the queue.
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
+
+enum Parcel {
+    Packet(FlightData),
+    Chunk { body: View, at: usize },
+}
+
+#[derive(Default)]
+struct Progress {
+    chunks_read: AtomicU64,
+    is_abandoned: AtomicBool,
+}
+
+/// Drop it before whatever holds the regions of its bodies. Those that are unread are not sent.
+pub struct Outbox {
+    parcels: UnboundedSender<Parcel>,
+    chunks_queued: AtomicU64,
+    progress: Arc<Progress>,
+}
+
+impl Outbox {
+    pub fn new() -> (Self, Departures) {
+        let ((parcels, queued), progress) = (mpsc::unbounded(), Arc::<Progress>::default());
+        let (buffers, theirs) = (BufferPool::default(), progress.clone());
+        buffers.keep_at_least(1);
+        let packets = queued.map(move |parcel| match parcel {
+            Parcel::Packet(packet) => Some(packet),
+            Parcel::Chunk { body, at } => theirs.read(&body, at, &buffers),
+        });
+        let departures = packets.take_while(|packet| future::ready(packet.is_some()));
+        (
+            Self { parcels, chunks_queued: 0.into(), progress },
+            departures.flat_map(stream::iter).boxed(),
+        )
+    }
+
+    /// Says whether the stream is still open.
+    pub fn push(&self, packet: FlightData) -> bool {
+        self.parcels.unbounded_send(Parcel::Packet(packet)).is_ok()
+    }
+
+    /// The region must not be reused until a later [`mark`](Self::mark) has been passed.
+    pub fn push_body(&self, body: &View) {
+        for at in (0..body.len()).step_by(CHUNK_BYTES) {
+            self.chunks_queued.fetch_add(1, Ordering::Relaxed);
+            // The packet that follows reports a closed stream.
+            let _ = self.parcels.unbounded_send(Parcel::Chunk { body: body.clone(), at });
+        }
+    }
+
+    /// Something that sends an empty packet each time it is called.
+    pub fn pulse(&self) -> impl Fn() + Send + 'static {
+        let parcels = self.parcels.clone();
+        move || drop(parcels.unbounded_send(Parcel::Packet(FlightData::default())))
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(self.chunks_queued.load(Ordering::Relaxed))
+    }
+
+    /// Whether all bodies that were queued before the mark have been read.
+    pub fn has_passed(&self, mark: Mark) -> bool {
+        // Acquire, so that those reads come before the reuse of their regions.
+        self.progress.chunks_read.load(Ordering::Acquire) >= mark.0
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.progress.is_abandoned.store(true, Ordering::SeqCst);
+    }
+}
+
+impl Progress {
+    fn read(&self, body: &View, at: usize, buffers: &BufferPool) -> Option<FlightData> {
+        let mut chunk = buffers.take(CHUNK_BYTES.min(body.len() - at)).ok()?;
+        body.read(at, chunk.bytes_mut()).ok()?;
+        self.chunks_read.fetch_add(1, Ordering::Release);
+        // Asked after the read: if the outbox is still there, the region was held throughout.
+        fence(Ordering::SeqCst);
+        let is_intact = !self.is_abandoned.load(Ordering::SeqCst);
+        let data_header = Bytes::copy_from_slice(&(body.len() as u64).to_le_bytes());
+        let data_body = Bytes::from_owner(chunk);
+        is_intact.then(|| FlightData { data_header, data_body, ..FlightData::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use potluck_shm::{Arena, Region};
+
+    use super::*;
+
+    fn body(len: usize) -> View {
+        let mut arena = Arena::create().unwrap();
+        arena.grow(len as u64).unwrap();
+        let view = arena.view(Region { offset: 0, len: len as u64 }).unwrap();
+        view.write(0, &vec![7; len]).unwrap();
+        view
+    }
+
+    #[test]
+    fn a_mark_is_passed_with_the_last_chunk_before_it() {
+        let (outbox, mut departures) = Outbox::new();
+        outbox.push_body(&body(CHUNK_BYTES + 5));
+        let mark = outbox.mark();
+        outbox.push_body(&body(1));
+        for (len, has_passed) in [(CHUNK_BYTES, false), (5, true)] {
+            let packet = departures.next().now_or_never().flatten().unwrap();
+            assert_eq!(packet.data_body, vec![7; len]);
+            assert_eq!(outbox.has_passed(mark), has_passed);
+        }
+    }
+
+    #[test]
+    fn an_abandoned_outbox_sends_nothing_from_its_first_unread_body_on() {
+        let (outbox, departures) = Outbox::new();
+        let said = |text: &'static str| FlightData::new().with_app_metadata(text);
+        outbox.push(said("before"));
+        outbox.push_body(&body(10));
+        outbox.push(said("names the body"));
+        drop(outbox);
+        assert_eq!(departures.collect::<Vec<_>>().now_or_never().unwrap(), [said("before")]);
+    }
+}

@@ -1,0 +1,53 @@
+//! Copies that go past the cache.
+//!
+//! A batch is written long before it is read, so its memory is cold. An ordinary store first
+//! fetches the line that it is about to overwrite; a streaming store does not. `memcpy` streams
+//! only hundreds of megabytes at a time, and cannot know that a row is part of something larger.
+
+/// Anything smaller may still be in a core's own cache when it is read.
+pub const BULK_BYTES: usize = 2 << 20;
+
+/// Copies `len` bytes, which are part of a destination of `whole` bytes.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if whole >= BULK_BYTES && len >= x86::LEAST_BYTES && is_x86_feature_detected!("avx") {
+        // SAFETY: the CPU has AVX, and the caller vouches for the ranges.
+        return unsafe { x86::stream(from, to, len) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = whole;
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { from.copy_to_nonoverlapping(to, len) }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    /// Below this the fence costs more than streaming saves.
+    pub const LEAST_BYTES: usize = 16 << 10;
+    const LINE: usize = 64;
+
+    /// # Safety
+    ///
+    /// As for [`copy_part`](super::copy_part), on a CPU with AVX.
+    #[target_feature(enable = "avx")]
+    pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+        let first = to.align_offset(LINE).min(len);
+        let last = len - (len - first) % LINE;
+        // SAFETY: the three spans tile `0..len`, and the middle one is whole, aligned lines of
+        // `to`. The fence orders the streaming stores before whatever publishes them.
+        unsafe {
+            from.copy_to_nonoverlapping(to, first);
+            for at in (first..last).step_by(size_of::<__m256i>()) {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+            }
+            _mm_sfence();
+            from.add(last).copy_to_nonoverlapping(to.add(last), len - last);
+        }
+    }
+}
