@@ -24,7 +24,7 @@ demo: build
 
 test: .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
-	$(BIN)/python -m mypy.stubtest potluck._native
+	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
 	$(BIN)/pytest
 
 lint: .venv/test.installed

@@ -171,6 +171,19 @@ def test_random_structures_and_arguments(seed):
         assert_same(outcome(DataLoader, seed, share="a", order="fixed"), theirs)
 
 
+def test_large_samples_of_every_layout():
+    def sample(index):
+        draw = torch.Generator().manual_seed(index)
+        values = torch.randn(521, 523, generator=draw)
+        waves = torch.complex(values, -values)
+        tensors = [values, values.T, values.bfloat16(), values > 0, waves, waves.conj()]
+        return [*tensors, values.numpy(), values.numpy().T, (values > 0).numpy()]
+
+    samples = list(map(sample, range(18)))
+    with DataLoader(samples, 9, num_workers=1) as loader:
+        assert_same(list(loader), list(data.DataLoader(samples, 9)))
+
+
 def test_it_is_a_torch_loader_and_iter_consumes_nothing():
     loader = DataLoader(Samples(), 64, shuffle=True, num_workers=1, share="a")
     assert isinstance(loader, data.DataLoader)

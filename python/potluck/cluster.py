@@ -77,7 +77,7 @@ class Resolver:
     ) -> None:
         if not isinstance(port, numbers.Integral) or not 0 <= port <= 65535:
             raise InvalidArgument(f"port must be from 0 to 65535, not {port!r}")
-        self._port = port
+        self._port: int = port
         self.task_type, self.task_id, self.rpc_layer = task_type, task_id, rpc_layer
 
     def cluster_spec(self) -> ClusterSpec:

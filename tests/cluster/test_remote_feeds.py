@@ -72,6 +72,22 @@ def test_three_hosts_share_the_work_and_leave_nothing(either_scheduler, tmp_path
     assert_nothing_left()
 
 
+def test_large_blocks_stay_whole_when_the_trainer_that_asked_for_them_dies(hosts):
+    dataset = {"length": 96, "width": 70_001}
+    local, *remote = (
+        joined(host, dataset, window="16MiB") for host in (hosts[0], hosts[1], hosts[1])
+    )
+    for trainer in (local, *remote):
+        trainer.send("finish(3)")
+    remote[0].answer()
+    remote[0].send("finish(1000)")
+    for trainer in (local, remote[1]):
+        trainer.send("finish(6)")
+    remote[0].kill()
+    assert_all_exact([local, remote[1]], 6, 96)
+    assert "hub was lost" not in remote[1].log()
+
+
 def test_passes_stay_exact_through_a_partition_and_a_restarted_hub(either_scheduler):
     endpoint = "auto,read_timeout=1"
     trainers = [joined(host, {}, endpoint=endpoint) for host in either_scheduler]

@@ -306,3 +306,4 @@ if __name__ == "__main__":
             report[name] = traceback.format_exc()
         print(f"{name}: {time.monotonic() - began:.1f} s\n{report[name] or ''}", flush=True)
     (folder / "report.json").write_text(json.dumps(report))
+    ray.shutdown()  # Before its cluster, or the driver fails as it exits.

@@ -20,7 +20,7 @@ impl Shelf {
     }
 
     pub fn file(&self) -> Result<Uninherited> {
-        Uninherited::duplicate(&self.arena().as_fd()).doing("copy a descriptor")
+        Uninherited::duplicate(self.arena().as_fd()).doing("copy a descriptor")
     }
 
     pub fn lease(&self, bytes: u64) -> Result<Lease> {

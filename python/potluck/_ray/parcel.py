@@ -34,7 +34,7 @@ def unpack(parcel: bytes) -> Recipe:
     return recipe
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc,name-defined]
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Notes the classes and functions of the user's script that it meets."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -43,8 +43,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc,name-defined]
 
     def reducer_override(self, value: Any) -> Any:
         is_definition = issubclass(type(value), type | FunctionType)
-        if is_definition and vars(sys.modules["__main__"]).get(value.__name__) is value:
-            self.of_the_script[value.__name__] = value
+        name = value.__name__ if is_definition else ""
+        if is_definition and vars(sys.modules["__main__"]).get(name) is value:
+            self.of_the_script[name] = value
         return super().reducer_override(value)
 
 

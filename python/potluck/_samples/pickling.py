@@ -105,7 +105,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, np.generic) and value.dtype.kind in "biufc":
             return _load_scalar, (value.tobytes(), value.dtype.str)
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
-            data = np.require(value, requirements="CW").reshape(-1).view(np.uint8)
+            data: Any = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
             return _load_array, (pickle.PickleBuffer(data), value.dtype.str, value.shape)
         # torch's own pickling is slow, and saves the whole storage behind a view.
         if is_plain_tensor(value):
