@@ -184,6 +184,21 @@ def test_large_samples_of_every_layout():
         assert_same(list(loader), list(data.DataLoader(samples, 9)))
 
 
+@pytest.mark.parametrize("keys", [[3, 1, 1, 0], [2, -1], [np.int64(1)]])
+@pytest.mark.parametrize("tensor", [torch.arange(24.0).view(4, 3, 2), torch.eye(4).bool().T])
+def test_a_tensor_dataset_gives_copies_of_its_rows(tensor, keys):
+    dataset = data.TensorDataset(tensor, torch.arange(4))
+    expected = list(data.DataLoader(dataset, 3, sampler=keys))
+    for _ in range(2):
+        batches = list(DataLoader(dataset, 3, sampler=keys))
+        assert_same(batches, expected)
+        batches[0][0].zero_()
+    [(_, labels)] = DataLoader(dataset, 4, output="numpy")
+    assert_same(labels, np.arange(4))
+    with pytest.raises(IndexError, match=r"dataset\[4\]"):
+        list(DataLoader(dataset, 3, sampler=[0, 4]))
+
+
 def test_it_is_a_torch_loader_and_iter_consumes_nothing():
     loader = DataLoader(Samples(), 64, shuffle=True, num_workers=1, share="a")
     assert isinstance(loader, data.DataLoader)

@@ -100,12 +100,16 @@ def tally_path(job):
     return job.scratch / "tally"
 
 
-def _tensors():
+def _tensors(is_stock):
     import torch
 
     draw = torch.Generator().manual_seed(0)
     features = torch.rand(60_000, 32, generator=draw)
-    return torch.utils.data.TensorDataset(features, torch.arange(len(features)))
+    stock = torch.utils.data.TensorDataset
+    # Potluck knows nothing about a subclass, and so reads it sample by sample.
+    return (stock if is_stock else type("Rows", (stock,), {}))(
+        features, torch.arange(len(features))
+    )
 
 
 def build(job):
@@ -116,8 +120,8 @@ def build(job):
             return NormalizedJpegs(jpeg_paths(job))
         case "jpeg-counted":
             return CountedJpegs(jpeg_paths(job)[:MIXED_IMAGES], str(tally_path(job)))
-        case "tensors":
-            return _tensors()
+        case "tensors" | "tensors-subclass":
+            return _tensors(is_stock=job.data == "tensors")
         case "paths":
             return FilePaths()
         case size:

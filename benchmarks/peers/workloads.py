@@ -99,6 +99,11 @@ WORKLOADS = {
         _cases(Job("tensors", batch_size=256), "torch"),
         [_speed(("torch",), 1)],
     ),
+    "cheap-subclass": Workload(
+        "A subclass of TensorDataset, batch 256, 1 trainer",
+        _cases(Job("tensors-subclass", batch_size=256), "torch"),
+        [_speed(("torch",), 1)],
+    ),
     "hub": Workload(
         "The hub's CPU, ready 16 KiB batches",
         {f"{n} trainers": replace(_ready("small", n), loader="potluck") for n in (8, 64)},

@@ -30,7 +30,7 @@ def _worker_counts(job):
     if job.is_ready_made:
         # With no worker nothing would be transported.
         return sorted({1, even, even + 1} if job.trainers == 1 else {1, even})
-    if job.data == "tensors":
+    if job.data.startswith("tensors"):
         return sorted({0, 1, even})
     return [even, even + 1, 2 * even] if job.trainers == 1 else [even - 1, even]
 

@@ -2,15 +2,18 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from potluck import _native
 from potluck._loader import base
 from potluck._loader.passes import Delivery, Pass, StreamPass, Ticket
 from potluck._loader.skipping import Skipper
 from potluck._samples.output import Output
-from potluck._samples.pickling import dump_key
+from potluck._samples.pickling import dump_key, is_plain_tensor
 from potluck._seeding import Seeder
 from potluck._workers.failure import Failure
 from potluck._workers.recipe import Fetcher, Recipe, describe
@@ -45,6 +48,9 @@ class InlineReader:
                 self._pass.end(ticket)
                 return None
             rows, skipped = len(samples), 0
+        elif columns := _select_rows(self._recipe, ticket):
+            batch = [self._output.adopt(column, None) for column in columns]
+            return Delivery(batch, ticket, b"", 0, len(ticket.keys), 0)
         else:
             rows, (samples, skipped) = len(ticket.keys), self._fetch(ticket)
         if self._seeder and self._recipe.collate_fn:
@@ -94,3 +100,24 @@ class InlineReader:
             skipped += len(keys)
             samples, errors = fetcher.fetch(keys, seeds, [0])
         return [good[position] for position in sorted(good)], skipped
+
+
+def _select_rows(recipe: Recipe, ticket: Ticket) -> list[Any] | None:
+    """The batch of a stock `TensorDataset`, without taking its tensors apart and stacking them."""
+    torch, dataset = sys.modules.get("torch"), recipe.dataset
+    if not torch or type(dataset) is not torch.utils.data.TensorDataset:
+        return None
+    keys = ticket.listed()
+    is_plain = (
+        recipe.batched
+        and recipe.collate_fn is None
+        and all(type(t) is torch.Tensor and is_plain_tensor(t) for t in dataset.tensors)
+        and all(tensor.is_contiguous() for tensor in dataset.tensors)
+        and set(map(type, keys)) == {int}
+    )
+    if is_plain:
+        # The ordinary way counts a negative index from the end, and names one that is wrong.
+        with contextlib.suppress(IndexError, OverflowError, RuntimeError):
+            rows = torch.from_numpy(np.array(keys, np.int64))
+            return [tensor.index_select(0, rows) for tensor in dataset.tensors]
+    return None

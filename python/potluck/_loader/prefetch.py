@@ -5,9 +5,10 @@ from typing import Any
 
 from potluck._samples.decode import Piece
 
-# A loop that takes thousands of batches a second spends its time waking other processes. So it
+# A loop that takes hundreds of batches a second spends its time waking other processes. So it
 # asks for this much more, and in bursts.
-_EXTRA_SECONDS = 0.04
+_FAST_PER_SECOND = 120
+_EXTRA_SECONDS = 0.25
 _EXTRA_BYTES = 2 << 20
 _EXTRA_BATCHES = 128
 _MEASURED_BATCHES = 64
@@ -30,8 +31,8 @@ class Prefetch:
         if self._batches < _MEASURED_BATCHES or not self._may_deepen:
             return
         before, self._since, self._batches = self._since, time.monotonic(), 0
-        in_time = _EXTRA_SECONDS * _MEASURED_BATCHES / (self._since - before)
+        rate = _MEASURED_BATCHES / (self._since - before)
         size = sum(memory.nbytes for _, _, columns in pieces for memory, _ in columns)
-        extra = int(min(in_time, _EXTRA_BYTES / (size + 1), _EXTRA_BATCHES))
-        extra = extra if extra >= 8 else 0
+        extra = int(min(_EXTRA_SECONDS * rate, _EXTRA_BYTES / (size + 1), _EXTRA_BATCHES))
+        extra = extra if extra >= 8 and rate >= _FAST_PER_SECOND else 0
         self.most, self._refill_below = self.least + extra, self.least + extra // 2
