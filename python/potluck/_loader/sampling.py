@@ -77,8 +77,7 @@ def uniform_indices(sampler: Any) -> Indices:
         return np.fromiter(sampler, np.uint32)
     # Without a list of Python integers, which costs more than all else between two passes.
     torch = sys.modules["torch"]
-    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-    options = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+    options = {"generator": torch.Generator().manual_seed(_draw_seed(None)), "device": "cpu"}
     order = torch.randperm(len(sampler.data_source), dtype=torch.int32, **options)
     indices: Indices = order.numpy().view(np.uint32)
     return indices[: sampler.num_samples]
@@ -100,8 +99,12 @@ def draw_base_seed(loader: Any) -> int:
     """The one draw that torch makes from the trainer's generator for its workers."""
     if not base.HAS_TORCH:
         return int(np.random.randint(2**63 - 1))
+    return _draw_seed(loader.generator)
+
+
+def _draw_seed(generator: Any) -> int:
     torch = sys.modules["torch"]
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
 def _seeded(loader: Any, seed: int) -> Any:

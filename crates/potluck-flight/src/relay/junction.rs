@@ -18,7 +18,6 @@ use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::outbox::Mark;
-use crate::shelf::Shelf;
 use crate::tunnel::Tunnel;
 use crate::wire::{Down, Up};
 
@@ -27,7 +26,6 @@ type Blocks = FxHashMap<u64, Rc<Lease>>;
 
 pub struct Junction {
     tunnel: Tunnel<Up, Down>,
-    shelf: Shelf,
     blocks: Blocks,
     /// Blocks that the tunnel has yet to read.
     sending: Vec<(Mark, Rc<Lease>)>,
@@ -68,8 +66,7 @@ fn out_of_turn() -> Error {
 impl Junction {
     pub fn new(tunnel: Tunnel<Up, Down>) -> Self {
         let (blocks, sending, links, trainers, workers, last_id) = Default::default();
-        let shelf = tunnel.shelf.clone();
-        Self { tunnel, shelf, blocks, sending, links, trainers, workers, last_id }
+        Self { tunnel, blocks, sending, links, trainers, workers, last_id }
     }
 
     /// Runs until the last trainer has left. Fails when the tunnel does.
@@ -137,7 +134,7 @@ impl Junction {
 
     fn look_after_workers(&mut self) -> Result<()> {
         for (id, worker) in &mut self.workers {
-            let word = self.shelf.view(&worker.progress, 8)?.load_word()?;
+            let word = self.tunnel.shelf.view(&worker.progress, 8)?.load_word()?;
             if std::mem::replace(&mut worker.reported, word) != word {
                 self.tunnel.send(&Up::Progress(*id, word))?;
             }
@@ -165,8 +162,8 @@ impl Junction {
         let link = self.link(trainer)?;
         let (socket, process) = (link.descriptor()?, link.descriptor()?.into());
         let lender = self.trainers.get(&trainer).and_then(|trainer| trainer.process.clone());
-        let (lender, progress) = (lender.ok_or_else(out_of_turn)?, self.shelf.lease(8)?);
-        self.shelf.view(&progress, 8)?.write(0, &[0; 8])?;
+        let (lender, progress) = (lender.ok_or_else(out_of_turn)?, self.tunnel.shelf.lease(8)?);
+        self.tunnel.shelf.view(&progress, 8)?.write(0, &[0; 8])?;
         let (id, (reported, tasks, collated_bytes)) = (self.admit(socket)?, Default::default());
         let worker = Worker { trainer, process, lender, progress, reported, tasks, collated_bytes };
         self.workers.insert(id, worker);
@@ -201,7 +198,7 @@ impl Junction {
             ToHub::Enlarge(bytes) => {
                 let (lease, _) = worker.tasks.front_mut().ok_or_else(out_of_turn)?;
                 lease.trim(0);
-                *lease = self.shelf.lease(bytes)?;
+                *lease = self.tunnel.shelf.lease(bytes)?;
                 link.queue(&ToWorker::Enlarged(lease.region))
             }
             ToHub::Done(task, mut outcome, effort) => {
@@ -215,7 +212,7 @@ impl Junction {
                 }
                 let lease = Rc::new(lease);
                 shelved.map(|blocks| blocks.insert(task, lease.clone()));
-                let body = self.shelf.view(&lease, outcome.bytes)?;
+                let body = self.tunnel.shelf.view(&lease, outcome.bytes)?;
                 self.tunnel.send_with(&Up::Say(id, ToHub::Done(task, outcome, effort)), &body)?;
                 self.sending.push((self.tunnel.outbox.mark(), lease));
                 Ok(())
@@ -231,7 +228,8 @@ impl Junction {
         match &mut message {
             ToTrainer::Welcome(_) => {
                 let process = Process::current()?;
-                return link.queue_with(&message, &[self.shelf.file()?.as_fd(), process.as_fd()]);
+                return link
+                    .queue_with(&message, &[self.tunnel.shelf.file()?.as_fd(), process.as_fd()]);
             }
             ToTrainer::Pong(pong) => {
                 trainer.pong = std::mem::take(pong);
@@ -259,7 +257,7 @@ impl Junction {
         match &mut message {
             ToWorker::Welcome(region) => {
                 *region = worker.progress.region;
-                return link.queue_with(&message, &[self.shelf.file()?.as_fd()]);
+                return link.queue_with(&message, &[self.tunnel.shelf.file()?.as_fd()]);
             }
             ToWorker::Task(task) => {
                 let (guess, inputs) = match &mut task.work {
@@ -268,7 +266,7 @@ impl Junction {
                     }
                     _ => (task.region.len, None),
                 };
-                let lease = self.shelf.lease(guess)?;
+                let lease = self.tunnel.shelf.lease(guess)?;
                 task.region = lease.region;
                 worker.tasks.push_back((lease, inputs));
             }
