@@ -3,14 +3,14 @@
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
-use potluck_hub::protocol::{DIALECT, ToHub, ToTrainer, ToWorker};
+use potluck_hub::protocol::{ToHub, ToTrainer, ToWorker, VERSION};
 use potluck_link::frame::{Decoder, encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The messages, encoded again because NaN equals nothing, and whether the stream was sound.
 fn decode<T: Serialize + DeserializeOwned>(stream: &[u8], piece: usize) -> (Vec<u8>, bool) {
-    let (mut decoder, mut messages) = (Decoder::new(DIALECT), DIALECT.greeting());
+    let (mut decoder, mut messages) = (Decoder::new(VERSION), VERSION.greeting());
     for piece in stream.chunks(piece) {
         decoder.push(piece);
         while let Some(message) = decoder.pop::<T>().transpose() {
@@ -32,8 +32,8 @@ fuzz_target!(|data: &[u8]| {
     // Given a valid greeting, or a length too, the fuzzer spends its time further in.
     let stream = match start % 3 {
         0 => rest.to_vec(),
-        1 => [&DIALECT.greeting(), rest].concat(),
-        _ => [&DIALECT.greeting(), &(rest.len() as u32).to_le_bytes()[..], rest].concat(),
+        1 => [&VERSION.greeting(), rest].concat(),
+        _ => [&VERSION.greeting(), &(rest.len() as u32).to_le_bytes()[..], rest].concat(),
     };
     let piece = usize::from(*piece) + 1;
     check::<ToHub>(&stream, piece);

@@ -12,17 +12,17 @@
 mod dial;
 mod endpoint;
 mod gateway;
-mod keeper;
 mod outbox;
 mod relay;
 mod route;
 mod shelf;
+mod supervisor;
 mod trust;
 mod tunnel;
 mod wire;
 
 pub use dial::list_feeds;
 pub use endpoint::Endpoint;
-pub use keeper::Keeper;
 pub use route::{route, serve};
+pub use supervisor::GatewaySupervisor;
 pub use wire::Listing;

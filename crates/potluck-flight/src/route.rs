@@ -4,12 +4,12 @@ use std::ffi::OsString;
 
 use potluck_cluster::rendezvous::is_this_host;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_hub::client::{Sharing, Venue};
-use potluck_link::{Seat, Token};
+use potluck_hub::client::{HubAddress, Sharing};
+use potluck_link::{SocketClaim, Token};
 use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
 
-use crate::{Endpoint, Keeper, Listing, gateway, relay};
+use crate::{Endpoint, GatewaySupervisor, Listing, gateway, relay};
 
 /// What a server process is to be. It travels on the command line; the token, in the environment.
 #[derive(Serialize, Deserialize)]
@@ -35,29 +35,29 @@ pub fn credentials(endpoint: &Endpoint) -> Result<Vec<u8>> {
 }
 
 /// Where a trainer finds a feed that has an endpoint. On the endpoint's host this also starts
-/// the gateway, which runs for as long as the [`Keeper`] is held.
+/// the gateway, which runs for as long as the [`GatewaySupervisor`] is held.
 ///
 /// `samples` is the length of the dataset.
 pub fn route(
     endpoint: &Endpoint,
     mut sharing: Sharing,
     samples: Option<u64>,
-) -> Result<(Venue, Option<Keeper>)> {
+) -> Result<(HubAddress, Option<GatewaySupervisor>)> {
     let Sharing { name, order, fingerprint, parts, window_bytes, .. } = sharing.clone();
     let feed = Listing { name, order, fingerprint, parts, window_bytes, samples };
     let listed = (!sharing.lends_only).then(|| feed.clone());
-    if let Some(keeper) = Keeper::if_host(endpoint, &sharing.hub_command, listed)? {
+    if let Some(supervisor) = GatewaySupervisor::if_host(endpoint, &sharing.hub_command, listed)? {
         sharing.fingerprint = endpoint.scope(&sharing.fingerprint);
-        return Ok((Venue::Shared(sharing), Some(keeper)));
+        return Ok((HubAddress::Shared(sharing), Some(supervisor)));
     }
     sharing.fingerprint.extend(credentials(endpoint)?);
     sharing.hub_command =
         Role::Relay { endpoint: endpoint.clone(), feed }.command(&sharing.hub_command)?;
     let Endpoint { join_timeout, read_timeout, .. } = *endpoint;
-    Ok((Venue::Remote { relay: sharing, join_timeout, read_timeout }, None))
+    Ok((HubAddress::Remote { relay: sharing, join_timeout, read_timeout }, None))
 }
 
-impl Keeper {
+impl GatewaySupervisor {
     /// Starts the gateway if this host is the endpoint's, and lists `feed` there.
     ///
     /// As in torchrun, a host that only seems to be the endpoint's, and cannot have the port,
@@ -74,26 +74,26 @@ impl Keeper {
             Err(error) if error.kind != ErrorKind::Cancelled => Err(error),
             Err(_) if endpoint.is_host.is_none() => Ok(None),
             Err(taken) => Err(Error::invalid(taken.message)),
-            Ok(keeper) => Ok(Some(keeper)),
+            Ok(supervisor) => Ok(Some(supervisor)),
         }
     }
 }
 
 /// Runs the hub, gateway or relay that a trainer started as a process, until nobody needs it.
 pub fn serve(arguments: &[OsString]) -> Result<()> {
-    let (seat, listener, own) = Seat::inherit(arguments)?;
+    let (claim, listener, own) = SocketClaim::inherit(arguments)?;
     let mut files = rustix::process::getrlimit(Resource::Nofile);
     files.current = files.maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, files);
     potluck_shm::keep_freed_memory();
     let role = own.first().map(|role| serde_json::from_slice(role.as_encoded_bytes()));
     let outcome = match role.transpose().map_err(|why| Error::invalid(why.to_string()))? {
-        None => potluck_hub::server::serve(&seat, listener),
+        None => potluck_hub::server::serve(&claim, listener),
         Some(Role::Gateway { endpoint, hub_command }) => {
-            gateway::serve(&seat, &listener, endpoint, hub_command)
+            gateway::serve(&claim, &listener, endpoint, hub_command)
         }
-        Some(Role::Relay { endpoint, feed }) => relay::serve(&seat, &listener, &endpoint, &feed),
+        Some(Role::Relay { endpoint, feed }) => relay::serve(&claim, &listener, &endpoint, &feed),
     };
-    seat.vacate();
+    claim.release();
     outcome
 }

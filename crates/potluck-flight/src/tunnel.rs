@@ -20,7 +20,7 @@ use potluck_cluster::rendezvous::PeriodicTimer;
 use potluck_core::{Error, Result};
 use potluck_hub::Lease;
 use potluck_hub::client::BEAT;
-use potluck_link::Bell;
+use potluck_link::Wakeup;
 use potluck_link::frame::MAX_MESSAGE_BYTES;
 use potluck_shm::View;
 use rustix::event::PollFd;
@@ -58,7 +58,7 @@ pub struct Tunnel<Out, In> {
 
 /// The counters publish nothing but themselves, so relaxed access is enough.
 struct Signals {
-    bell: Bell,
+    wakeup: Wakeup,
     beats: AtomicU32,
     /// Counted, not timed: a process that was itself stopped must not blame the other end.
     silent_beats: AtomicU32,
@@ -77,13 +77,13 @@ impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
     pub fn new(read_timeout: Duration) -> Result<(Self, Departures, Inlet)> {
         let ((outbox, departures), (arrivals, incoming)) = (Outbox::new(), mpsc::unbounded());
         let signals =
-            Arc::new(Signals { bell: Bell::new()?, beats: 0.into(), silent_beats: 0.into() });
+            Arc::new(Signals { wakeup: Wakeup::new()?, beats: 0.into(), silent_beats: 0.into() });
         let (pulse, counters) = (outbox.pulse(), signals.clone());
         let heart = PeriodicTimer::start("potluck-heart", BEAT, move || {
             pulse();
             counters.beats.fetch_add(1, Ordering::Relaxed);
             counters.silent_beats.fetch_add(1, Ordering::Relaxed);
-            counters.bell.ring();
+            counters.wakeup.notify();
         })?;
         let shelf = Shelf::new()?;
         let tunnel = Self {
@@ -113,12 +113,12 @@ impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
 
     /// Becomes ready when there is something to [`receive`](Self::receive), and on each beat.
     pub fn poll(&self) -> PollFd<'_> {
-        self.signals.bell.poll()
+        self.signals.wakeup.poll()
     }
 
     /// Call it after each wait. Says whether a beat has passed, and fails after too much silence.
     pub fn wake(&self) -> Result<bool> {
-        self.signals.bell.silence();
+        self.signals.wakeup.reset();
         if self.signals.silent_beats.load(Ordering::Relaxed) > self.patience {
             return Err(Error::unavailable("the connection has gone silent"));
         }
@@ -157,7 +157,7 @@ impl Inlet {
             }
         }
         self.arrivals.close_channel();
-        self.signals.bell.ring();
+        self.signals.wakeup.notify();
     }
 
     /// Keeps no part of the packet: while any is held, tonic copies each next one to new memory.
@@ -189,6 +189,6 @@ impl Inlet {
 
     fn deliver(&self, arrival: Arrival) {
         let _ = self.arrivals.unbounded_send(arrival);
-        self.signals.bell.ring();
+        self.signals.wakeup.notify();
     }
 }

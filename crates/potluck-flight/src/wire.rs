@@ -3,16 +3,16 @@
 
 use potluck_hub::PeerId;
 use potluck_hub::protocol::{self, Loan, ToHub, ToTrainer, ToWorker};
-use potluck_link::Dialect;
+use potluck_link::ProtocolVersion;
 use serde::{Deserialize, Serialize};
 
 /// Two hosts talk only if this is the same on both.
 pub fn version() -> String {
-    let dialect = protocol::DIALECT.0 ^ DIALECT.0;
-    format!("{}+{:08x}", env!("CARGO_PKG_VERSION"), dialect as u32)
+    let version = protocol::VERSION.0 ^ VERSION.0;
+    format!("{}+{:08x}", env!("CARGO_PKG_VERSION"), version as u32)
 }
 
-pub const DIALECT: Dialect = Dialect::of(include_str!("wire.rs"));
+pub const VERSION: ProtocolVersion = ProtocolVersion::of(include_str!("wire.rs"));
 
 /// A feed, as an endpoint knows it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -4,15 +4,15 @@ mod status;
 
 use potluck_core::Error;
 use potluck_core::window::Cursor;
-use potluck_link::Dialect;
+use potluck_link::ProtocolVersion;
 use potluck_shm::{Part, Region};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub use self::status::*;
 
-pub const DIALECT: Dialect =
-    Dialect::of(concat!(include_str!("protocol.rs"), include_str!("protocol/status.rs")));
+pub const VERSION: ProtocolVersion =
+    ProtocolVersion::of(concat!(include_str!("protocol.rs"), include_str!("protocol/status.rs")));
 /// The kind of a hub's socket in the runtime directory.
 pub const FEED: &str = "feed";
 
@@ -61,7 +61,7 @@ pub enum ToHub {
     Ready(Vec<u16>),
     /// The region of the worker's current task must hold this many bytes.
     Enlarge(u64),
-    Done(TaskId, Outcome, Effort),
+    Done(TaskId, Outcome, TaskTime),
 
     /// The only message of `potluck status`.
     Status,
@@ -161,7 +161,7 @@ pub struct Delivery {
     pub parts: Vec<Part>,
     /// Under `order="any"`, the needs that this batch meets.
     pub indices: Vec<u32>,
-    pub tally: Tally,
+    pub counts: RowCounts,
     pub cursor: Cursor,
     pub prepared: u64,
     /// What the window holds now. Another host need keep no more than that.
@@ -169,7 +169,7 @@ pub struct Delivery {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct RowCounts {
     /// Rows that were planned for another trainer.
     pub hits: u64,
     pub misses: u64,
@@ -198,12 +198,12 @@ pub enum Cause {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pong {
     pub prepared: u64,
-    pub holdup: Option<Holdup>,
+    pub pending_task: Option<PendingTask>,
 }
 
 /// The unfinished task that a batch waits for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Holdup {
+pub struct PendingTask {
     pub worker_pid: Option<u32>,
     /// The sample in hand if that is known, or else the task's first few.
     pub keys: Vec<Key>,
@@ -257,7 +257,7 @@ pub struct Outcome {
 
 /// What a task cost, in seconds. Time spent waiting for a free CPU is in neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Effort {
+pub struct TaskTime {
     pub cpu: f32,
     pub blocked: f32,
 }
@@ -282,13 +282,13 @@ impl Progress {
     }
 }
 
-impl Tally {
+impl RowCounts {
     pub fn rows(&self) -> u64 {
         self.hits + self.misses
     }
 }
 
-impl std::ops::AddAssign for Tally {
+impl std::ops::AddAssign for RowCounts {
     fn add_assign(&mut self, other: Self) {
         self.hits += other.hits;
         self.misses += other.misses;

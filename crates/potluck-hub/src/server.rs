@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::frame::MAX_MESSAGE_BYTES;
-use potluck_link::{Link, Process, Seat, accept, socket_pair};
+use potluck_link::{Link, Process, SocketClaim, accept, socket_pair};
 use potluck_shm::{Arena, Doing, Region, Uninherited};
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::Resource;
 
-use crate::protocol::{DIALECT, Progress, ToHub, ToTrainer, ToWorker};
+use crate::protocol::{Progress, ToHub, ToTrainer, ToWorker, VERSION};
 use crate::{Feed, Outgoing, PeerId};
 
 /// How long a hub without trainers waits for one. Its window may still serve a latecomer.
@@ -30,10 +30,10 @@ const SPARE_DESCRIPTORS: u64 = 24;
 const LISTENER: u64 = 0;
 
 /// Runs a hub that a trainer started as a process, until its last trainer has left.
-pub fn serve(seat: &Seat, listener: Uninherited) -> Result<()> {
+pub fn serve(claim: &SocketClaim, listener: Uninherited) -> Result<()> {
     let mut server = Server::new()?;
     server.watch(&listener, LISTENER)?;
-    server.door = Some((seat.clone(), listener));
+    server.door = Some((claim.clone(), listener));
     server.run()
 }
 
@@ -63,7 +63,7 @@ struct Server {
     feed: Feed,
     arena: Arena,
     poller: Uninherited,
-    door: Option<(Seat, Uninherited)>,
+    door: Option<(SocketClaim, Uninherited)>,
     peers: FxHashMap<PeerId, Peer>,
     last_id: PeerId,
     unflushed: BTreeSet<PeerId>,
@@ -128,13 +128,13 @@ impl Server {
             }
             self.respond()?;
 
-            let Some((seat, _)) = &self.door else {
+            let Some((claim, _)) = &self.door else {
                 if self.peers.contains_key(&1) { continue } else { return Ok(()) }
             };
             if now - tidied >= HOUSEKEEPING {
                 tidied = now;
                 // An unseated hub leaves, so that its trainers meet the others at the new one.
-                let is_unseated = !seat.is_held();
+                let is_unseated = !claim.is_held();
                 self.tidy(now);
                 if is_unseated || !self.feed.has_trainers() && now - had_trainers >= LINGER {
                     return Ok(());
@@ -172,7 +172,7 @@ impl Server {
     }
 
     fn admit(&mut self, socket: Uninherited) -> Result<PeerId> {
-        let link = Link::new(socket, DIALECT)?;
+        let link = Link::new(socket, VERSION)?;
         self.last_id += 1;
         self.watch(&link, 2 * self.last_id)?;
         let peer = Peer {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Collation, Effort, Item, Join, Key, Loan, Outcome, Pass, Progress, Request, ToHub,
+    Cause, Collation, Item, Join, Key, Loan, Outcome, Pass, Progress, Request, TaskTime, ToHub,
     ToWorker, Want,
 };
 use potluck_hub::{Feed, Outgoing, PeerId};
@@ -103,9 +103,11 @@ impl Babbler {
         match self.below(8) {
             0 => ToHub::Ready(self.list(|this| this.number() as u16)),
             1 => ToHub::Enlarge(1 << self.below(64)),
-            _ => {
-                ToHub::Done(task, outcome, Effort { cpu: self.seconds(), blocked: self.seconds() })
-            }
+            _ => ToHub::Done(
+                task,
+                outcome,
+                TaskTime { cpu: self.seconds(), blocked: self.seconds() },
+            ),
         }
     }
 }

@@ -44,19 +44,19 @@ impl Address {
 
 /// One particular socket at an address. Its successor has another inode.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct SocketClaim {
     directory: PathBuf,
     address: Address,
     inode: u64,
 }
 
-impl Seat {
+impl SocketClaim {
     /// Reads the arguments that [`RuntimeDir::connect_or_start`] added to a server's command,
     /// and takes the listening socket from standard input. Also returns the other arguments.
     pub fn inherit(arguments: &[OsString]) -> Result<(Self, Uninherited, &[OsString])> {
         let by_hand = || Error::invalid("a server is started by its first client");
         let [own @ .., directory, address, inode] = arguments else { return Err(by_hand()) };
-        let seat = Self {
+        let claim = Self {
             directory: directory.into(),
             address: Address(address.to_str().ok_or_else(by_hand)?.into()),
             inode: inode.to_str().and_then(|inode| inode.parse().ok()).ok_or_else(by_hand)?,
@@ -64,7 +64,7 @@ impl Seat {
         let listener = Uninherited::duplicate(std::io::stdin()).doing("take the socket")?;
         let null = std::fs::File::open("/dev/null").doing("open /dev/null")?;
         rustix::stdio::dup2_stdin(null).doing("take the socket")?;
-        Ok((seat, listener, own))
+        Ok((claim, listener, own))
     }
 
     /// Whether new clients still reach this socket.
@@ -74,7 +74,7 @@ impl Seat {
     }
 
     /// Removes the socket, unless another has replaced it.
-    pub fn vacate(&self) {
+    pub fn release(&self) {
         let _lock = RuntimeDir::at(&self.directory, false).and_then(|directory| directory.lock());
         if self.is_held() {
             let _ = std::fs::remove_file(self.directory.join(&self.address.0));
@@ -85,7 +85,7 @@ impl Seat {
 #[derive(Debug)]
 pub struct Connection {
     pub socket: Uninherited,
-    pub seat: Seat,
+    pub claim: SocketClaim,
 }
 
 #[derive(Debug)]
@@ -139,10 +139,10 @@ impl RuntimeDir {
 
     /// Connects to a server, or returns `None` if there is none.
     pub fn connect(&self, address: &Address) -> Result<Option<Connection>> {
-        let Some(seat) = self.seat(address) else { return Ok(None) };
+        let Some(claim) = self.claim(address) else { return Ok(None) };
         let socket = new_socket()?;
         match rustix::net::connect(&socket, &self.short_path(address)?) {
-            Ok(()) => Ok(Some(Connection { socket, seat })),
+            Ok(()) => Ok(Some(Connection { socket, claim })),
             Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
             Err(Errno::AGAIN) => Err(Error::unavailable("the server accepts no connections")),
             Err(cause) => Err(unusable(&self.path, cause.into())),
@@ -151,7 +151,7 @@ impl RuntimeDir {
 
     /// Connects to a server, starting it with `command` if there is none.
     ///
-    /// The command calls [`Seat::inherit`]. It must put the server in the background and
+    /// The command calls [`SocketClaim::inherit`]. It must put the server in the background and
     /// exit; if it fails, its standard error is the message.
     pub fn connect_or_start(&self, address: &Address, command: &[OsString]) -> Result<Connection> {
         let empty = || Error::invalid("the command of a server is empty");
@@ -182,8 +182,8 @@ impl RuntimeDir {
             .args(arguments)
             .arg(&self.path)
             .arg(&address.0)
-            .arg(connection.seat.inode.to_string());
-        run_starter(command, listener).inspect_err(|_| connection.seat.vacate())?;
+            .arg(connection.claim.inode.to_string());
+        run_starter(command, listener).inspect_err(|_| connection.claim.release())?;
         Ok(connection)
     }
 
@@ -196,15 +196,15 @@ impl RuntimeDir {
 
     fn remove_stale(&self) {
         for address in self.addresses() {
-            if self.seat(&address).is_some() && matches!(self.connect(&address), Ok(None)) {
+            if self.claim(&address).is_some() && matches!(self.connect(&address), Ok(None)) {
                 let _ = rustix::fs::unlinkat(&self.fd, &address.0, AtFlags::empty());
             }
         }
     }
 
-    fn seat(&self, address: &Address) -> Option<Seat> {
+    fn claim(&self, address: &Address) -> Option<SocketClaim> {
         let stat = rustix::fs::statat(&self.fd, &address.0, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-        (FileType::from_raw_mode(stat.st_mode) == FileType::Socket).then(|| Seat {
+        (FileType::from_raw_mode(stat.st_mode) == FileType::Socket).then(|| SocketClaim {
             directory: self.path.clone(),
             address: address.clone(),
             inode: stat.st_ino,

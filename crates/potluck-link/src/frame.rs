@@ -1,7 +1,7 @@
 //! The bytes on a socket: a greeting, then length-prefixed postcard messages.
 //!
 //! ```text
-//! "potluck\0" | dialect (u64) | length (u32) | message | length (u32) | message | ...
+//! "potluck\0" | version (u64) | length (u32) | message | length (u32) | message | ...
 //! ```
 
 use potluck_core::{Error, Result};
@@ -12,12 +12,12 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 const MAGIC: [u8; 8] = *b"potluck\0";
 const PREFIX: usize = 4;
 
-/// Identifies a protocol. Peers whose dialects differ read nothing from each other.
+/// Identifies a protocol. Peers whose versions differ read nothing from each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Dialect(pub u64);
+pub struct ProtocolVersion(pub u64);
 
-impl Dialect {
-    /// The dialect of this release with this definition of its messages. Given the source
+impl ProtocolVersion {
+    /// The version of this release with this definition of its messages. Given the source
     /// text, it also tells apart two builds that carry one version number.
     pub const fn of(definition: &str) -> Self {
         use xxhash_rust::const_xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -48,14 +48,14 @@ pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> Result<()> {
 /// Reassembles messages. Its memory grows with the bytes received, never with a claimed length.
 #[derive(Debug)]
 pub struct Decoder {
-    awaited_greeting: Option<Dialect>,
+    awaited_greeting: Option<ProtocolVersion>,
     bytes: Vec<u8>,
     consumed: usize,
 }
 
 impl Decoder {
-    pub fn new(dialect: Dialect) -> Self {
-        Self { awaited_greeting: Some(dialect), bytes: Vec::new(), consumed: 0 }
+    pub fn new(version: ProtocolVersion) -> Self {
+        Self { awaited_greeting: Some(version), bytes: Vec::new(), consumed: 0 }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -68,8 +68,8 @@ impl Decoder {
 
     /// The next whole message. After an error the stream is beyond repair.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        if let Some(dialect) = self.awaited_greeting {
-            let greeting = dialect.greeting();
+        if let Some(version) = self.awaited_greeting {
+            let greeting = version.greeting();
             let seen = self.bytes.len().min(greeting.len());
             if self.bytes[..seen] != greeting[..seen] {
                 return Err(Error::invalid("the peer is not this version of Potluck"));

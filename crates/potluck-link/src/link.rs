@@ -17,7 +17,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::frame::{self, Decoder, Dialect};
+use crate::frame::{self, Decoder, ProtocolVersion};
 
 /// The most descriptors that one write carries, and that may wait unclaimed.
 const MAX_DESCRIPTORS: usize = 128;
@@ -64,7 +64,7 @@ fn gone() -> Error {
 
 impl Link {
     /// Takes a connected socket, provided that this user is at its other end.
-    pub fn new(socket: Uninherited, dialect: Dialect) -> Result<Self> {
+    pub fn new(socket: Uninherited, version: ProtocolVersion) -> Result<Self> {
         let peer = rustix::net::sockopt::socket_peercred(&socket).doing("identify a peer")?;
         if peer.uid != rustix::process::geteuid() {
             let uid = peer.uid.as_raw();
@@ -72,9 +72,9 @@ impl Link {
         }
         Ok(Self {
             socket,
-            incoming: Decoder::new(dialect),
+            incoming: Decoder::new(version),
             received: VecDeque::new(),
-            outgoing: dialect.greeting(),
+            outgoing: version.greeting(),
             written: 0,
             attached: Vec::new(),
         })

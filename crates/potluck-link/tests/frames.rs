@@ -1,13 +1,13 @@
 use potluck_core::{ErrorKind, Result};
-use potluck_link::Dialect;
+use potluck_link::ProtocolVersion;
 use potluck_link::frame::{Decoder, MAX_MESSAGE_BYTES, encode};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-const DIALECT: Dialect = Dialect::of("these messages");
+const VERSION: ProtocolVersion = ProtocolVersion::of("these messages");
 
 fn first_message(parts: &[&[u8]]) -> Result<Option<String>> {
-    let mut decoder = Decoder::new(DIALECT);
+    let mut decoder = Decoder::new(VERSION);
     decoder.push(&parts.concat());
     decoder.pop()
 }
@@ -23,9 +23,9 @@ proptest! {
         sent in vec(vec(any::<u32>(), 0..30), 0..10),
         piece in 1..50_usize,
     ) {
-        let mut bytes = DIALECT.greeting();
+        let mut bytes = VERSION.greeting();
         sent.iter().for_each(|message| encode(message, &mut bytes).unwrap());
-        let (mut decoder, mut received) = (Decoder::new(DIALECT), Vec::new());
+        let (mut decoder, mut received) = (Decoder::new(VERSION), Vec::new());
         for piece in bytes.chunks(piece) {
             decoder.push(piece);
             received.extend(std::iter::from_fn(|| decoder.pop::<Vec<u32>>().unwrap()));
@@ -37,20 +37,20 @@ proptest! {
 #[test]
 fn a_wrong_greeting_is_refused_at_its_first_wrong_byte() {
     assert_refused(&[b"G"], "not this version");
-    assert_refused(&[&Dialect::of("other messages").greeting()], "not this version");
+    assert_refused(&[&ProtocolVersion::of("other messages").greeting()], "not this version");
     assert_eq!(first_message(&[b"potl"]).unwrap(), None);
 }
 
 #[test]
 fn an_oversized_frame_is_refused_before_its_body() {
-    let (greeting, limit) = (DIALECT.greeting(), MAX_MESSAGE_BYTES as u32);
+    let (greeting, limit) = (VERSION.greeting(), MAX_MESSAGE_BYTES as u32);
     assert_refused(&[&greeting, &(limit + 1).to_le_bytes()], "over the limit");
     assert_eq!(first_message(&[&greeting, &limit.to_le_bytes()]).unwrap(), None);
 }
 
 #[test]
 fn a_body_must_be_exactly_one_message() {
-    let (greeting, three) = (DIALECT.greeting(), 3_u32.to_le_bytes());
+    let (greeting, three) = (VERSION.greeting(), 3_u32.to_le_bytes());
     assert_eq!(first_message(&[&greeting, &three, b"\x02ab"]).unwrap().unwrap(), "ab");
     assert_refused(&[&greeting, &three, b"\x01ab"], "trailing bytes");
     assert_refused(&[&greeting, &three, b"\x7fab"], "malformed");

@@ -3,19 +3,19 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use potluck_core::ErrorKind;
-use potluck_link::{Dialect, Link, socket_pair};
+use potluck_link::{Link, ProtocolVersion, socket_pair};
 
-const DIALECT: Dialect = Dialect::of("these messages");
+const VERSION: ProtocolVersion = ProtocolVersion::of("these messages");
 const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
 
-fn pair(far_dialect: Dialect) -> (Link, Link) {
+fn pair(far_dialect: ProtocolVersion) -> (Link, Link) {
     let (near, far) = socket_pair().unwrap();
-    (Link::new(near, DIALECT).unwrap(), Link::new(far, far_dialect).unwrap())
+    (Link::new(near, VERSION).unwrap(), Link::new(far, far_dialect).unwrap())
 }
 
 #[test]
 fn a_message_larger_than_the_socket_arrives_without_blocking() {
-    let (mut near, mut far) = pair(DIALECT);
+    let (mut near, mut far) = pair(VERSION);
     let sent = "x".repeat(4 << 20);
     near.queue(&sent).unwrap();
     near.flush().unwrap();
@@ -29,7 +29,7 @@ fn a_message_larger_than_the_socket_arrives_without_blocking() {
 
 #[test]
 fn descriptors_arrive_in_order_and_no_later_than_their_messages() {
-    let (mut near, mut far) = pair(DIALECT);
+    let (mut near, mut far) = pair(VERSION);
     // A file's length tells which one it is.
     let file = |len: usize| {
         let mut file = tempfile::tempfile().unwrap();
@@ -53,7 +53,7 @@ fn descriptors_arrive_in_order_and_no_later_than_their_messages() {
 
 #[test]
 fn descriptors_that_no_message_claims_are_limited() {
-    let (mut near, mut far) = pair(DIALECT);
+    let (mut near, mut far) = pair(VERSION);
     let file = tempfile::tempfile().unwrap();
     let refusal = (0..200).find_map(|_| {
         near.queue_with(&(), &[file.as_fd()]).unwrap();
@@ -65,7 +65,7 @@ fn descriptors_that_no_message_claims_are_limited() {
 
 #[test]
 fn a_last_word_is_heard_before_the_loss() {
-    let (mut near, mut far) = pair(DIALECT);
+    let (mut near, mut far) = pair(VERSION);
     assert_eq!(far.receive::<u8>(AT_ONCE).unwrap(), None);
     near.queue(&7_u8).unwrap();
     near.flush().unwrap();
@@ -76,7 +76,7 @@ fn a_last_word_is_heard_before_the_loss() {
 
 #[test]
 fn nothing_is_read_from_another_dialect() {
-    let (mut near, mut far) = pair(Dialect::of("other messages"));
+    let (mut near, mut far) = pair(ProtocolVersion::of("other messages"));
     near.queue(&7_u8).unwrap();
     near.flush().unwrap();
     assert_eq!(far.receive::<u8>(None).unwrap_err().kind, ErrorKind::InvalidArgument);

@@ -2,15 +2,15 @@
 
 use potluck_core::Error;
 use potluck_core::batching::Options;
-use potluck_link::Dialect;
+use potluck_link::ProtocolVersion;
 use potluck_shm::Region;
 use serde::{Deserialize, Serialize};
 
 use crate::Status;
 
 pub const KIND: &str = "model";
-pub const DIALECT: Dialect =
-    Dialect::of(concat!(include_str!("protocol.rs"), include_str!("status.rs")));
+pub const VERSION: ProtocolVersion =
+    ProtocolVersion::of(concat!(include_str!("protocol.rs"), include_str!("status.rs")));
 
 /// Numbers the calls of one client.
 pub type CallId = u64;

@@ -7,7 +7,7 @@ use potluck_core::Result;
 use potluck_link::{Address, Link, RuntimeDir};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{DIALECT, KIND, Reply, Request};
+use crate::protocol::{KIND, Reply, Request, VERSION};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -40,7 +40,7 @@ pub struct Status {
 /// `None` if no model is running there.
 pub(crate) fn ask(directory: &RuntimeDir, address: &Address) -> Result<Option<Status>> {
     let Some(connection) = directory.connect(address)? else { return Ok(None) };
-    let mut link = Link::new(connection.socket, DIALECT)?;
+    let mut link = Link::new(connection.socket, VERSION)?;
     link.queue(&Request::Status)?;
     match link.receive(Some(PATIENCE))? {
         Some(Reply::Status(status)) => Ok(status.map(|status| *status)),

@@ -15,8 +15,8 @@ type Feed = (String, String, Vec<u8>, u64, Vec<(String, String)>);
 pub struct Endpoint(pub potluck_flight::Endpoint);
 
 #[pyclass(frozen, module = "potluck._native")]
-pub struct Keeper {
-    _held: ProcessLocal<potluck_flight::Keeper>,
+pub struct GatewaySupervisor {
+    _held: ProcessLocal<potluck_flight::GatewaySupervisor>,
 }
 
 #[pymethods]
@@ -47,8 +47,15 @@ impl Endpoint {
     }
 
     /// On the endpoint's host, serves it for as long as the result is held.
-    fn keep(&self, py: Python<'_>, hub_command: Vec<OsString>) -> PyResult<Option<Keeper>> {
-        let keeper = py.detach(|| potluck_flight::Keeper::if_host(&self.0, &hub_command, None));
-        Ok(keeper.or_raise()?.map(|keeper| Keeper { _held: ProcessLocal::new(keeper) }))
+    fn keep(
+        &self,
+        py: Python<'_>,
+        hub_command: Vec<OsString>,
+    ) -> PyResult<Option<GatewaySupervisor>> {
+        let supervisor =
+            py.detach(|| potluck_flight::GatewaySupervisor::if_host(&self.0, &hub_command, None));
+        Ok(supervisor
+            .or_raise()?
+            .map(|supervisor| GatewaySupervisor { _held: ProcessLocal::new(supervisor) }))
     }
 }

@@ -6,29 +6,29 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use potluck_core::Error;
-use potluck_flight::Keeper;
-use potluck_hub::client::{self, Event, Received, Sharing, Venue};
+use potluck_flight::GatewaySupervisor;
+use potluck_hub::client::{self, Event, HubAddress, Received, Sharing};
 use potluck_hub::protocol::{BatchId, Cause, Collation, Failures, Item, Loan, Pass, Request, Want};
 use potluck_link::RuntimeDir;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::descriptor::duplicate;
-use crate::diary::Diary;
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, to_python};
 use crate::keys::{from_key, to_items, to_key};
+use crate::loop_stats::LoopStats;
 use crate::memory::to_pieces;
 use crate::process_local::ProcessLocal;
 use crate::worker::Worker;
 
-type Holdup = (Option<u32>, Vec<Py<PyAny>>);
+type PendingTask = (Option<u32>, Vec<Py<PyAny>>);
 
 #[pyclass(frozen, module = "potluck._native")]
 pub struct Session {
     inner: ProcessLocal<client::Session>,
     sharing: Option<Sharing>,
-    keeper: ProcessLocal<Mutex<Option<Keeper>>>,
+    supervisor: ProcessLocal<Mutex<Option<GatewaySupervisor>>>,
 }
 
 /// `Sharing` in `_loader/feed.py`.
@@ -44,11 +44,11 @@ struct Feed {
     lends_only: bool,
 }
 
-fn venue_of(
+fn address_of(
     feed: Option<Feed>,
     hub_command: Vec<OsString>,
-) -> Result<(Venue, Option<Keeper>), Error> {
-    let Some(feed) = feed else { return Ok((Venue::Private { window_bytes: 0 }, None)) };
+) -> Result<(HubAddress, Option<GatewaySupervisor>), Error> {
+    let Some(feed) = feed else { return Ok((HubAddress::Private { window_bytes: 0 }, None)) };
     let Feed { name, order, fingerprint, window_bytes, parts, samples, endpoint, lends_only } =
         feed;
     let directory = RuntimeDir::default_path();
@@ -64,7 +64,7 @@ fn venue_of(
     };
     match endpoint {
         Some(endpoint) => potluck_flight::route(&endpoint.get().0, sharing, samples),
-        None => Ok((Venue::Shared(sharing), None)),
+        None => Ok((HubAddress::Shared(sharing), None)),
     }
 }
 
@@ -83,10 +83,10 @@ impl Session {
         hub_command: Vec<OsString>,
         cursor: Option<(u64, u64)>,
     ) -> PyResult<Self> {
-        let (venue, keeper) = py.detach(|| venue_of(feed, hub_command)).or_raise()?;
-        let sharing = venue.sharing().cloned();
-        let inner = ProcessLocal::new(client::Session::open(venue, cursor).or_raise()?);
-        Ok(Self { inner, sharing, keeper: ProcessLocal::new(keeper.into()) })
+        let (address, supervisor) = py.detach(|| address_of(feed, hub_command)).or_raise()?;
+        let sharing = address.sharing().cloned();
+        let inner = ProcessLocal::new(client::Session::open(address, cursor).or_raise()?);
+        Ok(Self { inner, sharing, supervisor: ProcessLocal::new(supervisor.into()) })
     }
 
     fn lend(&self, number: u32, pid: u32, control: i32, standby: bool, host: u32) -> PyResult<()> {
@@ -116,8 +116,8 @@ impl Session {
         Ok(())
     }
 
-    fn report_from(&self, diary: &Diary) -> PyResult<()> {
-        self.inner.get().map(|session| session.report_from(diary.0.clone()))
+    fn report_from(&self, loop_stats: &LoopStats) -> PyResult<()> {
+        self.inner.get().map(|session| session.report_from(loop_stats.0.clone()))
     }
 
     fn begin(&self, needs: Vec<Vec<u8>>, collation: &str, indivisible: bool) -> PyResult<()> {
@@ -200,11 +200,11 @@ impl Session {
         event.map(|event| to_tuple(py, event)).transpose()
     }
 
-    fn refresh(&self, py: Python<'_>) -> PyResult<Option<Holdup>> {
+    fn refresh(&self, py: Python<'_>) -> PyResult<Option<PendingTask>> {
         let session = self.inner.get()?;
-        let Some(holdup) = py.detach(|| session.refresh()) else { return Ok(None) };
-        let keys: PyResult<_> = holdup.keys.iter().map(|key| from_key(py, key)).collect();
-        Ok(Some((holdup.worker_pid, keys?)))
+        let Some(pending_task) = py.detach(|| session.refresh()) else { return Ok(None) };
+        let keys: PyResult<_> = pending_task.keys.iter().map(|key| from_key(py, key)).collect();
+        Ok(Some((pending_task.worker_pid, keys?)))
     }
 
     fn namesakes(&self) -> usize {
@@ -222,10 +222,10 @@ impl Session {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let (session, keeper) = (self.inner.get()?, self.keeper.get()?);
+        let (session, supervisor) = (self.inner.get()?, self.supervisor.get()?);
         py.detach(|| {
             session.close();
-            drop(keeper.lock().map(|mut keeper| keeper.take()));
+            drop(supervisor.lock().map(|mut supervisor| supervisor.take()));
         });
         Ok(())
     }
@@ -233,9 +233,9 @@ impl Session {
 
 fn to_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
     match event {
-        Event::Batch(id, Received { pieces, indices, tally }) => {
+        Event::Batch(id, Received { pieces, indices, counts }) => {
             let indices: Vec<u8> = indices.into_iter().flat_map(u32::to_ne_bytes).collect();
-            ("batch", id, to_pieces(pieces), indices, tally.hits, tally.misses, tally.skipped)
+            ("batch", id, to_pieces(pieces), indices, counts.hits, counts.misses, counts.skipped)
                 .into_py_any(py)
         }
         Event::Failed(id, Failures { round, indices, cause }) => {

@@ -23,7 +23,7 @@ class Engine:
     def __init__(self, order: str) -> None:
         self.epochs = Epochs(order)
         self.tally = Stats()
-        self.diary = _native.Diary()
+        self.loop_stats = _native.LoopStats()
         self._membership = Membership(order)
         self._pid = os.getpid()
         self._positions: Positions | None = None
@@ -42,7 +42,7 @@ class Engine:
         if (feed := self.membership.kept) and feed.close.alive:
             feed.session.refresh()
             self.tally.prepared += feed.newly_prepared()
-        return dataclasses.replace(self.tally, waited_seconds=self.diary.waited_seconds)
+        return dataclasses.replace(self.tally, waited_seconds=self.loop_stats.waited_seconds)
 
     def record_order(self, finished: Pass, dataset: Any) -> None:
         if finished.log and hasattr(dataset, "__len__"):
@@ -72,11 +72,11 @@ class Batches:
     def __next__(self) -> Any:
         if self._is_over:
             raise StopIteration
-        self._engine.diary.enter()
+        self._engine.loop_stats.enter()
         try:
             return self._advance(self._pass or self._begin())
         finally:
-            self._engine.diary.leave(self._engine.tally.delivered)
+            self._engine.loop_stats.leave(self._engine.tally.delivered)
 
     def _begin(self) -> Pass:
         self._pass = self._engine.epochs.begin(self._loader)
@@ -140,8 +140,8 @@ class Batches:
         else:
             feed.user = self._token
             feed.passes += 1
-            self._engine.diary.begin(current.number, *current.progress())
-            feed.session.report_from(self._engine.diary)
+            self._engine.loop_stats.begin(current.number, *current.progress())
+            feed.session.report_from(self._engine.loop_stats)
             self._reader = FeedReader(loader, current, feed, self._output, self._pins)
         return self._reader
 

@@ -1,8 +1,8 @@
 //! The process that listens on an endpoint, for all the feeds that name it.
 
 mod arrow;
+mod connection;
 mod mirror;
-mod porter;
 mod reader;
 mod service;
 
@@ -15,12 +15,12 @@ use std::time::{Duration, Instant};
 use potluck_core::Result;
 use potluck_hub::client::Sharing;
 use potluck_hub::server::LINGER;
-use potluck_link::{Link, Process, RuntimeDir, Seat, Token, accept, wait_for};
+use potluck_link::{Link, Process, RuntimeDir, SocketClaim, Token, accept, wait_for};
 use potluck_shm::Uninherited;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::dial::Network;
-use crate::wire::DIALECT;
+use crate::wire::VERSION;
 use crate::{Endpoint, Listing};
 
 struct Gateway {
@@ -64,7 +64,7 @@ impl Gateway {
     }
 }
 
-/// A connection from a [`Keeper`](crate::Keeper).
+/// A connection from a [`GatewaySupervisor`](crate::GatewaySupervisor).
 struct Kept {
     link: Link,
     /// `None` until it has spoken.
@@ -88,7 +88,7 @@ impl Kept {
 
 /// Runs until no process of this host keeps it and no trainer of another uses it.
 pub fn serve(
-    seat: &Seat,
+    claim: &SocketClaim,
     listener: &Uninherited,
     endpoint: Endpoint,
     hub_command: Vec<OsString>,
@@ -98,17 +98,17 @@ pub fn serve(
     let network = Network::start()?;
     let listens = service::listen(&network, &gateway);
 
-    let (mut keepers, mut needed) = (Vec::<Kept>::new(), Instant::now());
-    while seat.is_held() && needed.elapsed() < LINGER {
+    let (mut supervisors, mut needed) = (Vec::<Kept>::new(), Instant::now());
+    while claim.is_held() && needed.elapsed() < LINGER {
         let mut fds = vec![PollFd::new(listener, PollFlags::IN)];
-        fds.extend(keepers.iter().map(|kept| PollFd::new(&kept.link, kept.link.interest())));
+        fds.extend(supervisors.iter().map(|kept| PollFd::new(&kept.link, kept.link.interest())));
         wait_for(&mut fds, Some(Duration::from_secs(1)))?;
         if !fds[0].revents().is_empty() {
-            let link = accept(listener).and_then(|socket| Link::new(socket, DIALECT));
-            keepers.extend(link.map(|link| Kept { link, entry: None }));
+            let link = accept(listener).and_then(|socket| Link::new(socket, VERSION));
+            supervisors.extend(link.map(|link| Kept { link, entry: None }));
         }
-        keepers.retain_mut(|kept| kept.answer(&gateway, &listens).is_ok());
-        let is_kept = keepers.iter().any(|kept| kept.entry.is_some());
+        supervisors.retain_mut(|kept| kept.answer(&gateway, &listens).is_ok());
+        let is_kept = supervisors.iter().any(|kept| kept.entry.is_some());
         if is_kept && listens.is_err() {
             break;
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use potluck_core::{Error, Result};
-use potluck_hub::client::{Event, Session, Sharing, Venue};
+use potluck_hub::client::{Event, HubAddress, Session, Sharing};
 use potluck_hub::protocol::{Key, Pass, Request, Want};
 use tokio::sync::mpsc::Sender;
 
@@ -50,7 +50,7 @@ fn read_pass(
     client: &Sender<Result<RecordBatch>>,
 ) -> Result<()> {
     let (pass, mut wants) = plan(&sharing.order, samples)?;
-    let session = Session::open(Venue::Shared(sharing), None)?;
+    let session = Session::open(HubAddress::Shared(sharing), None)?;
     session.begin(pass)?;
     let mut open = std::collections::VecDeque::new();
     while !client.is_closed() {

@@ -20,7 +20,7 @@ use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Gateway, porter, reader};
+use super::{Gateway, connection, reader};
 use crate::dial::Network;
 use crate::tunnel::{FLOW_WINDOW_BYTES, FRAME_BYTES, MAX_PACKET_BYTES, Tunnel};
 use crate::{Endpoint, Listing, trust};
@@ -117,7 +117,7 @@ impl FlightService for Service {
         let gateway = self.0.clone();
         let (tunnel, departures, inlet) =
             Tunnel::new(gateway.endpoint.read_timeout).map_err(status)?;
-        in_thread(move || porter::serve(&gateway, tunnel))?;
+        in_thread(move || connection::serve(&gateway, tunnel))?;
         tokio::spawn(inlet.pump(arrivals));
         Ok(trust::respond(&self.0.token, &headers, departures.map(Ok).boxed()))
     }

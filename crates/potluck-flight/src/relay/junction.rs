@@ -8,11 +8,11 @@ use std::time::Instant;
 
 use potluck_core::{Error, Result};
 use potluck_hub::protocol::{
-    BatchId, Collation, DIALECT, Loan, Pong, ToHub, ToTrainer, ToWorker, Work,
+    BatchId, Collation, Loan, Pong, ToHub, ToTrainer, ToWorker, VERSION, Work,
 };
 use potluck_hub::server::LINGER;
 use potluck_hub::{Lease, PeerId};
-use potluck_link::{Link, Process, Seat, accept, wait_for};
+use potluck_link::{Link, Process, SocketClaim, accept, wait_for};
 use potluck_shm::{Part, Uninherited};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
@@ -70,7 +70,7 @@ impl Junction {
     }
 
     /// Runs until the last trainer has left. Fails when the tunnel does.
-    pub fn run(mut self, seat: &Seat, listener: &Uninherited) -> Result<()> {
+    pub fn run(mut self, claim: &SocketClaim, listener: &Uninherited) -> Result<()> {
         let mut needed = Instant::now();
         loop {
             let mut fds = vec![self.tunnel.poll(), PollFd::new(listener, PollFlags::IN)];
@@ -93,7 +93,7 @@ impl Junction {
                 if self.trainers.values().any(|trainer| trainer.process.is_some()) {
                     needed = Instant::now();
                 }
-                if needed.elapsed() >= LINGER || !seat.is_held() {
+                if needed.elapsed() >= LINGER || !claim.is_held() {
                     return Ok(());
                 }
             }
@@ -115,7 +115,7 @@ impl Junction {
 
     fn admit(&mut self, socket: Uninherited) -> Result<PeerId> {
         self.last_id += 1;
-        self.links.insert(self.last_id, Link::new(socket, DIALECT)?);
+        self.links.insert(self.last_id, Link::new(socket, VERSION)?);
         Ok(self.last_id)
     }
 
@@ -150,7 +150,7 @@ impl Junction {
         self.link(id)?.fill()?;
         while let Some(message) = self.link(id)?.pop()? {
             match message {
-                ToHub::Lend(loan) => self.hire(id, loan)?,
+                ToHub::Lend(loan) => self.add_worker(id, loan)?,
                 message if self.workers.contains_key(&id) => self.hear_worker(id, message)?,
                 message => self.hear_trainer(id, message)?,
             }
@@ -158,7 +158,7 @@ impl Junction {
         Ok(())
     }
 
-    fn hire(&mut self, trainer: PeerId, loan: Loan) -> Result<()> {
+    fn add_worker(&mut self, trainer: PeerId, loan: Loan) -> Result<()> {
         let link = self.link(trainer)?;
         let (socket, process) = (link.descriptor()?, link.descriptor()?.into());
         let lender = self.trainers.get(&trainer).and_then(|trainer| trainer.process.clone());

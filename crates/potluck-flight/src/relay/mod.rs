@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use potluck_core::{Error, Result};
 use potluck_hub::client::BEAT;
-use potluck_hub::protocol::{DIALECT, ToHub, ToTrainer};
+use potluck_hub::protocol::{ToHub, ToTrainer, VERSION};
 use potluck_hub::server::LINGER;
-use potluck_link::{Link, Seat, accept, wait_for};
+use potluck_link::{Link, SocketClaim, accept, wait_for};
 use potluck_shm::Uninherited;
 use rustix::event::{PollFd, PollFlags};
 
@@ -18,13 +18,13 @@ use crate::{Endpoint, Listing};
 
 /// Calls the endpoint whenever a trainer comes and there is no tunnel. Trainers do the retrying.
 pub fn serve(
-    seat: &Seat,
+    claim: &SocketClaim,
     listener: &Uninherited,
     endpoint: &Endpoint,
     feed: &Listing,
 ) -> Result<()> {
     let mut needed = Instant::now();
-    while seat.is_held() && needed.elapsed() < LINGER {
+    while claim.is_held() && needed.elapsed() < LINGER {
         if !has_caller(listener, Some(LINGER / 2))? {
             continue;
         }
@@ -32,7 +32,7 @@ pub fn serve(
         match dial::open(&network, endpoint, feed) {
             // Each tunnel gets new memory: a stopped process may still be using the old.
             Ok(tunnel) => {
-                if Junction::new(tunnel).run(seat, listener).is_ok() {
+                if Junction::new(tunnel).run(claim, listener).is_ok() {
                     break;
                 }
             }
@@ -54,7 +54,7 @@ fn has_caller(listener: &Uninherited, patience: Option<std::time::Duration>) -> 
 }
 
 fn refuse(listener: &Uninherited, error: &Error) -> Result<()> {
-    let mut link = Link::new(accept(listener)?, DIALECT)?;
+    let mut link = Link::new(accept(listener)?, VERSION)?;
     // Closing on an unread message would reset the connection, and the reason could be lost.
     link.receive::<ToHub>(Some(BEAT))?;
     link.queue(&ToTrainer::Refused(error.clone()))?;

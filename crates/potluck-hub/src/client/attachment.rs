@@ -8,10 +8,10 @@ use std::time::Duration;
 use potluck_cluster::rendezvous::delay;
 use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Address, Connection, Link, Process, RuntimeDir, Seat};
+use potluck_link::{Address, Connection, Link, Process, RuntimeDir, SocketClaim};
 use potluck_shm::Arena;
 
-use crate::protocol::{DIALECT, FEED, Join, Pipeline, ToHub, ToTrainer, Welcome};
+use crate::protocol::{FEED, Join, Pipeline, ToHub, ToTrainer, VERSION, Welcome};
 use crate::server::serve_privately;
 
 /// Waits are counted in beats, not measured: a trainer that was itself stopped must not
@@ -41,7 +41,7 @@ pub struct Sharing {
 
 impl Sharing {
     fn address(&self) -> Address {
-        let variant = [&DIALECT.greeting(), self.order.as_bytes(), &self.fingerprint].concat();
+        let variant = [&VERSION.greeting(), self.order.as_bytes(), &self.fingerprint].concat();
         Address::new(FEED, &self.name, &variant)
     }
 
@@ -67,7 +67,7 @@ impl Sharing {
 }
 
 #[derive(Clone, Debug)]
-pub enum Venue {
+pub enum HubAddress {
     /// A hub of the trainer's own, as a thread.
     Private { window_bytes: u64 },
     /// A hub of this host.
@@ -87,14 +87,14 @@ pub enum Venue {
 pub struct Hub {
     pub arena: Arena,
     /// `None` for a thread.
-    pub process: Option<(Process, Seat)>,
+    pub process: Option<(Process, SocketClaim)>,
 }
 
 impl Hub {
     /// A stopped hub would stay behind for ever, and nothing in it is worth keeping.
-    pub fn depose(&self) {
-        if let Some((process, seat)) = &self.process {
-            seat.vacate();
+    pub fn kill(&self) {
+        if let Some((process, claim)) = &self.process {
+            claim.release();
             process.kill();
         }
     }
@@ -107,7 +107,7 @@ pub struct Attachment {
     pub welcome: Welcome,
 }
 
-impl Venue {
+impl HubAddress {
     /// The feed, unless it is private.
     pub fn sharing(&self) -> Option<&Sharing> {
         match self {
@@ -143,13 +143,13 @@ impl Venue {
         cursor: Option<(u64, Cursor)>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Attachment> {
-        let (socket, seat, join) = match self {
+        let (socket, claim, join) = match self {
             &Self::Private { window_bytes } => {
                 (serve_privately()?, None, Join { window_bytes, ..Join::default() })
             }
             Self::Shared(sharing) | Self::Remote { relay: sharing, .. } => {
-                let Connection { socket, seat } = sharing.connect()?;
-                (socket, Some(seat), sharing.join())
+                let Connection { socket, claim } = sharing.connect()?;
+                (socket, Some(claim), sharing.join())
             }
         };
         let join = Join { pid: std::process::id(), cursor, ..join };
@@ -157,14 +157,14 @@ impl Venue {
             Self::Remote { read_timeout, .. } => read_timeout.div_duration_f32(BEAT) as u32,
             _ => 0,
         };
-        let mut link = Link::new(socket, DIALECT)?;
+        let mut link = Link::new(socket, VERSION)?;
         link.queue_with(&ToHub::Join(join), &[Process::current()?.as_fd()])?;
         for _ in (0..BEATS_TO_WELCOME + beats_to_call).take_while(|_| !cancelled()) {
             match link.receive(Some(BEAT))? {
                 None => {}
                 Some(ToTrainer::Welcome(welcome)) => {
                     let arena = Arena::attach(link.descriptor()?)?;
-                    let process = Some(Process::from(link.descriptor()?)).zip(seat);
+                    let process = Some(Process::from(link.descriptor()?)).zip(claim);
                     return Ok(Attachment { link, hub: Hub { arena, process }, welcome });
                 }
                 Some(ToTrainer::Refused(error)) => return Err(error),
@@ -174,7 +174,7 @@ impl Venue {
             }
         }
         if !cancelled() {
-            seat.inspect(Seat::vacate);
+            claim.inspect(SocketClaim::release);
         }
         Err(Error::unavailable("the hub does not answer"))
     }

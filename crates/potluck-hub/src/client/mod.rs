@@ -1,15 +1,15 @@
 //! The hub's peers: trainers, workers, and `potluck status`.
 
 mod attachment;
-mod courier;
-mod diary;
-mod scout;
+mod loop_stats;
+mod receiver;
+mod reconnect;
 mod session;
 mod status;
 mod worker;
 
-pub use attachment::{BEAT, BEATS_TO_WELCOME, Hub, SILENT_BEATS, Sharing, Venue};
-pub use diary::Diary;
+pub use attachment::{BEAT, BEATS_TO_WELCOME, Hub, HubAddress, SILENT_BEATS, Sharing};
+pub use loop_stats::LoopStats;
 pub use session::{Event, Received, Session};
 pub use status::{Report, survey};
 pub use worker::{Wake, Worker, die_with};

@@ -1,6 +1,6 @@
 //! A trainer's end of the protocol, as the training loop sees it.
 //!
-//! Calls here never block on the hub. A [`Courier`](super::courier::Courier) thread copies
+//! Calls here never block on the hub. A [`Receiver`](super::receiver::Receiver) thread copies
 //! batches as they become ready, and replaces the hub when it must.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -11,16 +11,16 @@ use std::time::Duration;
 
 use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Bell, Link, Process, socket_pair, wait_for};
+use potluck_link::{Link, Process, Wakeup, socket_pair, wait_for};
 use potluck_shm::{BufferPool, Doing, Piece, Uninherited};
 use rustix::event::{PollFd, PollFlags};
 
-use super::attachment::{Attachment, Venue};
-use super::courier::Courier;
-use super::diary::{Diary, Reporter};
-use crate::Ledger;
+use super::attachment::{Attachment, HubAddress};
+use super::loop_stats::{LoopStats, Reporter};
+use super::receiver::Receiver;
+use crate::OpenRequests;
 use crate::protocol::{
-    BatchId, DIALECT, Failures, Holdup, Item, Loan, Pass, Request, Tally, ToHub, Welcome,
+    BatchId, Failures, Item, Loan, Pass, PendingTask, Request, RowCounts, ToHub, VERSION, Welcome,
 };
 
 /// A batch in the trainer's own memory.
@@ -28,7 +28,7 @@ use crate::protocol::{
 pub struct Received {
     pub pieces: Vec<Piece>,
     pub indices: Vec<u32>,
-    pub tally: Tally,
+    pub counts: RowCounts,
 }
 
 #[derive(Debug)]
@@ -52,7 +52,7 @@ pub(super) struct Lent {
 
 #[derive(Debug, Default)]
 pub(super) struct State {
-    pub ledger: Ledger,
+    pub requests: OpenRequests,
     /// `None` between two hubs. What is not sent then is replayed from the ledger.
     pub link: Option<Link>,
     pub workers: BTreeMap<u32, Lent>,
@@ -64,7 +64,7 @@ pub(super) struct State {
     pub is_listening: bool,
     /// Whether requests are queued that the training loop has yet to send.
     has_requests: bool,
-    pub holdup: Option<Holdup>,
+    pub pending_task: Option<PendingTask>,
     pub cursor: Option<(u64, Cursor)>,
     /// Samples prepared by earlier hubs, and by this one.
     pub prepared: (u64, u64),
@@ -72,7 +72,7 @@ pub(super) struct State {
     pub unanswered: u32,
     pub reporter: Reporter,
     /// The last attempt to reach a remote feed.
-    pub scouted: Option<Result<Attachment>>,
+    pub reconnected: Option<Result<Attachment>>,
     /// Whether a private hub stands in for a remote one. The cursor stays that of the remote.
     pub is_cut_off: bool,
     pub closing: bool,
@@ -80,7 +80,7 @@ pub(super) struct State {
 }
 
 impl State {
-    /// A lost hub is the courier's business, so only a message past the limits is an error.
+    /// A lost hub is the receiver's business, so only a message past the limits is an error.
     pub fn queue(&mut self, message: &ToHub) -> Result<()> {
         self.link.as_mut().map_or(Ok(()), |link| link.queue(message))
     }
@@ -112,8 +112,8 @@ impl State {
 pub(super) struct Shared {
     state: Mutex<State>,
     pub buffers: BufferPool,
-    pub trainer_bell: Bell,
-    pub courier_bell: Bell,
+    pub trainer_wakeup: Wakeup,
+    pub receiver_wakeup: Wakeup,
 }
 
 impl Shared {
@@ -125,22 +125,22 @@ impl Shared {
 #[derive(Debug)]
 pub struct Session {
     shared: Arc<Shared>,
-    courier: Mutex<Option<JoinHandle<()>>>,
+    receiver: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Session {
     /// Joins in the background. `cursor` is what an earlier session of this process reached.
-    pub fn open(venue: Venue, cursor: Option<(u64, Cursor)>) -> Result<Self> {
+    pub fn open(address: HubAddress, cursor: Option<(u64, Cursor)>) -> Result<Self> {
         let shared = Arc::new(Shared {
             state: Mutex::new(State { cursor, ..State::default() }),
             buffers: BufferPool::default(),
-            trainer_bell: Bell::new()?,
-            courier_bell: Bell::new()?,
+            trainer_wakeup: Wakeup::new()?,
+            receiver_wakeup: Wakeup::new()?,
         });
-        let courier = Courier::new(shared.clone(), venue);
-        let thread = std::thread::Builder::new().name("potluck-courier".into());
-        let courier = thread.spawn(move || courier.run()).doing("start a thread")?;
-        Ok(Self { shared, courier: Mutex::new(Some(courier)) })
+        let receiver = Receiver::new(shared.clone(), address);
+        let thread = std::thread::Builder::new().name("potluck-receiver".into());
+        let receiver = thread.spawn(move || receiver.run()).doing("start a thread")?;
+        Ok(Self { shared, receiver: Mutex::new(Some(receiver)) })
     }
 
     /// Changes the state, and sends what that queued.
@@ -154,15 +154,15 @@ impl Session {
     fn send(&self, state: &mut State) {
         state.has_requests = false;
         if state.link.as_mut().is_some_and(|link| link.flush().is_err() || link.backlog() > 0) {
-            self.shared.courier_bell.ring();
+            self.shared.receiver_wakeup.notify();
         }
     }
 
     /// Lends the worker at the other end of `control` to this and every later hub.
     pub fn lend(&self, loan: Loan, control: Uninherited) -> Result<()> {
-        let control = Link::new(control, DIALECT)?;
+        let control = Link::new(control, VERSION)?;
         let process = Process::open(loan.pid);
-        self.shared.courier_bell.ring();
+        self.shared.receiver_wakeup.notify();
         self.act(|state| match process {
             Ok(process) => {
                 state.workers.insert(loan.number, Lent { loan, control, process: process.into() });
@@ -181,19 +181,19 @@ impl Session {
         let mut state = self.shared.lock();
         state.workers.remove(&number);
         state.notices.push_back(Event::WorkerDied(number));
-        self.shared.trainer_bell.ring();
+        self.shared.trainer_wakeup.notify();
     }
 
-    /// Keeps the hub informed of what is written in `diary`.
-    pub fn report_from(&self, diary: Arc<Diary>) {
-        self.shared.lock().reporter.diary = diary;
+    /// Keeps the hub informed of what is written in `loop_stats`.
+    pub fn report_from(&self, loop_stats: Arc<LoopStats>) {
+        self.shared.lock().reporter.loop_stats = loop_stats;
     }
 
     pub fn begin(&self, pass: Pass) -> Result<()> {
         self.act(|state| {
             state.arrived.clear();
             state.failed.clear();
-            let message = state.ledger.begin(pass);
+            let message = state.requests.begin(pass);
             state.queue(&message)
         })
     }
@@ -201,7 +201,7 @@ impl Session {
     /// It is sent by the next [`poll`](Self::poll), so that many requests wake the hub once.
     pub fn request(&self, request: Request) -> Result<BatchId> {
         let mut state = self.shared.lock();
-        let (batch, message) = state.ledger.request(request);
+        let (batch, message) = state.requests.request(request);
         state.has_requests = true;
         state.queue(&message).map(|()| batch)
     }
@@ -217,7 +217,7 @@ impl Session {
     /// Drops a batch that failed. Returns false if it is being prepared anew by another hub.
     pub fn give_up(&self, batch: BatchId, indices: &[u32]) -> Result<bool> {
         self.act(|state| {
-            let given_up = take_failed(state, batch) && state.ledger.settle(batch, indices);
+            let given_up = take_failed(state, batch) && state.requests.settle(batch, indices);
             if given_up {
                 state.queue(&ToHub::Release(batch))?;
             }
@@ -258,15 +258,15 @@ impl Session {
         also: impl Iterator<Item = BorrowedFd<'a>>,
         timeout: Duration,
     ) -> Result<()> {
-        let mut fds = vec![self.shared.trainer_bell.poll()];
+        let mut fds = vec![self.shared.trainer_wakeup.poll()];
         fds.extend(also.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
         wait_for(&mut fds, Some(timeout))?;
-        self.shared.trainer_bell.silence();
+        self.shared.trainer_wakeup.reset();
         Ok(())
     }
 
     /// Pings the hub and waits, briefly, for the answer. Returns what holds the trainer up.
-    pub fn refresh(&self) -> Option<Holdup> {
+    pub fn refresh(&self) -> Option<PendingTask> {
         self.act(State::ping).ok()?;
         for _ in 0..500 {
             let state = self.shared.lock();
@@ -276,7 +276,7 @@ impl Session {
             drop(state);
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.shared.lock().holdup.clone()
+        self.shared.lock().pending_task.clone()
     }
 
     /// Samples prepared by the whole feed, as of the hub's last message.
@@ -296,9 +296,9 @@ impl Session {
     /// Leaves the feed. Later calls of [`poll`](Self::poll) fail with `Cancelled`.
     pub fn close(&self) {
         self.shared.lock().closing = true;
-        self.shared.courier_bell.ring();
-        if let Some(courier) = self.courier.lock().ok().and_then(|mut courier| courier.take()) {
-            let _ = courier.join();
+        self.shared.receiver_wakeup.notify();
+        if let Some(receiver) = self.receiver.lock().ok().and_then(|mut receiver| receiver.take()) {
+            let _ = receiver.join();
         }
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use potluck_core::{ErrorKind, Result};
 use potluck_link::{Address, Link, RuntimeDir};
 
-use crate::protocol::{DIALECT, FEED, FeedStatus, ToHub, ToTrainer};
+use crate::protocol::{FEED, FeedStatus, ToHub, ToTrainer, VERSION};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -26,7 +26,7 @@ pub fn survey(directory: &RuntimeDir) -> Vec<Report> {
 
 fn ask(directory: &RuntimeDir, address: &Address) -> Result<Option<Report>> {
     let Some(connection) = directory.connect(address)? else { return Ok(None) };
-    let mut link = Link::new(connection.socket, DIALECT)?;
+    let mut link = Link::new(connection.socket, VERSION)?;
     link.queue(&ToHub::Status)?;
     Ok(match link.receive(Some(PATIENCE))? {
         Some(ToTrainer::Status(status)) => {

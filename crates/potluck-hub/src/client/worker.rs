@@ -15,7 +15,7 @@ use potluck_shm::{Arena, BufferPool, Doing, Part, Piece, Uninherited, View, gath
 use rustix::event::{PollFd, PollFlags};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::protocol::{Cause, DIALECT, Effort, Outcome, Progress, Task, ToHub, ToWorker, Work};
+use crate::protocol::{Cause, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, VERSION, Work};
 
 /// Only tiny tasks come in a long line, and waking the hub would cost more than one of them.
 const ANSWERS_AT_ONCE: usize = 16;
@@ -46,7 +46,7 @@ pub enum Wake {
 }
 
 #[derive(Debug)]
-struct Post {
+struct HubConnection {
     link: Link,
     /// The arena and the worker's progress word, once the hub has sent them.
     memory: Option<(Arena, View)>,
@@ -58,7 +58,7 @@ struct Post {
 #[derive(Debug)]
 pub struct Worker {
     trainer: Link,
-    post: Option<Post>,
+    hub: Option<HubConnection>,
     buffers: BufferPool,
     stopwatch: Stopwatch,
 }
@@ -72,8 +72,8 @@ impl Worker {
         let buffers = BufferPool::default();
         buffers.keep_at_least(4);
         Ok(Self {
-            trainer: Link::new(trainer, DIALECT)?,
-            post: None,
+            trainer: Link::new(trainer, VERSION)?,
+            hub: None,
             buffers,
             stopwatch: Stopwatch::new(),
         })
@@ -81,13 +81,14 @@ impl Worker {
 
     /// The sockets on which work may arrive.
     pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.post.iter().map(|post| post.link.as_fd()).chain([self.trainer.as_fd()])
+        self.hub.iter().map(|hub| hub.link.as_fd()).chain([self.trainer.as_fd()])
     }
 
     /// Waits for a task. It stays the current one until [`finish`](Self::finish).
     pub fn next(&mut self, timeout: Option<Duration>) -> Result<Wake> {
         loop {
-            if let Some(Post { memory: Some((_, progress)), tasks, outcome, .. }) = &mut self.post
+            if let Some(HubConnection { memory: Some((_, progress)), tasks, outcome, .. }) =
+                &mut self.hub
                 && let Some(task) = tasks.front()
             {
                 progress.write(0, &Progress::new(task.id, None).0.to_le_bytes())?;
@@ -96,7 +97,7 @@ impl Worker {
                 return Ok(Wake::Work(task.work.clone()));
             }
             let mut fds = vec![PollFd::new(&self.trainer, PollFlags::IN)];
-            fds.extend(self.post.iter().map(|post| PollFd::new(&post.link, post.link.interest())));
+            fds.extend(self.hub.iter().map(|hub| PollFd::new(&hub.link, hub.link.interest())));
             wait_for(&mut fds, timeout)?;
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             if ready[0] {
@@ -109,11 +110,11 @@ impl Worker {
             } else if !ready.contains(&true) {
                 return Ok(Wake::Idle);
             }
-            self.at_post(|post| {
-                post.link.flush()?;
-                post.link.fill()?;
-                while let Some(message) = post.link.pop()? {
-                    post.hear(message)?;
+            self.with_hub(|hub| {
+                hub.link.flush()?;
+                hub.link.fill()?;
+                while let Some(message) = hub.link.pop()? {
+                    hub.hear(message)?;
                 }
                 Ok(())
             })?;
@@ -123,20 +124,24 @@ impl Worker {
     fn hear_trainer(&mut self) -> Result<()> {
         self.trainer.fill()?;
         while let Some(()) = self.trainer.pop()? {
-            let mut link = Link::new(self.trainer.descriptor()?, DIALECT)?;
+            let mut link = Link::new(self.trainer.descriptor()?, VERSION)?;
             let allowed = rustix::thread::sched_getaffinity(None).doing("list its CPUs")?;
             let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
             link.queue(&ToHub::Ready(cpus.map(|cpu| cpu as u16).collect()))?;
-            self.post = Some(Post { link, memory: None, tasks: VecDeque::new(), outcome: (0, 0) });
+            self.hub =
+                Some(HubConnection { link, memory: None, tasks: VecDeque::new(), outcome: (0, 0) });
         }
         Ok(())
     }
 
     /// Losing the hub is no error: the task is void, and the trainer will find another hub.
-    fn at_post<T>(&mut self, act: impl FnOnce(&mut Post) -> Result<T>) -> Result<Option<T>> {
-        match self.post.as_mut().ok_or_else(hub_lost).and_then(act) {
+    fn with_hub<T>(
+        &mut self,
+        act: impl FnOnce(&mut HubConnection) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match self.hub.as_mut().ok_or_else(hub_lost).and_then(act) {
             Err(error) if error.kind == ErrorKind::Unavailable => {
-                self.post = None;
+                self.hub = None;
                 Ok(None)
             }
             outcome => outcome.map(Some),
@@ -145,52 +150,51 @@ impl Worker {
 
     /// The word in which to note the row in hand. See [`Progress`].
     pub fn progress(&self) -> Option<View> {
-        Some(self.post.as_ref()?.memory.as_ref()?.1.clone())
+        Some(self.hub.as_ref()?.memory.as_ref()?.1.clone())
     }
 
     /// Copies the rows of a collate task, so that `collate_fn` may change them.
     pub fn gather(&mut self, parts: &[Part]) -> Result<Option<Vec<Piece>>> {
         let buffers = self.buffers.clone();
-        self.at_post(|post| gather(post.arena()?, parts, &buffers))
+        self.with_hub(|hub| gather(hub.arena()?, parts, &buffers))
     }
 
     /// Writes a block's header, and returns its region for the caller to fill.
     pub fn reserve(&mut self, layout: &Layout) -> Result<Option<View>> {
         let bytes = layout.size() as u64;
-        self.at_post(|post| {
-            if post.current()?.region.len < bytes {
-                post.link.queue(&ToHub::Enlarge(bytes))?;
+        self.with_hub(|hub| {
+            if hub.current()?.region.len < bytes {
+                hub.link.queue(&ToHub::Enlarge(bytes))?;
             }
-            while post.current()?.region.len < bytes {
-                if let Some(message) = post.link.receive(None)? {
-                    post.hear(message)?;
+            while hub.current()?.region.len < bytes {
+                if let Some(message) = hub.link.receive(None)? {
+                    hub.hear(message)?;
                 }
             }
-            while let Some(message) = post.link.pop()? {
-                post.hear(message)?;
+            while let Some(message) = hub.link.pop()? {
+                hub.hear(message)?;
             }
-            let region = potluck_shm::Region { len: bytes, ..post.current()?.region };
-            let view = post.arena()?.view(region)?;
+            let region = potluck_shm::Region { len: bytes, ..hub.current()?.region };
+            let view = hub.arena()?.view(region)?;
             view.prepare_for_writing();
             layout.write(&view)?;
-            post.outcome = (bytes, layout.header().rows);
+            hub.outcome = (bytes, layout.header().rows);
             Ok(view)
         })
     }
 
     pub fn finish(&mut self, failure: Option<Cause>) -> Result<()> {
         let effort = self.stopwatch.lap();
-        let finished = self.at_post(|post| {
-            let (task, (bytes, rows)) =
-                (post.tasks.pop_front().ok_or_else(hub_lost)?, post.outcome);
-            post.link.queue(&ToHub::Done(task.id, Outcome { bytes, rows, failure }, effort))?;
-            if post.tasks.len() > 1 && !post.tasks.len().is_multiple_of(ANSWERS_AT_ONCE) {
+        let finished = self.with_hub(|hub| {
+            let (task, (bytes, rows)) = (hub.tasks.pop_front().ok_or_else(hub_lost)?, hub.outcome);
+            hub.link.queue(&ToHub::Done(task.id, Outcome { bytes, rows, failure }, effort))?;
+            if hub.tasks.len() > 1 && !hub.tasks.len().is_multiple_of(ANSWERS_AT_ONCE) {
                 return Ok(());
             }
-            post.link.flush()?;
-            while post.link.backlog() > 0 {
-                wait_for(&mut [PollFd::new(&post.link, PollFlags::OUT)], None)?;
-                post.link.flush()?;
+            hub.link.flush()?;
+            while hub.link.backlog() > 0 {
+                wait_for(&mut [PollFd::new(&hub.link, PollFlags::OUT)], None)?;
+                hub.link.flush()?;
             }
             Ok(())
         });
@@ -198,7 +202,7 @@ impl Worker {
     }
 }
 
-impl Post {
+impl HubConnection {
     fn arena(&mut self) -> Result<&mut Arena> {
         self.memory.as_mut().map(|(arena, _)| arena).ok_or_else(hub_lost)
     }
@@ -243,12 +247,12 @@ impl Stopwatch {
         str::from_utf8(&text[..len]).ok()?.split(' ').nth(1)?.parse().ok().map(Duration::from_nanos)
     }
 
-    fn lap(&mut self) -> Effort {
+    fn lap(&mut self) -> TaskTime {
         let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let now = (Instant::now(), cpu, self.queued().unwrap_or_default());
         let then = std::mem::replace(&mut self.last, now);
         let (cpu, queued) = (now.1.saturating_sub(then.1), now.2.saturating_sub(then.2));
         let blocked = (now.0 - then.0).saturating_sub(cpu + queued);
-        Effort { cpu: cpu.as_secs_f32(), blocked: blocked.as_secs_f32() }
+        TaskTime { cpu: cpu.as_secs_f32(), blocked: blocked.as_secs_f32() }
     }
 }

@@ -7,7 +7,7 @@ use potluck_core::{Error, Result};
 use super::PeerId;
 use super::block::{Claim, Job, claims_of};
 use super::store::Store;
-use crate::protocol::{Cause, Failures, Item, Tally};
+use crate::protocol::{Cause, Failures, Item, RowCounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -26,21 +26,21 @@ pub struct Batch {
     pub claims: Vec<Claim>,
     /// The needs that it meets. A substitute stands for the index that failed.
     pub indices: Vec<u32>,
-    pub tally: Tally,
+    pub counts: RowCounts,
     collate_seed: u64,
     round: u32,
 }
 
 impl Batch {
     pub fn open(rows: usize, collate_seed: u64) -> Self {
-        let (claims, indices, tally, round) = Default::default();
-        Self { stage: Stage::Open(rows), claims, indices, tally, collate_seed, round }
+        let (claims, indices, counts, round) = Default::default();
+        Self { stage: Stage::Open(rows), claims, indices, counts, collate_seed, round }
     }
 
     pub fn fill(&mut self, claims: Vec<Claim>, trainer: PeerId) {
         for claim in &claims {
             let own = claim.block.lead == trainer;
-            *(if own { &mut self.tally.misses } else { &mut self.tally.hits }) +=
+            *(if own { &mut self.counts.misses } else { &mut self.counts.hits }) +=
                 claim.rows.len() as u64;
         }
         (self.claims, self.stage) = (claims, Stage::Preparing);
@@ -98,7 +98,7 @@ impl Batch {
         }
         self.stage = Stage::Preparing;
         self.round += 1;
-        self.tally.skipped += substitutes.len() as u64;
+        self.counts.skipped += substitutes.len() as u64;
 
         if let Job::Fetch { items, collate_seed: collate_seed @ Some(_) } = &rows[0].0.job {
             // A task that also collates has kept nothing, so all of it is done again.

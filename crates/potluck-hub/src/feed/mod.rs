@@ -2,13 +2,13 @@
 
 mod batch;
 mod block;
-mod crew;
-mod pace;
+mod costs;
 mod reader;
 mod schedule;
 mod status;
 mod store;
 mod trainer;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,14 +18,14 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use self::block::Prepared;
-use self::crew::{Crew, ReadProgress};
-use self::pace::Pace;
+use self::costs::Costs;
 use self::status::Counters;
 use self::store::Store;
 use self::trainer::Trainer;
+use self::workers::{ReadProgress, WorkerPool};
 use crate::Memory;
 use crate::protocol::{
-    Cause, Effort, Join, Loan, MAX_TRAINERS, Outcome, Pong, Tally, TaskId, ToHub, ToTrainer,
+    Cause, Join, Loan, MAX_TRAINERS, Outcome, Pong, RowCounts, TaskId, TaskTime, ToHub, ToTrainer,
     ToWorker, Welcome,
 };
 
@@ -46,14 +46,14 @@ pub struct Feed {
     trainers: BTreeMap<PeerId, Trainer>,
     /// Trainers that were dropped but may still be reading.
     expelled: BTreeMap<PeerId, Trainer>,
-    crew: Crew,
+    pool: WorkerPool,
     store: Store,
     memory: Memory,
-    pace: Pace,
+    costs: Costs,
     rng: SmallRng,
     prepared: u64,
     streamed: u64,
-    tally: Tally,
+    counts: RowCounts,
     counters: Counters,
     outbox: Vec<(PeerId, Outgoing)>,
 }
@@ -64,22 +64,22 @@ impl Feed {
 
     pub fn new(entropy: u64) -> Self {
         let mut rng = SmallRng::seed_from_u64(entropy);
-        let (founder, trainers, expelled, crew, memory, pace) = Default::default();
-        let (prepared, streamed, tally, counters, outbox) = Default::default();
+        let (founder, trainers, expelled, pool, memory, costs) = Default::default();
+        let (prepared, streamed, counts, counters, outbox) = Default::default();
         let (id, store) = (rng.random(), Store::new(0));
         Self {
             id,
             founder,
             trainers,
             expelled,
-            crew,
+            pool,
             store,
             memory,
-            pace,
+            costs,
             rng,
             prepared,
             streamed,
-            tally,
+            counts,
             counters,
             outbox,
         }
@@ -100,7 +100,7 @@ impl Feed {
             ToHub::Join(_) | ToHub::Lend(_) => return Err(unexpected()),
             ToHub::Begin(pass) => trainer?.begin(&pass),
             ToHub::Request(id, request) => {
-                trainer?.request(id, request, &mut self.store, &self.pace)?
+                trainer?.request(id, request, &mut self.store, &self.costs)?
             }
             ToHub::Substitute(id, substitutes) => {
                 let batch = trainer?.batches.get_mut(&id).ok_or_else(unexpected)?;
@@ -111,13 +111,14 @@ impl Feed {
                 let trainer = trainer?;
                 trainer.awaited = awaited;
                 let unfinished = trainer.claims().find(|claim| !claim.block.is_prepared());
-                let holdup = unfinished.map(|claim| self.crew.holdup(&claim.block, progress));
-                self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, holdup }));
+                let pending_task =
+                    unfinished.map(|claim| self.pool.pending_task(&claim.block, progress));
+                self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, pending_task }));
             }
             ToHub::Report(activity) => trainer.map(|_| self.counters.reported(peer, activity))?,
-            ToHub::Ready(cpus) => self.crew.mark_ready(peer, cpus)?,
+            ToHub::Ready(cpus) => self.pool.mark_ready(peer, cpus)?,
             ToHub::Enlarge(bytes) => {
-                let region = self.crew.enlarge(peer, bytes, &self.memory)?;
+                let region = self.pool.enlarge(peer, bytes, &self.memory)?;
                 self.outbox.push((peer, Outgoing::Worker(ToWorker::Enlarged(region))));
             }
             ToHub::Done(task, outcome, effort) => self.done(peer, task, outcome, effort, now)?,
@@ -156,7 +157,7 @@ impl Feed {
             return Err(Error::invalid("only a trainer can lend a worker"));
         }
         self.counters.lent(trainer, &loan);
-        let progress = self.crew.hire(worker, trainer, loan, &self.memory)?;
+        let progress = self.pool.add_worker(worker, trainer, loan, &self.memory)?;
         self.outbox.push((worker, Outgoing::Worker(ToWorker::Welcome(progress))));
         Ok(())
     }
@@ -166,7 +167,7 @@ impl Feed {
         peer: PeerId,
         task: TaskId,
         outcome: Outcome,
-        effort: Effort,
+        effort: TaskTime,
         now: Duration,
     ) -> Result<()> {
         let Outcome { bytes, rows, failure } = outcome;
@@ -175,7 +176,7 @@ impl Feed {
         {
             return Err(Error::invalid("a worker listed its failures out of order"));
         }
-        let (mut attempt, took) = self.crew.answer(peer, task, bytes, now)?;
+        let (mut attempt, took) = self.pool.answer(peer, task, bytes, now)?;
         let Some(block) = attempt.block.upgrade() else { return Ok(()) };
         self.counters.finished(&block, effort, took);
         let samples = if rows > 0 { block.samples() } else { 0 };
@@ -184,7 +185,7 @@ impl Feed {
             attempt.lease.trim(bytes);
             let rows = rows.min(block.samples().max(1));
             block.finish(Prepared { written: Some((task, attempt.lease)), rows, failure });
-            self.pace.observe(samples, bytes, effort, took);
+            self.costs.observe(samples, bytes, effort, took);
             self.store.reweigh(&block, bytes);
         }
         Ok(())
@@ -197,15 +198,15 @@ impl Feed {
             self.expelled.insert(peer, trainer);
         }
         let involved =
-            |(id, worker): &(&PeerId, &crew::Worker)| **id == peer || worker.owner == Some(peer);
+            |(id, worker): &(&PeerId, &workers::Worker)| **id == peer || worker.owner == Some(peer);
         let workers: Vec<_> =
-            self.crew.workers.iter().filter(involved).map(|(id, _)| *id).collect();
-        workers.into_iter().for_each(|worker| self.crew.retire(worker, &mut self.store));
+            self.pool.workers.iter().filter(involved).map(|(id, _)| *id).collect();
+        workers.into_iter().for_each(|worker| self.pool.retire(worker, &mut self.store));
     }
 
     /// Forgets a peer that is dead or has let go of the shared memory.
     pub fn leave(&mut self, peer: PeerId, progress: ReadProgress) {
-        self.crew.bury(peer, &mut self.store, progress);
+        self.pool.reap(peer, &mut self.store, progress);
         self.expel(peer);
         self.expelled.remove(&peer);
         self.counters.left(peer);
@@ -213,15 +214,15 @@ impl Feed {
 
     /// Looks for overdue tasks.
     pub fn tick(&mut self, now: Duration, progress: ReadProgress) {
-        self.crew.find_stalled(now, &self.pace, &mut self.store, progress);
+        self.pool.find_stalled(now, &self.costs, &mut self.store, progress);
     }
 
     pub fn is_busy(&self) -> bool {
-        self.crew.is_busy()
+        self.pool.is_busy()
     }
 
     pub fn is_worker(&self, peer: PeerId) -> bool {
-        self.crew.workers.contains_key(&peer)
+        self.pool.workers.contains_key(&peer)
     }
 
     pub fn has_trainers(&self) -> bool {

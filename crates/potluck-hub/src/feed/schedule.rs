@@ -20,7 +20,7 @@ impl Feed {
         self.store.release_before(readers.map(|t| t.reader.oldest_wanted()).min().unwrap_or(0));
         for block in self.store.wanted() {
             let worker = if block.is_private() {
-                self.crew.own_worker(&block, &self.pace)
+                self.pool.own_worker(&block, &self.costs)
             } else {
                 self.free_worker()
             };
@@ -34,8 +34,8 @@ impl Feed {
             let block = self.plan_for(lead);
             self.assign(worker, &block, now)?;
         }
-        if self.crew.has_no_workers() {
-            for (worker, trainer) in self.crew.standbys() {
+        if self.pool.has_no_workers() {
+            for (worker, trainer) in self.pool.standbys() {
                 if let Some(block) = self.chore_for(trainer) {
                     self.assign(worker, &block, now)?;
                 }
@@ -46,13 +46,13 @@ impl Feed {
 
     fn free_worker(&self) -> Option<PeerId> {
         // A loader that shares nothing gets all the workers that it asked for.
-        self.crew.free_worker(&self.pace, self.store.window.max_bytes() > 0)
+        self.pool.free_worker(&self.costs, self.store.window.max_bytes() > 0)
     }
 
     fn assign(&mut self, worker: PeerId, block: &Rc<Block>, now: Duration) -> Result<()> {
         // A worker that woke up may be offered the very task that it is late with.
-        if !self.crew.has_attempt(worker, block) {
-            let task = self.crew.assign(worker, block, now, &self.pace, &self.memory)?;
+        if !self.pool.has_attempt(worker, block) {
+            let task = self.pool.assign(worker, block, now, &self.costs, &self.memory)?;
             self.counters.assigned(block);
             self.outbox.push((worker, Outgoing::Worker(ToWorker::Task(task))));
         }
@@ -68,10 +68,10 @@ impl Feed {
     /// A trainer that never waits plans less far ahead, so that others' blocks can serve it.
     fn margins(&self) -> impl Fn(&Trainer) -> (isize, isize) + use<> {
         let window_bytes = self.store.window.max_bytes();
-        let (tasks, pace) = (self.crew.capacity(&self.pace), self.pace.clone());
-        let affordable = pace.rows_in(window_bytes / 4);
+        let (tasks, costs) = (self.pool.capacity(&self.costs), self.costs.clone());
+        let affordable = costs.rows_in(window_bytes / 4);
         move |trainer| {
-            let block_rows = pace.block_rows(trainer.batch_rows, window_bytes);
+            let block_rows = costs.block_rows(trainer.batch_rows, window_bytes);
             let low = (tasks * block_rows).min(affordable);
             let high = low + (2 * trainer.batch_rows.max(2 * block_rows)).min(affordable / 2);
             if trainer.batches.is_empty() {
@@ -97,7 +97,7 @@ impl Feed {
     fn deliver(&mut self) {
         for (id, trainer) in &mut self.trainers {
             let send = |message| self.outbox.push((*id, Outgoing::Trainer(message)));
-            self.tally += trainer.deliver(&mut self.store, self.prepared, send);
+            self.counts += trainer.deliver(&mut self.store, self.prepared, send);
         }
     }
 
@@ -113,7 +113,7 @@ impl Feed {
 
     fn plan_for(&mut self, lead_id: PeerId) -> Rc<Block> {
         let lead = &self.trainers[&lead_id];
-        let rows = self.pace.block_rows(lead.batch_rows, self.store.window.max_bytes());
+        let rows = self.costs.block_rows(lead.batch_rows, self.store.window.max_bytes());
         let job = if lead.reader.endless {
             let first_row = self.streamed;
             self.streamed += rows as u64;
@@ -129,7 +129,7 @@ impl Feed {
             Job::Fetch { items: indices.into_iter().map(item).collect(), collate_seed: None }
         };
         let block = self.store.plan(job, lead_id);
-        self.store.publish(&block, self.pace.bytes(block.samples()));
+        self.store.publish(&block, self.costs.bytes(block.samples()));
         self.read_window();
         block
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::block::{Block, Job};
 use super::{Feed, PeerId};
-use crate::protocol::{Activity, Effort, FeedStatus, Loan, TrainerStatus, WorkDone, WorkerStatus};
+use crate::protocol::{
+    Activity, FeedStatus, Loan, TaskTime, TrainerStatus, WorkDone, WorkerStatus,
+};
 
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -36,7 +38,7 @@ impl Counters {
         self.task_retries += u64::from(block.was_assigned.replace(true));
     }
 
-    pub fn finished(&mut self, block: &Block, effort: Effort, took: Duration) {
+    pub fn finished(&mut self, block: &Block, effort: TaskTime, took: Duration) {
         // One NaN or infinity would spoil a sum for ever.
         let seconds = |said: f32| if said.is_finite() { said.max(0.0).into() } else { 0.0 };
         let (cpu, blocked) = (seconds(effort.cpu), seconds(effort.blocked));
@@ -57,7 +59,7 @@ impl Counters {
 impl Feed {
     pub fn status(&self) -> FeedStatus {
         let (mut workers, mut lent) = (Vec::new(), BTreeMap::<_, u32>::new());
-        for worker in self.crew.workers.values().filter(|worker| !worker.loan.standby) {
+        for worker in self.pool.workers.values().filter(|worker| !worker.loan.standby) {
             *lent.entry(worker.owner).or_default() += 1;
             workers.push(WorkerStatus {
                 pid: worker.loan.pid,
@@ -70,10 +72,10 @@ impl Feed {
             id: *id,
             pid: trainer.pid,
             workers: lent.get(&Some(*id)).copied().unwrap_or(0),
-            delivered: trainer.tally.rows(),
-            hits: trainer.tally.hits,
-            misses: trainer.tally.misses,
-            skipped: trainer.tally.skipped,
+            delivered: trainer.counts.rows(),
+            hits: trainer.counts.hits,
+            misses: trainer.counts.misses,
+            skipped: trainer.counts.skipped,
             activity: self.counters.trainers.get(id).map(|r| r.activity).unwrap_or_default(),
         });
         let founder = self.founder.as_ref();
@@ -86,10 +88,10 @@ impl Feed {
             window_limit: self.store.window.max_bytes(),
             shared_bytes: self.memory.in_use(),
             prepared: self.prepared,
-            delivered: self.tally.rows(),
-            hits: self.tally.hits,
-            misses: self.tally.misses,
-            cpus: self.crew.cpus.values().map(|of_host| of_host.len() as u32).sum(),
+            delivered: self.counts.rows(),
+            hits: self.counts.hits,
+            misses: self.counts.misses,
+            cpus: self.pool.cpus.values().map(|of_host| of_host.len() as u32).sum(),
             work: self.counters.work,
             worker_restarts: self.counters.worker_restarts,
             task_retries: self.counters.task_retries,

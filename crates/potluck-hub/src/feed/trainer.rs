@@ -9,12 +9,12 @@ use potluck_core::{Error, Result};
 use super::PeerId;
 use super::batch::{Batch, Stage};
 use super::block::{Block, Claim, Job, claims_of};
-use super::pace::Pace;
+use super::costs::Costs;
 use super::reader::Reader;
 use super::store::Store;
 use crate::protocol::{
-    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Pass, Request, Tally,
-    ToTrainer, Want,
+    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Pass, Request,
+    RowCounts, ToTrainer, Want,
 };
 
 /// After this many batches that were ready when asked for, workers are not a trainer's limit.
@@ -35,14 +35,14 @@ pub struct Trainer {
     pub batch_rows: usize,
     /// The batch that its training loop waits for, if it has said so.
     pub awaited: Option<BatchId>,
-    pub tally: Tally,
+    pub counts: RowCounts,
     /// How many batches it was sent since one last had to wait.
     prompt_batches: usize,
 }
 
 impl Trainer {
     pub fn new(id: PeerId, join: &Join, cursor: Cursor) -> Self {
-        let (batches, collation, indivisible, open_rows, batch_rows, awaited, tally) =
+        let (batches, collation, indivisible, open_rows, batch_rows, awaited, counts) =
             Default::default();
         let reader = Reader::at(cursor);
         Self {
@@ -56,7 +56,7 @@ impl Trainer {
             open_rows,
             batch_rows,
             awaited,
-            tally,
+            counts,
             prompt_batches: 0,
         }
     }
@@ -73,7 +73,7 @@ impl Trainer {
         id: BatchId,
         Request { want, collate_seed }: Request,
         store: &mut Store,
-        pace: &Pace,
+        costs: &Costs,
     ) -> Result<()> {
         let rows = match &want {
             Want::Any(rows) | Want::Latest(rows) | Want::Stream { rows, .. } => *rows as usize,
@@ -97,7 +97,7 @@ impl Trainer {
                 let job = Job::Fetch { items, collate_seed: Some(collate_seed) };
                 batch.fill(vec![Claim::all_of(store.plan(job, self.id))], self.id);
             }
-            Want::Fixed(items) => batch.fill(self.find_or_plan(items, store, pace), self.id),
+            Want::Fixed(items) => batch.fill(self.find_or_plan(items, store, costs), self.id),
             Want::Stream { worker, rows, pass } => {
                 let job = Job::Stream { worker, rows, collate: fused, pass };
                 batch.fill(vec![Claim::all_of(store.plan(job, self.id))], self.id);
@@ -107,18 +107,18 @@ impl Trainer {
         Ok(())
     }
 
-    fn find_or_plan(&self, items: Vec<Item>, store: &mut Store, pace: &Pace) -> Vec<Claim> {
+    fn find_or_plan(&self, items: Vec<Item>, store: &mut Store, costs: &Costs) -> Vec<Claim> {
         let mut rows: Vec<_> = items.iter().map(|item| store.find(item)).collect();
         let missing: Vec<_> =
             (0..rows.len()).filter(|position| rows[*position].is_none()).collect();
         let window_bytes = store.window.max_bytes();
         let at_once =
-            if self.indivisible { usize::MAX } else { pace.block_rows(rows.len(), window_bytes) };
+            if self.indivisible { usize::MAX } else { costs.block_rows(rows.len(), window_bytes) };
         for positions in missing.chunks(at_once) {
             let items = positions.iter().map(|position| items[*position].clone()).collect();
             let block = store.plan(Job::Fetch { items, collate_seed: None }, self.id);
             if window_bytes > 0 {
-                store.publish_by_seed(&block, pace.bytes(block.samples()));
+                store.publish_by_seed(&block, costs.bytes(block.samples()));
             }
             for (row, position) in (0..).zip(positions) {
                 rows[*position] = Some((block.clone(), row));
@@ -140,7 +140,7 @@ impl Trainer {
             let indices =
                 claims.iter().flat_map(|c| c.rows.iter().filter_map(|r| c.block.index(*r)));
             batch.indices = indices.collect();
-            batch.tally.skipped = skipped;
+            batch.counts.skipped = skipped;
             batch.fill(claims, self.id);
         }
     }
@@ -150,14 +150,14 @@ impl Trainer {
         self.reader.claimed_rows as isize - self.open_rows as isize
     }
 
-    /// Moves on every batch whose blocks are prepared, and returns the tally of those sent.
+    /// Moves on every batch whose blocks are prepared, and returns the counts of those sent.
     pub fn deliver(
         &mut self,
         store: &mut Store,
         prepared: u64,
         mut send: impl FnMut(ToTrainer),
-    ) -> Tally {
-        let mut sent = Tally::default();
+    ) -> RowCounts {
+        let mut sent = RowCounts::default();
         for (id, batch) in self.batches.iter_mut().filter(|(_, batch)| batch.is_prepared()) {
             if let Some(failures) = batch.failures() {
                 batch.stage = Stage::Failed;
@@ -167,12 +167,12 @@ impl Trainer {
                 continue;
             } else {
                 batch.stage = Stage::Sent;
-                sent += batch.tally;
+                sent += batch.counts;
                 self.prompt_batches += 1;
                 let parts = batch.claims.iter().filter_map(Claim::part).collect();
-                let (indices, tally) = (std::mem::take(&mut batch.indices), batch.tally);
+                let (indices, counts) = (std::mem::take(&mut batch.indices), batch.counts);
                 let (cursor, window_bytes) = (self.reader.cursor, store.window.bytes());
-                let delivery = Delivery { parts, indices, tally, cursor, prepared, window_bytes };
+                let delivery = Delivery { parts, indices, counts, cursor, prepared, window_bytes };
                 send(ToTrainer::Batch(*id, delivery));
             }
             self.awaited = self.awaited.filter(|awaited| awaited != id);
@@ -180,7 +180,7 @@ impl Trainer {
         if self.batches.values().any(|batch| batch.stage != Stage::Sent) {
             self.prompt_batches = 0;
         }
-        self.tally += sent;
+        self.counts += sent;
         sent
     }
 

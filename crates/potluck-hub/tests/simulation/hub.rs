@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Effort, Join, Loan, Outcome, Progress, Request, ToHub, ToTrainer, ToWorker, Want, Work,
+    Join, Loan, Outcome, Progress, Request, TaskTime, ToHub, ToTrainer, ToWorker, Want, Work,
 };
 use potluck_hub::{Feed, Outgoing, PeerId};
 use rand::RngExt;
@@ -140,7 +140,7 @@ impl Hub {
         });
         say(feed, worker, ToHub::Enlarge(bytes));
         let outcome = Outcome { bytes, rows: 1, failure: None };
-        say(feed, worker, ToHub::Done(task.unwrap(), outcome, Effort::default()));
+        say(feed, worker, ToHub::Done(task.unwrap(), outcome, TaskTime::default()));
         [scout, trainer, worker].into_iter().for_each(|peer| feed.leave(peer, progress));
         let left = feed.status().shared_bytes;
         assert!(left == 0 || left == bytes, "{left} bytes are in use, not 0 or {bytes}");

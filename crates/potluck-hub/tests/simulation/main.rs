@@ -1,4 +1,4 @@
-//! The real `Feed` and `Ledger` among model trainers, workers and memory, in virtual time.
+//! The real `Feed` and `OpenRequests` among model trainers, workers and memory, in virtual time.
 //!
 //! The models assert the promises as they go, so every run checks all of them.
 //! `POTLUCK_SCHEDULES` sets how many random schedules run, and `POTLUCK_SEED` replays one.

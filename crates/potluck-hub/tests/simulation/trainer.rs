@@ -1,4 +1,4 @@
-//! A model trainer: a training loop and its courier, around the real [`Ledger`].
+//! A model trainer: a training loop and its receiver, around the real [`OpenRequests`].
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use potluck_core::window::Cursor;
 use potluck_hub::protocol::{
     BatchId, Cause, Delivery, Failures, Item, Join, Key, Loan, ToHub, ToTrainer,
 };
-use potluck_hub::{Ledger, PeerId};
+use potluck_hub::{OpenRequests, PeerId};
 use rand::RngExt;
 use rustc_hash::FxHashSet;
 
@@ -29,7 +29,7 @@ pub struct Trainer<'a> {
     pub record: Record,
     pub peer: Option<PeerId>,
     is_welcome: bool,
-    ledger: Ledger,
+    requests: OpenRequests,
     cursor: Option<(u64, Cursor)>,
     workers: Vec<Pid>,
     pass: Option<Pass>,
@@ -43,7 +43,7 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     pub fn new(pid: Pid, script: &'a Script) -> Self {
-        let (record, peer, is_welcome, ledger, cursor, workers) = Default::default();
+        let (record, peer, is_welcome, requests, cursor, workers) = Default::default();
         let (pass, batches_taken, arrived, awaited, is_training, seen) = Default::default();
         Self {
             pid,
@@ -51,7 +51,7 @@ impl<'a> Trainer<'a> {
             record,
             peer,
             is_welcome,
-            ledger,
+            requests,
             cursor,
             workers,
             pass,
@@ -141,14 +141,14 @@ impl<'a> Trainer<'a> {
                 self.arrived.retain(|_, arrival| arrival.is_ok());
                 let tickets = self.pass.iter_mut().flat_map(|pass| pass.tickets.values_mut());
                 tickets.for_each(|ticket| ticket.substitutes.clear());
-                self.ledger.replay().for_each(|message| self.send(message, host));
+                self.requests.replay().for_each(|message| self.send(message, host));
                 (0..self.workers.len()).for_each(|number| self.lend(number, host));
             }
             ToTrainer::Batch(batch, delivery) => {
                 let delay = host.latency();
                 host.post(delay, self.pid, Event::Copied(peer, batch, delivery));
             }
-            ToTrainer::Failed(batch, failures) if self.ledger.is_open(batch) => {
+            ToTrainer::Failed(batch, failures) if self.requests.is_open(batch) => {
                 self.pass().check_failures(batch, &failures, host);
                 self.arrived.insert(batch, Err(failures));
             }
@@ -165,7 +165,7 @@ impl<'a> Trainer<'a> {
         host.memory(peer).let_go(peer, Purpose::Batch(batch));
         self.send(ToHub::Release(batch), host);
         self.cursor = self.cursor.map(|(hub, known)| (hub, known.max(delivery.cursor)));
-        if self.ledger.settle(batch, &delivery.indices) {
+        if self.requests.settle(batch, &delivery.indices) {
             let reader = (self.pid, self.script.collation);
             self.pass().check_content(batch, &delivery.indices, &content, reader);
             self.pass().settle(batch, &delivery.indices);
@@ -185,7 +185,7 @@ impl<'a> Trainer<'a> {
         while self.pass().tickets.len() < script.depth
             && let Some((request, ticket)) = self.pass().next_ticket(script.batch_size, host)
         {
-            let (batch, message) = self.ledger.request(request);
+            let (batch, message) = self.requests.request(request);
             self.pass().tickets.insert(batch, ticket);
             self.send(message, host);
         }
@@ -234,7 +234,7 @@ impl<'a> Trainer<'a> {
                 self.send(ToHub::Substitute(batch, substitutes), host);
             }
             _ => {
-                assert!(self.ledger.settle(batch, &failures.indices));
+                assert!(self.requests.settle(batch, &failures.indices));
                 self.pass().settle(batch, &failures.indices);
                 self.pass().tickets.remove(&batch);
                 self.send(ToHub::Release(batch), host);
@@ -250,11 +250,11 @@ impl<'a> Trainer<'a> {
             return false;
         }
         if number > 0 && script.rebuilds {
-            self.ledger = Ledger::default();
+            self.requests = OpenRequests::default();
             self.open_loader(host);
         }
         let pass = Pass::new(host.scenario, script, number, self.pass.as_ref());
-        let message = self.ledger.begin(pass.announcement(host.scenario, script));
+        let message = self.requests.begin(pass.announcement(host.scenario, script));
         self.send(message, host);
         self.arrived.clear();
         self.record.passes.push(Vec::new());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use potluck_hub::PeerId;
-use potluck_hub::protocol::{Cause, Effort, Key, Outcome, Progress, Task, ToHub, ToWorker, Work};
+use potluck_hub::protocol::{Cause, Key, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, Work};
 use potluck_shm::Region;
 use rand::RngExt;
 use serde_bytes::ByteBuf;
@@ -175,7 +175,7 @@ impl Worker {
         memory.let_go(peer, Purpose::Input(id));
         host.processes[self.pid].in_hand = None;
         self.tasks.pop_front();
-        let effort = Effort { cpu: effect.spent as f32 / 1e6, blocked: 0.0 };
+        let effort = TaskTime { cpu: effect.spent as f32 / 1e6, blocked: 0.0 };
         host.send(peer, ToHub::Done(id, Outcome { bytes, rows, failure: effect.failure }, effort));
     }
 }

@@ -12,7 +12,7 @@ use potluck_shm::{Doing, Uninherited};
 use rustix::event::{PollFd, PollFlags};
 
 use super::Model;
-use crate::protocol::{DIALECT, Request};
+use crate::protocol::{Request, VERSION};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -50,7 +50,7 @@ fn hold(directory: &Path, address: &Address) -> Result<Option<Link>> {
     let Some(connection) = RuntimeDir::at(directory, false)?.connect(address)? else {
         return Ok(None);
     };
-    let mut link = Link::new(connection.socket, DIALECT)?;
+    let mut link = Link::new(connection.socket, VERSION)?;
     link.queue_with(&Request::Hold, &[Process::current()?.as_fd()])?;
     link.flush()?;
     Ok(Some(link))

@@ -29,7 +29,7 @@ pub struct Model {
 impl Model {
     pub(crate) fn address(&self) -> Address {
         // Another version of Potluck gets a process of its own, not an error.
-        let variant = [&crate::protocol::DIALECT.greeting()[..], &self.fingerprint].concat();
+        let variant = [&crate::protocol::VERSION.greeting()[..], &self.fingerprint].concat();
         Address::new(KIND, &self.name, &variant)
     }
 

@@ -4,12 +4,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Connection, Link, Process, Seat, wait_for};
+use potluck_link::{Connection, Link, Process, SocketClaim, wait_for};
 use potluck_shm::{Arena, BufferPool, Part, Piece, Region, gather};
 use rustix::event::PollFd;
 
 use super::Model;
-use crate::protocol::{DIALECT, Reply, Request};
+use crate::protocol::{Reply, Request, VERSION};
 use crate::rows::Outbox;
 
 /// A process is given up after this many checks in a row heard nothing. They are counted,
@@ -22,7 +22,7 @@ const EXIT_WAIT: Duration = Duration::from_millis(500);
 /// `Unavailable` from any method means that the process is lost.
 pub struct Session {
     pub link: Link,
-    seat: Seat,
+    claim: SocketClaim,
     /// The process and the arena of its answers, once it has welcomed this client.
     server: Option<(Process, Arena)>,
     pub loaded: bool,
@@ -32,14 +32,14 @@ pub struct Session {
 
 impl Session {
     pub fn open(model: &Model, inputs: &Outbox, one_at_a_time: bool) -> Result<Self> {
-        let Connection { socket, seat } = model.connect_or_start()?;
-        let mut link = Link::new(socket, DIALECT)?;
+        let Connection { socket, claim } = model.connect_or_start()?;
+        let mut link = Link::new(socket, VERSION)?;
         let (name, options) = (model.name.clone(), model.options.clone());
         let join = Request::Join { name, options, one_at_a_time };
         link.queue_with(&join, &[Process::current()?.as_fd(), inputs.as_fd()])?;
         Ok(Self {
             link,
-            seat,
+            claim,
             server: None,
             loaded: false,
             checked: Instant::now(),
@@ -131,7 +131,7 @@ impl Session {
     /// Keeps the next connection away from a process that is lost but still has its socket.
     pub fn abandon(&self) {
         if !self.has_ended(EXIT_WAIT) && self.silent_checks > SILENT_CHECKS {
-            self.seat.vacate();
+            self.claim.release();
         }
     }
 }

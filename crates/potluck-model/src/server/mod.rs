@@ -15,7 +15,7 @@ use std::thread;
 use std::time::Duration;
 
 use potluck_core::Result;
-use potluck_link::{Process, Seat};
+use potluck_link::{Process, SocketClaim};
 use potluck_shm::{Doing, Piece};
 use rustix::process::{Resource, Rlimit};
 
@@ -40,8 +40,8 @@ impl Host {
         // Each caller takes four descriptors. Best effort.
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        let (seat, listener, _) = Seat::inherit(arguments)?;
-        let server = Arc::new(Mutex::new(Server::new(seat, listener)?));
+        let (claim, listener, _) = SocketClaim::inherit(arguments)?;
+        let server = Arc::new(Mutex::new(Server::new(claim, listener)?));
         let (stand_in, process) = (Self(server.clone()), Process::current()?);
         let serve = move || {
             stand_in.stand_in();

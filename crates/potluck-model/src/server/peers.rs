@@ -5,13 +5,13 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, Result};
-use potluck_link::{Link, Process, Seat};
+use potluck_link::{Link, Process, SocketClaim};
 use potluck_shm::{Arena, Region, Uninherited};
 use rustix::event::epoll::EventFlags;
 
 use super::watch::{Source, Watch};
 use super::work::{PeerId, Work};
-use crate::protocol::{DIALECT, Failure, Reply, Request};
+use crate::protocol::{Failure, Reply, Request, VERSION};
 use crate::rows::Outbox;
 
 /// How long the model stays loaded without a user. Leases find it well within that.
@@ -65,7 +65,7 @@ enum Stage {
 }
 
 pub struct Server {
-    seat: Seat,
+    claim: SocketClaim,
     /// `None` once closed.
     listener: Option<Uninherited>,
     watch: Watch,
@@ -79,12 +79,12 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(seat: Seat, listener: Uninherited) -> Result<Self> {
+    pub fn new(claim: SocketClaim, listener: Uninherited) -> Result<Self> {
         let watch = Watch::new()?;
         // On the edge, so that running out of descriptors does not make this spin.
         watch.add(&listener, Source::Listener, EventFlags::IN | EventFlags::ET)?;
         Ok(Self {
-            seat,
+            claim,
             listener: Some(listener),
             watch,
             process: Process::current()?,
@@ -133,7 +133,7 @@ impl Server {
         while let Ok(socket) = potluck_link::accept(listener) {
             let (id, watched_for) = (self.next_peer, EventFlags::IN);
             self.next_peer += 1;
-            if let Ok(link) = Link::new(socket, DIALECT)
+            if let Ok(link) = Link::new(socket, VERSION)
                 && self.watch.add(&link, Source::Socket(id), watched_for).is_ok()
             {
                 self.peers.insert(id, Peer { link, role: Role::Unknown, watched_for });
@@ -241,7 +241,7 @@ impl Server {
 
     pub fn close(&mut self) {
         if self.listener.is_some() {
-            self.seat.vacate();
+            self.claim.release();
             self.listener = None;
             self.flush();
             self.peers.clear();

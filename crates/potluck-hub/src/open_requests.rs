@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use crate::protocol::{BatchId, Pass, Request, ToHub};
 
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct OpenRequests {
     pass: Pass,
     open: BTreeMap<BatchId, Request>,
     next_batch: BatchId,
 }
 
-impl Ledger {
+impl OpenRequests {
     pub fn begin(&mut self, pass: Pass) -> ToHub {
         self.open.clear();
         self.pass = pass.clone();

@@ -1,6 +1,6 @@
 //! How a training loop spends its time, and how its hub gets to know.
 //!
-//! The loop only writes to memory. The courier passes that on with its beat, if anything changed.
+//! The loop only writes to memory. The receiver passes that on with its beat, if anything changed.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
@@ -11,7 +11,7 @@ use crate::protocol::{Activity, ToHub};
 
 /// One loader's account, which outlives sessions and hubs. It has no lock for a fork to inherit.
 #[derive(Debug, Default)]
-pub struct Diary {
+pub struct LoopStats {
     first_call: OnceLock<Instant>,
     /// Nanoseconds spent in `next()`. During a call the clock is taken off, which makes it
     /// negative. So one word says both how long the loop has waited and whether it still does.
@@ -24,7 +24,7 @@ pub struct Diary {
     hub_restarts: AtomicU64,
 }
 
-impl Diary {
+impl LoopStats {
     /// Nanoseconds since the first call, plus one: always more than the loop has waited.
     fn clock(&self) -> i64 {
         self.first_call.get().map_or(0, |first| first.elapsed().as_nanos() as i64) + 1
@@ -73,10 +73,10 @@ impl Diary {
     }
 }
 
-/// Tells one session's hubs what is in a diary.
+/// Tells one session's hubs what is in a loop_stats.
 #[derive(Debug, Default)]
 pub(super) struct Reporter {
-    pub diary: Arc<Diary>,
+    pub loop_stats: Arc<LoopStats>,
     has_had_a_hub: bool,
     /// The waiting time in the last report. Every call of `next()` changes it.
     reported: Option<f64>,
@@ -85,12 +85,12 @@ pub(super) struct Reporter {
 impl Reporter {
     pub fn joined(&mut self) {
         let is_successor = std::mem::replace(&mut self.has_had_a_hub, true);
-        self.diary.hub_restarts.fetch_add(is_successor.into(), Relaxed);
+        self.loop_stats.hub_restarts.fetch_add(is_successor.into(), Relaxed);
         self.reported = None;
     }
 
     pub fn news(&mut self) -> Option<ToHub> {
-        let activity = self.diary.activity();
+        let activity = self.loop_stats.activity();
         let waited = activity.waited_seconds;
         (self.reported.replace(waited) != Some(waited)).then_some(ToHub::Report(activity))
     }

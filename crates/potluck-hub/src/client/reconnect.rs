@@ -7,31 +7,31 @@ use potluck_cluster::rendezvous::delay;
 use potluck_core::{ErrorKind, Result};
 use potluck_shm::Doing;
 
-use super::attachment::Venue;
+use super::attachment::HubAddress;
 use super::session::{Event, Shared};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Leaves the outcome of each attempt in `State::scouted`, until one succeeds.
+/// Leaves the outcome of each attempt in `State::reconnected`, until one succeeds.
 ///
 /// Nobody waits for the thread, so a loader closes at once however slow the network is.
-pub fn send(shared: &Arc<Shared>, venue: Venue) -> Result<()> {
+pub fn start(shared: &Arc<Shared>, address: HubAddress) -> Result<()> {
     let shared = Arc::downgrade(shared);
-    let thread = std::thread::Builder::new().name("potluck-scout".into());
-    thread.spawn(move || search(&shared, &venue)).doing("start a thread").map(drop)
+    let thread = std::thread::Builder::new().name("potluck-reconnect".into());
+    thread.spawn(move || search(&shared, &address)).doing("start a thread").map(drop)
 }
 
-fn search(shared: &Weak<Shared>, venue: &Venue) -> Option<()> {
+fn search(shared: &Weak<Shared>, address: &HubAddress) -> Option<()> {
     let is_over = || shared.upgrade().is_none_or(|shared| shared.lock().fatal.is_some());
     let (mut pause, mut reported) = (FIRST_PAUSE, None);
     while !is_over() {
         let cursor = shared.upgrade()?.lock().cursor;
-        let outcome = venue.try_attach(cursor, &is_over);
+        let outcome = address.try_attach(cursor, &is_over);
         let (failure, shared) = (outcome.as_ref().err().cloned(), shared.upgrade()?);
         let mut state = shared.lock();
-        state.scouted = Some(outcome).filter(|_| state.fatal.is_none());
-        shared.courier_bell.ring();
+        state.reconnected = Some(outcome).filter(|_| state.fatal.is_none());
+        shared.receiver_wakeup.notify();
         let error = failure?;
         // A wrong token does not end a run that is under way, but the user must hear of it.
         if state.is_cut_off

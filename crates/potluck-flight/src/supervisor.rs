@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use potluck_cluster::rendezvous::{PeriodicTimer, delay};
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Address, Link, Process, RuntimeDir, Seat};
+use potluck_link::{Address, Link, Process, RuntimeDir, SocketClaim};
 
 use crate::route::{Role, credentials};
-use crate::wire::DIALECT;
+use crate::wire::VERSION;
 use crate::{Endpoint, Listing};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -19,26 +19,26 @@ const BOOT_PATIENCE: Duration = Duration::from_secs(5);
 const ATTEMPTS: u32 = 5;
 
 /// While this is held, the gateway runs and lists the holder's feed.
-pub struct Keeper {
+pub struct GatewaySupervisor {
     _timer: PeriodicTimer,
 }
 
-struct Charge {
+struct GatewayConfig {
     directory: PathBuf,
     address: Address,
     command: Vec<OsString>,
     feed: Option<Listing>,
 }
 
-/// A keeper sends its feed again and again, and each time the gateway says whether it listens.
+/// A supervisor sends its feed again and again, and each time the gateway says whether it listens.
 struct Contact {
     link: Link,
     process: Process,
-    seat: Seat,
+    claim: SocketClaim,
     missed: u32,
 }
 
-impl Keeper {
+impl GatewaySupervisor {
     /// Fails with `Cancelled` if the port cannot be had.
     pub(crate) fn start(
         endpoint: &Endpoint,
@@ -46,42 +46,42 @@ impl Keeper {
         feed: Option<Listing>,
     ) -> Result<Self> {
         let role = Role::Gateway { endpoint: endpoint.clone(), hub_command: hub_command.into() };
-        let charge = Charge {
+        let config = GatewayConfig {
             directory: RuntimeDir::default_path(),
             address: Address::new("gateway", "", &credentials(endpoint)?),
             command: role.command(hub_command)?,
             feed,
         };
-        let mut contact = charge.contact();
+        let mut contact = config.contact();
         for _ in 1..ATTEMPTS {
             if contact.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable) {
                 delay(Duration::ZERO, CHECK_INTERVAL / 5);
-                contact = charge.contact();
+                contact = config.contact();
             }
         }
         let mut contact = Some(contact?);
         let check = move || {
-            if contact.as_mut().is_none_or(|contact| contact.check(&charge.feed).is_err()) {
-                contact = charge.contact().ok();
+            if contact.as_mut().is_none_or(|contact| contact.check(&config.feed).is_err()) {
+                contact = config.contact().ok();
             }
         };
-        Ok(Self { _timer: PeriodicTimer::start("potluck-keeper", CHECK_INTERVAL, check)? })
+        Ok(Self { _timer: PeriodicTimer::start("potluck-supervisor", CHECK_INTERVAL, check)? })
     }
 }
 
-impl Charge {
+impl GatewayConfig {
     fn contact(&self) -> Result<Contact> {
         let directory = RuntimeDir::at(&self.directory, true)?;
         let connection = directory.connect_or_start(&self.address, &self.command)?;
-        let mut link = Link::new(connection.socket, DIALECT)?;
+        let mut link = Link::new(connection.socket, VERSION)?;
         link.queue(&self.feed)?;
         let Some(listens) = link.receive::<Result<()>>(Some(BOOT_PATIENCE))? else {
-            connection.seat.vacate();
+            connection.claim.release();
             return Err(Error::unavailable("the gateway does not answer"));
         };
         listens?;
         let process = link.descriptor()?.into();
-        Ok(Contact { link, process, seat: connection.seat, missed: 0 })
+        Ok(Contact { link, process, claim: connection.claim, missed: 0 })
     }
 }
 
@@ -92,7 +92,7 @@ impl Contact {
             self.missed = 0;
         }
         if self.missed >= MISSED_CHECKS {
-            self.seat.vacate();
+            self.claim.release();
             self.process.kill();
         }
         self.link.queue(feed)?;

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use potluck_core::{Error, Result};
 use potluck_hub::PeerId;
 use potluck_hub::client::{BEAT, BEATS_TO_WELCOME, Hub, SILENT_BEATS, Sharing};
-use potluck_hub::protocol::{DIALECT, Loan, ToHub, ToTrainer, ToWorker, Welcome, Work};
-use potluck_link::{Link, Process, Seat, socket_pair, wait_for};
+use potluck_hub::protocol::{Loan, ToHub, ToTrainer, ToWorker, VERSION, Welcome, Work};
+use potluck_link::{Link, Process, SocketClaim, socket_pair, wait_for};
 use potluck_shm::{Arena, Region, View};
 use rustix::event::PollFd;
 
@@ -33,7 +33,7 @@ pub fn serve(gateway: &Gateway, mut tunnel: Tunnel<Down, Up>) {
     if let Ok(Up::Open(feed)) = first_message() {
         let (peers, leaving, attached, unanswered, silent_beats) = Default::default();
         let (sharing, host) = (gateway.sharing(&feed), rand::random_range(1..=u32::MAX));
-        let porter = Porter {
+        let connection = GatewayConnection {
             gateway,
             feed,
             sharing,
@@ -45,11 +45,11 @@ pub fn serve(gateway: &Gateway, mut tunnel: Tunnel<Down, Up>) {
             unanswered,
             silent_beats,
         };
-        let _ = porter.run();
+        let _ = connection.run();
     }
 }
 
-struct Porter<'a> {
+struct GatewayConnection<'a> {
     gateway: &'a Gateway,
     feed: Listing,
     sharing: Sharing,
@@ -80,7 +80,7 @@ struct Peer {
 enum Role {
     /// One that only lends has no entry in the list of feeds.
     Trainer {
-        seat: Seat,
+        claim: SocketClaim,
         entry: Option<Arc<Listing>>,
     },
     Worker {
@@ -97,7 +97,7 @@ fn len_of(body: Option<&View>) -> u64 {
     body.map_or(0, |body| body.len() as u64)
 }
 
-impl Porter<'_> {
+impl GatewayConnection<'_> {
     fn run(mut self) -> Result<()> {
         loop {
             let mut fds = vec![self.tunnel.poll()];
@@ -133,11 +133,11 @@ impl Porter<'_> {
     fn check_hub(&mut self) -> Result<()> {
         self.silent_beats += u32::from(self.unanswered > 0);
         match &self.attached {
-            Some(attached) if self.silent_beats > SILENT_BEATS => attached.hub.depose(),
+            Some(attached) if self.silent_beats > SILENT_BEATS => attached.hub.kill(),
             None if self.silent_beats > BEATS_TO_WELCOME => {
                 for peer in self.peers.values() {
-                    if let Role::Trainer { seat, .. } = &peer.role {
-                        seat.vacate();
+                    if let Role::Trainer { claim, .. } = &peer.role {
+                        claim.release();
                     }
                 }
             }
@@ -158,7 +158,7 @@ impl Porter<'_> {
                     .link
                     .queue_with(&ToHub::Lend(loan), &[far.as_fd(), Process::current()?.as_fd()])?;
                 let role = Role::Worker { progress: None, regions: VecDeque::new() };
-                self.peers.insert(worker, Peer { link: Link::new(near, DIALECT)?, role });
+                self.peers.insert(worker, Peer { link: Link::new(near, VERSION)?, role });
             }
             Up::Progress(id, word) => {
                 if let Some(Peer { role: Role::Worker { progress: Some(view), .. }, .. }) =
@@ -183,8 +183,8 @@ impl Porter<'_> {
             let connection = self.sharing.connect()?;
             let trains = matches!(&message, ToHub::Join(join) if !join.lends_only);
             let entry = trains.then(|| self.gateway.list(self.feed.clone()));
-            let role = Role::Trainer { seat: connection.seat, entry };
-            self.peers.insert(id, Peer { link: Link::new(connection.socket, DIALECT)?, role });
+            let role = Role::Trainer { claim: connection.claim, entry };
+            self.peers.insert(id, Peer { link: Link::new(connection.socket, VERSION)?, role });
         }
         if let ToHub::Done(task, outcome, _) = &message {
             if outcome.bytes != len_of(body) {
@@ -266,11 +266,11 @@ impl Porter<'_> {
     }
 
     fn attach(&mut self, id: PeerId, welcome: &Welcome) -> Result<()> {
-        let Some(Peer { link, role: Role::Trainer { seat, .. } }) = self.peers.get_mut(&id) else {
+        let Some(Peer { link, role: Role::Trainer { claim, .. } }) = self.peers.get_mut(&id) else {
             return Ok(());
         };
         let arena = Arena::attach(link.descriptor()?)?;
-        let hub = Hub { arena, process: Some((link.descriptor()?.into(), seat.clone())) };
+        let hub = Hub { arena, process: Some((link.descriptor()?.into(), claim.clone())) };
         let (hub_id, mirror) = (welcome.hub_id, Mirror::new(welcome.window_bytes));
         if self.attached.get_or_insert(Attached { hub_id, hub, mirror }).hub_id != hub_id {
             return Err(Error::unavailable("the hub was replaced"));

@@ -14,9 +14,9 @@ use rustc_hash::FxHashMap;
 
 use super::PeerId;
 use super::block::{Block, Claim, Job};
-use super::pace::{Pace, SHORTEST_LINE};
+use super::costs::{Costs, SHORTEST_LINE};
 use super::store::Store;
-use crate::protocol::{Holdup, Loan, Progress, Task, TaskId, WorkerState};
+use crate::protocol::{Loan, PendingTask, Progress, Task, TaskId, WorkerState};
 use crate::{Lease, Memory};
 
 /// A worker that has not even begun its task by then is taken to be stopped.
@@ -68,7 +68,7 @@ impl Worker {
 }
 
 #[derive(Debug, Default)]
-pub struct Crew {
+pub struct WorkerPool {
     pub workers: BTreeMap<PeerId, Worker>,
     attempts: TaskPool<PeerId, Attempt>,
     last_task: TaskId,
@@ -86,9 +86,9 @@ fn out_of_turn() -> Error {
     Error::invalid("a worker spoke of a task that it does not have")
 }
 
-impl Crew {
+impl WorkerPool {
     /// Returns the region for the worker's progress.
-    pub fn hire(
+    pub fn add_worker(
         &mut self,
         id: PeerId,
         owner: PeerId,
@@ -134,7 +134,7 @@ impl Crew {
     }
 
     /// Forgets a worker that is dead or has let go, and frees its regions.
-    pub fn bury(&mut self, id: PeerId, store: &mut Store, progress: ReadProgress) {
+    pub fn reap(&mut self, id: PeerId, store: &mut Store, progress: ReadProgress) {
         // A worker that goes down with its trainer says nothing about its task.
         if let Some(worker) = self.workers.get(&id).filter(|worker| worker.owner.is_some()) {
             let progress = progress(worker.progress.region);
@@ -155,7 +155,7 @@ impl Crew {
     pub fn find_stalled(
         &mut self,
         now: Duration,
-        pace: &Pace,
+        costs: &Costs,
         store: &mut Store,
         progress: ReadProgress,
     ) {
@@ -176,7 +176,7 @@ impl Crew {
             {
                 let block = begun.block.upgrade();
                 let overruns = block.as_ref().map_or(0, |block| block.overruns.get());
-                if waited < pace.deadline(overruns) {
+                if waited < costs.deadline(overruns) {
                     continue;
                 }
                 block.inspect(|block| block.overruns.set(overruns + 1));
@@ -205,9 +205,9 @@ impl Crew {
     }
 
     /// For each host, how many of its workers `count`, and how many it takes to fill its CPUs.
-    fn census(&self, pace: &Pace, count: impl Fn(&Worker) -> bool) -> FxHashMap<u32, [usize; 2]> {
+    fn census(&self, costs: &Costs, count: impl Fn(&Worker) -> bool) -> FxHashMap<u32, [usize; 2]> {
         let useful =
-            |(host, cpus): (&u32, &BTreeSet<_>)| (*host, [0, pace.useful_workers(cpus.len())]);
+            |(host, cpus): (&u32, &BTreeSet<_>)| (*host, [0, costs.useful_workers(cpus.len())]);
         let mut hosts: FxHashMap<_, _> = self.cpus.iter().map(useful).collect();
         for (_, worker) in self.lent().filter(|(_, worker)| count(worker)) {
             hosts.entry(worker.loan.host).or_default()[0] += 1;
@@ -216,8 +216,8 @@ impl Crew {
     }
 
     /// How many tasks can usefully be in flight.
-    pub fn capacity(&self, pace: &Pace) -> usize {
-        let hosts = self.census(pace, |_| true);
+    pub fn capacity(&self, costs: &Costs) -> usize {
+        let hosts = self.census(costs, |_| true);
         hosts.values().map(|[lent, useful]| lent.min(useful)).sum::<usize>() * SHORTEST_LINE
     }
 
@@ -230,25 +230,25 @@ impl Crew {
 
     /// The worker for a task that anyone can do. Among equals it is the one that worked
     /// last, whose caches are warm and which is surely not stopped.
-    pub fn free_worker(&self, pace: &Pace, thrifty: bool) -> Option<PeerId> {
-        let hosts = self.census(pace, |worker| worker.load > 0);
+    pub fn free_worker(&self, costs: &Costs, thrifty: bool) -> Option<PeerId> {
+        let hosts = self.census(costs, |worker| worker.load > 0);
         let has_room =
             |host| !thrifty || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
         let free = self.lent().filter(|(_, worker)| match worker.load {
             0 => has_room(&worker.loan.host),
-            load => load < pace.line(),
+            load => load < costs.line(),
         });
         free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.since))).map(|(id, _)| id)
     }
 
     /// The worker for a task that runs its trainer's own code.
-    pub fn own_worker(&self, block: &Block, pace: &Pace) -> Option<PeerId> {
+    pub fn own_worker(&self, block: &Block, costs: &Costs) -> Option<PeerId> {
         let own = self.workers.iter().filter(|(_, w)| w.ready && w.owner == Some(block.lead));
         let fit = own.filter(|(_, w)| match block.job {
             Job::Stream { worker, .. } => w.loan.number == worker,
             // Collating gets one place more, so that it never waits behind a full line.
-            Job::Collate { .. } => !w.stalled && w.load <= pace.line(),
-            _ => !w.stalled && w.load < pace.line(),
+            Job::Collate { .. } => !w.stalled && w.load <= costs.line(),
+            _ => !w.stalled && w.load < costs.line(),
         });
         fit.min_by_key(|(_, worker)| worker.load).map(|(id, _)| *id)
     }
@@ -262,14 +262,14 @@ impl Crew {
         id: PeerId,
         block: &Rc<Block>,
         now: Duration,
-        pace: &Pace,
+        costs: &Costs,
         memory: &Memory,
     ) -> Result<Task> {
         let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
         // Guessing the size saves a round trip. The excess is trimmed untouched.
         let guess = match block.job {
             Job::Collate { .. } => worker.last_bytes[1],
-            _ => pace.bytes(block.samples()).max(worker.last_bytes[0]),
+            _ => costs.bytes(block.samples()).max(worker.last_bytes[0]),
         };
         let lease = memory.lease(guess).or_else(|_| memory.lease(0))?;
         let (work, inputs) = block.work();
@@ -311,7 +311,7 @@ impl Crew {
     }
 
     /// Who has an unfinished block, and which sample it is at.
-    pub fn holdup(&self, block: &Block, progress: ReadProgress) -> Holdup {
+    pub fn pending_task(&self, block: &Block, progress: ReadProgress) -> PendingTask {
         let holders = self.attempts.pending().iter().filter(|(_, attempt)| attempt.is_at(block));
         let at = holders.filter_map(|(id, _)| self.workers.get(id)).map(|worker| {
             let progress = progress(worker.progress.region);
@@ -328,6 +328,6 @@ impl Crew {
             Some(item) => vec![item.key],
             None => block.items().iter().take(8).map(|item| item.key.clone()).collect(),
         };
-        Holdup { worker_pid, keys }
+        PendingTask { worker_pid, keys }
     }
 }

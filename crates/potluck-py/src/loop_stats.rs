@@ -4,10 +4,10 @@ use potluck_hub::client;
 use pyo3::prelude::*;
 
 #[pyclass(frozen, module = "potluck._native")]
-pub struct Diary(pub Arc<client::Diary>);
+pub struct LoopStats(pub Arc<client::LoopStats>);
 
 #[pymethods]
-impl Diary {
+impl LoopStats {
     #[new]
     fn new() -> Self {
         Self(Arc::default())

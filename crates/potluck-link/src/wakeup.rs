@@ -4,22 +4,22 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
 /// Wakes a thread that waits in `poll`.
 #[derive(Debug)]
-pub struct Bell(Uninherited);
+pub struct Wakeup(Uninherited);
 
-impl Bell {
-    /// A bell that is silent.
+impl Wakeup {
+    /// A wakeup that is silent.
     pub fn new() -> Result<Self> {
         let open = || rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         Uninherited::open(open).map(Self).doing("create an event descriptor")
     }
 
     /// Makes it ready until it is silenced.
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
     /// Call this before looking for news, or a ring may be lost.
-    pub fn silence(&self) {
+    pub fn reset(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 

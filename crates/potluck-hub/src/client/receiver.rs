@@ -9,8 +9,8 @@ use potluck_link::wait_for;
 use potluck_shm::{Doing, Uninherited, gather};
 use rustix::event::{PollFd, PollFlags};
 
-use super::attachment::{Attachment, BEAT, Hub, SILENT_BEATS, Venue};
-use super::scout;
+use super::attachment::{Attachment, BEAT, Hub, HubAddress, SILENT_BEATS};
+use super::reconnect;
 use super::session::{Event, Received, Shared, State};
 use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer};
 
@@ -21,14 +21,14 @@ const CUT_OFF_WINDOW_BYTES: u64 = 64 << 20;
 /// Smaller batches that come together are all copied before the training loop is woken.
 const TINY_BYTES: usize = 64 << 10;
 
-pub struct Courier {
+pub struct Receiver {
     shared: Arc<Shared>,
-    venue: Venue,
+    address: HubAddress,
 }
 
-impl Courier {
-    pub fn new(shared: Arc<Shared>, venue: Venue) -> Self {
-        Self { shared, venue }
+impl Receiver {
+    pub fn new(shared: Arc<Shared>, address: HubAddress) -> Self {
+        Self { shared, address }
     }
 
     pub fn run(self) {
@@ -40,35 +40,35 @@ impl Courier {
             };
             if error.kind != ErrorKind::Unavailable
                 || self.shared.lock().closing
-                || self.venue.sharing().is_none()
+                || self.address.sharing().is_none()
             {
                 break error;
             }
         };
         let mut state = self.shared.lock();
-        state.scouted = None;
+        state.reconnected = None;
         state.workers.clear();
         if state.closing {
             state.notices.clear();
             state.arrived.clear();
         }
         state.fatal = Some(if state.closing { closed() } else { error });
-        self.shared.trainer_bell.ring();
+        self.shared.trainer_wakeup.notify();
     }
 
     fn attach(&self, is_first: bool) -> Result<Attachment> {
-        let Venue::Remote { relay, join_timeout, .. } = &self.venue else {
+        let HubAddress::Remote { relay, join_timeout, .. } = &self.address else {
             let cursor = self.shared.lock().cursor;
-            return self.venue.attach(cursor, &|| self.shared.lock().closing);
+            return self.address.attach(cursor, &|| self.shared.lock().closing);
         };
-        scout::send(&self.shared, self.venue.clone())?;
+        reconnect::start(&self.shared, self.address.clone())?;
         let deadline = Instant::now() + if is_first { *join_timeout } else { REJOIN_PATIENCE };
         let mut why = Error::unavailable("it does not answer");
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            wait_for(&mut [self.shared.courier_bell.poll()], Some(left))?;
-            self.shared.courier_bell.silence();
+            wait_for(&mut [self.shared.receiver_wakeup.poll()], Some(left))?;
+            self.shared.receiver_wakeup.reset();
             let mut state = self.shared.lock();
-            match state.scouted.take() {
+            match state.reconnected.take() {
                 _ if state.closing => return Err(closed()),
                 Some(Err(error)) if error.kind == ErrorKind::Unavailable || !is_first => {
                     why = error
@@ -77,9 +77,10 @@ impl Courier {
                 None => {}
             }
         }
-        let own = Venue::Private { window_bytes: relay.window_bytes.min(CUT_OFF_WINDOW_BYTES) };
+        let own =
+            HubAddress::Private { window_bytes: relay.window_bytes.min(CUT_OFF_WINDOW_BYTES) };
         let error = self.serve(own.attach(None, &|| false)?, Some(why));
-        self.shared.lock().scouted.take().and_then(Result::ok).ok_or(error)
+        self.shared.lock().reconnected.take().and_then(Result::ok).ok_or(error)
     }
 
     /// Works with one hub until that ends. `cut_off` is why it stands in for a remote one.
@@ -104,11 +105,11 @@ impl Courier {
                 state.cursor = Some((welcome.hub_id, 0));
             }
             state.prepared = (state.prepared.0 + state.prepared.1, 0);
-            (state.unanswered, state.awaited, state.holdup) = (0, None, None);
+            (state.unanswered, state.awaited, state.pending_task) = (0, None, None);
             state.failed.clear();
             state.reporter.joined();
             state.arrived.retain(|_, event| matches!(event, Event::Batch(..)));
-            let replay: Vec<_> = state.ledger.replay().collect();
+            let replay: Vec<_> = state.requests.replay().collect();
             replay.iter().try_for_each(|message| state.queue(message))?;
             let workers: Vec<_> = state.workers.keys().copied().collect();
             workers.into_iter().try_for_each(|number| state.introduce(number))?;
@@ -127,7 +128,7 @@ impl Courier {
                     return Err(closed());
                 }
             }
-            if matches!(state.scouted, Some(Ok(_))) {
+            if matches!(state.reconnected, Some(Ok(_))) {
                 return Err(Error::unavailable("the remote feed is back"));
             }
             if beat.elapsed() >= BEAT {
@@ -135,13 +136,13 @@ impl Courier {
                 state.reporter.news().map_or(Ok(()), |news| state.queue(&news))?;
                 if state.unanswered > 0 {
                     silent_beats += 1;
-                } else if state.ledger.is_waiting() {
+                } else if state.requests.is_waiting() {
                     state.ping()?;
                 }
             }
             if silent_beats >= SILENT_BEATS && hub.process.is_some() {
                 drop(state);
-                hub.depose();
+                hub.kill();
                 return Err(Error::unavailable("the hub does not answer"));
             }
             let link = state.link.as_mut().ok_or_else(closed)?;
@@ -151,11 +152,11 @@ impl Courier {
             let workers: Vec<_> = lent.map(|w| (w.loan.number, w.process.clone())).collect();
             drop(state);
 
-            let mut fds = vec![PollFd::new(&socket, interest), self.shared.courier_bell.poll()];
+            let mut fds = vec![PollFd::new(&socket, interest), self.shared.receiver_wakeup.poll()];
             fds.extend(workers.iter().map(|(_, process)| PollFd::new(&**process, PollFlags::IN)));
             wait_for(&mut fds, Some(BEAT))?;
             if !fds[1].revents().is_empty() {
-                self.shared.courier_bell.silence();
+                self.shared.receiver_wakeup.reset();
             }
             for ((number, _), _) in
                 workers.iter().zip(&fds[2..]).filter(|(_, fd)| !fd.revents().is_empty())
@@ -183,21 +184,21 @@ impl Courier {
                 return Ok(());
             };
             match message {
-                ToTrainer::Batch(id, _) if state.closing || !state.ledger.is_open(id) => {
+                ToTrainer::Batch(id, _) if state.closing || !state.requests.is_open(id) => {
                     state.queue(&ToHub::Release(id))?;
                 }
                 ToTrainer::Batch(id, delivery) => {
                     drop(state);
                     self.copy(id, delivery, hub)?;
                 }
-                ToTrainer::Failed(id, failures) if state.ledger.is_open(id) => {
+                ToTrainer::Failed(id, failures) if state.requests.is_open(id) => {
                     state.failed.push(id);
                     state.arrived.insert(id, Event::Failed(id, failures));
                     self.notify(&mut state);
                 }
                 ToTrainer::Pong(pong) => {
                     state.unanswered = state.unanswered.saturating_sub(1);
-                    (state.prepared.1, state.holdup) = (pong.prepared, pong.holdup);
+                    (state.prepared.1, state.pending_task) = (pong.prepared, pong.pending_task);
                 }
                 ToTrainer::Refused(error) => return Err(error),
                 ToTrainer::Failed(..) | ToTrainer::Welcome(_) | ToTrainer::Status(_) => {}
@@ -206,7 +207,7 @@ impl Courier {
     }
 
     fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
-        let Delivery { parts, indices, tally, cursor, prepared, .. } = delivery;
+        let Delivery { parts, indices, counts, cursor, prepared, .. } = delivery;
         let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
         let columns = || pieces.iter().flat_map(|piece| &piece.columns);
         self.shared.buffers.keep_at_least(3 * columns().count());
@@ -218,8 +219,8 @@ impl Courier {
             state.cursor = state.cursor.map(|(hub, known)| (hub, known.max(cursor)));
         }
         state.queue(&ToHub::Release(id))?;
-        if state.ledger.settle(id, &indices) {
-            state.arrived.insert(id, Event::Batch(id, Received { pieces, indices, tally }));
+        if state.requests.settle(id, &indices) {
+            state.arrived.insert(id, Event::Batch(id, Received { pieces, indices, counts }));
             if !is_tiny {
                 self.notify(&mut state);
             }
@@ -229,7 +230,7 @@ impl Courier {
 
     fn notify(&self, state: &mut State) {
         if std::mem::take(&mut state.is_listening) {
-            self.shared.trainer_bell.ring();
+            self.shared.trainer_wakeup.notify();
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::Effort;
+use crate::protocol::TaskTime;
 
 /// A block should take about this long: messages then cost little, and nobody waits long.
 const BLOCK_SECONDS: f64 = 0.02;
@@ -27,14 +27,14 @@ struct Cost {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Pace {
+pub struct Costs {
     cost: Option<Cost>,
     /// The longest recent task. It fades, so that one outlier is forgotten.
     slowest: Duration,
 }
 
-impl Pace {
-    pub fn observe(&mut self, samples: u32, bytes: u64, effort: Effort, took: Duration) {
+impl Costs {
+    pub fn observe(&mut self, samples: u32, bytes: u64, effort: TaskTime, took: Duration) {
         self.slowest = took.max(self.slowest.mul_f32(0.9));
         if samples == 0 || !(effort.cpu + effort.blocked).is_finite() {
             return;
