@@ -4,6 +4,7 @@ import importlib.util
 import os
 import signal
 import sys
+from types import ModuleType
 
 
 def command() -> list[str]:
@@ -13,20 +14,19 @@ def command() -> list[str]:
     return [sys.executable, "-I", "-S", __file__, _native.__file__]
 
 
-def main() -> None:
-    # By its path, because importing the package would import NumPy.
-    spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
+def _load(name: str, path: str) -> ModuleType:
+    """Loads a module by its path, because importing the package would import NumPy."""
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
-    native = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(native)
-    serve = native.serve_hub
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
-    os.setsid()
-    if os.fork():
-        os._exit(0)
+
+def main() -> None:
+    serve = _load("_native", sys.argv[1]).serve_hub
+    _load("_daemon", os.path.join(os.path.dirname(__file__), "_daemon.py")).detach()
     os.chdir("/")
-    os.dup2(1, 2)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     serve(sys.argv[2:])
 

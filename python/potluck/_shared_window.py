@@ -61,7 +61,8 @@ class SharedWindow(Generic[T]):
         return self._core.cancelled
 
     def stats(self) -> WindowStats:
-        return WindowStats(*self._core.stats())
+        counts = self._core.stats()
+        return WindowStats(counts.hits, counts.misses, counts.bytes)
 
 
 def _byte_count(what: str, value: Any) -> int:

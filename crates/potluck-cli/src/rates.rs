@@ -9,6 +9,7 @@ use crate::snapshot::Snapshot;
 pub struct FeedRates {
     pub prepared: f64,
     pub delivered: f64,
+    pub cpus_saved: f64,
     pub work: WorkDone,
     /// In the order of the feed's trainers. `None` for one that has only just begun.
     pub trainers: Vec<Option<TrainerRates>>,
@@ -37,6 +38,7 @@ impl FeedRates {
         Some(Self {
             prepared: rate(feed.prepared as f64, before.prepared as f64),
             delivered: rate(feed.delivered as f64, before.delivered as f64),
+            cpus_saved: rate(feed.cpu_seconds_saved, before.cpu_seconds_saved),
             work: WorkDone {
                 cpu_seconds: rate(work.cpu_seconds, work_before.cpu_seconds),
                 blocked_seconds: rate(work.blocked_seconds, work_before.blocked_seconds),
@@ -49,7 +51,7 @@ impl FeedRates {
 }
 
 impl TrainerRates {
-    /// By the trainer's own clock. One that does not call `next()` reports nothing: no rate.
+    /// Uses the trainer's own clock. One that does not call `next()` reports nothing, and gets 0.
     fn between(before: &TrainerStatus, now: &TrainerStatus) -> Self {
         let (before, now) = (before.activity, now.activity);
         let seconds = now.running_seconds - before.running_seconds;

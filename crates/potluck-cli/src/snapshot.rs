@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use potluck_core::Result;
-use potluck_hub::client::{Report, survey};
 use potluck_hub::protocol::{FeedStatus, WorkerState};
 use potluck_link::RuntimeDir;
 
@@ -21,27 +20,23 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take() -> Result<Self> {
-        let (mut feeds, mut models, mut unreadable) = (Vec::new(), Vec::new(), Vec::new());
+        let mut snapshot =
+            Self { at: Instant::now(), feeds: vec![], models: vec![], unreadable: vec![] };
         let path = RuntimeDir::default_path();
         if path.exists() {
             let directory = RuntimeDir::at(&path, false)?;
             directory.sweep();
-            for report in survey(&directory) {
-                match report {
-                    Report::Feed(feed) => feeds.push(*feed),
-                    Report::Unreadable(why) => unreadable.push(why),
-                }
-            }
-            for report in potluck_model::statuses(&directory) {
-                match report {
-                    Ok(model) => models.push(model),
-                    Err(why) => unreadable.push(why.message),
-                }
-            }
+            snapshot.feeds = snapshot.readable(potluck_hub::client::statuses(&directory));
+            snapshot.models = snapshot.readable(potluck_model::statuses(&directory));
         }
-        models.sort_by(|a, b| a.name.cmp(&b.name));
-        feeds.sort_by(|a, b| (&a.name, a.hub_pid).cmp(&(&b.name, b.hub_pid)));
-        Ok(Self { at: Instant::now(), feeds, models, unreadable })
+        snapshot.models.sort_by(|a, b| (&a.name, a.pid).cmp(&(&b.name, b.pid)));
+        snapshot.feeds.sort_by(|a, b| (&a.name, a.hub_pid).cmp(&(&b.name, b.hub_pid)));
+        Ok(Self { at: Instant::now(), ..snapshot })
+    }
+
+    fn readable<T>(&mut self, answers: Vec<Result<T>>) -> Vec<T> {
+        let mut note = |error: potluck_core::Error| self.unreadable.push(error.message);
+        answers.into_iter().filter_map(|answer| answer.map_err(&mut note).ok()).collect()
     }
 
     pub fn complaints(&self) -> impl Iterator<Item = String> {
@@ -51,15 +46,6 @@ impl Snapshot {
 
 pub fn workers_in(feed: &FeedStatus, state: WorkerState) -> usize {
     feed.workers.iter().filter(|worker| worker.state == state).count()
-}
-
-pub fn delivered_per_prepared(feed: &FeedStatus) -> Option<f64> {
-    (feed.prepared > 0).then(|| feed.delivered as f64 / feed.prepared as f64)
-}
-
-/// What it would have cost to prepare every delivered sample, less what was spent.
-pub fn cpu_seconds_saved(feed: &FeedStatus) -> f64 {
-    delivered_per_prepared(feed).map_or(0.0, |ratio| (ratio - 1.0).max(0.0) * feed.work.cpu_seconds)
 }
 
 /// A user's name in quotes and escaped, as it could otherwise carry terminal commands.

@@ -16,9 +16,9 @@ use crate::{Error, Result};
 pub struct Options {
     /// The most rows in a batch.
     pub max_batch_size: u32,
-    /// How long a batch's first task waits for company.
+    /// How long a batch's first task waits for other tasks.
     pub batch_timeout: Duration,
-    /// For each queue, counting the open batch.
+    /// The most batches in each queue, counting the open one.
     pub max_enqueued_batches: u32,
     /// The sizes that batches are padded up to. Empty allows every size.
     pub allowed_batch_sizes: Vec<u32>,
@@ -76,7 +76,7 @@ impl Options {
 /// Some rows of one task. A task's pieces run in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece<T> {
-    /// As it was scheduled.
+    /// The task, as it was scheduled.
     pub task: T,
     /// Which of the task's rows these are.
     pub rows: Range<u32>,
@@ -95,7 +95,7 @@ struct Batch<T> {
 #[derive(Debug)]
 pub struct BatchScheduler<K, T> {
     options: Options,
-    /// In the order of their turns.
+    /// The queues, in the order of their turns.
     queues: VecDeque<(K, VecDeque<Batch<T>>)>,
     closed: bool,
 }

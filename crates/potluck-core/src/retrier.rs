@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::ErrorKind;
 
-/// Retries `Unavailable` at a steady costs, within a budget.
+/// Retries `Unavailable` at a steady pace, within a budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retrier {
     /// No attempt begins later than this after the first.

@@ -75,8 +75,8 @@ pub fn list_feeds(endpoint: &Endpoint) -> Result<Vec<Listing>> {
 pub fn open(network: &Network, endpoint: &Endpoint, feed: &Listing) -> Result<Tunnel<Up, Down>> {
     let token = Token::from_env()?;
     network.runtime().block_on(call(endpoint, async |mut client: Client| {
-        let (tunnel, departures, inlet) = Tunnel::new(endpoint.read_timeout)?;
-        let (request, answer) = trust::ask(&token, departures);
+        let (tunnel, packets, inlet) = Tunnel::new(endpoint.read_timeout)?;
+        let (request, answer) = trust::ask(&token, packets);
         let arrivals = verified(endpoint, client.do_exchange(request).await, &answer)?;
         tokio::spawn(inlet.pump(arrivals));
         tunnel.send(&Up::Open(feed.clone()))?;

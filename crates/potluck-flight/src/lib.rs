@@ -1,8 +1,8 @@
 //! Feeds across hosts, over Arrow Flight.
 //!
 //! The hub knows nothing of the network. On its host a *gateway* process listens on the
-//! [`Endpoint`], and stands before the hub for every remote trainer and worker. On each other
-//! host a *relay* process stands before that host's trainers and workers for the hub. One Flight
+//! [`Endpoint`], and connects to the hub in the name of every remote trainer and worker. On each
+//! other host a *relay* process acts as the hub for that host's trainers and workers. One Flight
 //! stream joins the two, and carries each block at most once.
 //!
 //! ```text
@@ -12,10 +12,9 @@
 mod dial;
 mod endpoint;
 mod gateway;
-mod outbox;
 mod relay;
 mod route;
-mod shelf;
+mod send_queue;
 mod supervisor;
 mod trust;
 mod tunnel;

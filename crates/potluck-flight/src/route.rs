@@ -5,8 +5,7 @@ use std::ffi::OsString;
 use potluck_cluster::rendezvous::is_this_host;
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_hub::client::{HubAddress, Sharing};
-use potluck_link::{SocketClaim, Token};
-use rustix::process::Resource;
+use potluck_link::{Listener, Token};
 use serde::{Deserialize, Serialize};
 
 use crate::{Endpoint, GatewaySupervisor, Listing, gateway, relay};
@@ -81,19 +80,15 @@ impl GatewaySupervisor {
 
 /// Runs the hub, gateway or relay that a trainer started as a process, until nobody needs it.
 pub fn serve(arguments: &[OsString]) -> Result<()> {
-    let (claim, listener, own) = SocketClaim::inherit(arguments)?;
-    let mut files = rustix::process::getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, files);
+    let (listener, own) = Listener::inherit(arguments)?;
     potluck_shm::keep_freed_memory();
     let role = own.first().map(|role| serde_json::from_slice(role.as_encoded_bytes()));
-    let outcome = match role.transpose().map_err(|why| Error::invalid(why.to_string()))? {
-        None => potluck_hub::server::serve(&claim, listener),
+    match role.transpose().map_err(|why| Error::invalid(why.to_string()))? {
+        None => potluck_hub::server::serve(listener),
         Some(Role::Gateway { endpoint, hub_command }) => {
-            gateway::serve(&claim, &listener, endpoint, hub_command)
+            gateway::serve(listener, endpoint, hub_command)
         }
-        Some(Role::Relay { endpoint, feed }) => relay::serve(&claim, &listener, &endpoint, &feed),
-    };
-    claim.release();
-    outcome
+        Some(Role::Relay { endpoint, feed }) => relay::serve(listener, &endpoint, &feed),
+    }
+    .inspect_err(|error| tracing::error!(cause = ?error.message, "the server failed"))
 }

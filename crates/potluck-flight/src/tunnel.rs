@@ -1,4 +1,4 @@
-//! One end of a Flight exchange, for a thread that waits in `poll`.
+//! One end of a Flight exchange, for a thread that waits in a [`Peers`] loop.
 //!
 //! A message is a `FlightData`'s `app_metadata`. Its body goes ahead of it in chunks, so that a
 //! slow network still shows signs of life; each has the body's length as its `data_header`. An
@@ -9,7 +9,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use arrow_flight::FlightData;
@@ -18,18 +18,15 @@ use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::{FutureExt, Stream, StreamExt};
 use potluck_cluster::rendezvous::PeriodicTimer;
 use potluck_core::{Error, Result};
-use potluck_hub::Lease;
 use potluck_hub::client::BEAT;
-use potluck_link::Wakeup;
 use potluck_link::frame::MAX_MESSAGE_BYTES;
-use potluck_shm::View;
-use rustix::event::PollFd;
+use potluck_link::{Patience, Peers, Wakeup, Watchdog};
+use potluck_shm::{Allocation, Allocator, OwnedArena, View};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
 
-use crate::outbox::{Departures, Outbox};
-use crate::shelf::Shelf;
+use crate::send_queue::{Packets, SendQueue};
 
 /// The largest gRPC message: a control message and its envelope.
 pub const MAX_PACKET_BYTES: usize = MAX_MESSAGE_BYTES + 1024;
@@ -37,9 +34,9 @@ pub const MAX_PACKET_BYTES: usize = MAX_MESSAGE_BYTES + 1024;
 pub const FRAME_BYTES: u32 = 1 << 20;
 pub const FLOW_WINDOW_BYTES: u32 = 32 << 20;
 
-/// A block that has arrived, on the tunnel's shelf.
+/// A block that has arrived, in the tunnel's arena.
 pub struct Body {
-    pub lease: Lease,
+    pub allocation: Allocation,
     pub bytes: View,
     filled: usize,
 }
@@ -47,92 +44,92 @@ pub struct Body {
 type Arrival = Result<(Bytes, Option<Body>)>;
 
 pub struct Tunnel<Out, In> {
-    pub outbox: Outbox,
-    pub shelf: Shelf,
+    pub queue: SendQueue,
+    /// Blocks are written into it as they arrive, and a relay's trainers read them there.
+    pub arena: OwnedArena,
     incoming: UnboundedReceiver<Arrival>,
     signals: Arc<Signals>,
-    patience: u32,
-    _heart: PeriodicTimer,
+    watchdog: Watchdog,
+    _heartbeat: PeriodicTimer,
     messages: PhantomData<fn(Out) -> In>,
 }
 
-/// The counters publish nothing but themselves, so relaxed access is enough.
 struct Signals {
     wakeup: Wakeup,
-    beats: AtomicU32,
-    /// Counted, not timed: a process that was itself stopped must not blame the other end.
-    silent_beats: AtomicU32,
+    /// Whether a packet has come since the last beat. It publishes nothing else, so it is relaxed.
+    heard: AtomicBool,
 }
 
 /// Carries what the network brings into a [`Tunnel`].
 pub struct Inlet {
     arrivals: UnboundedSender<Arrival>,
-    shelf: Shelf,
+    arena: OwnedArena,
     body: Option<Body>,
     signals: Arc<Signals>,
 }
 
 impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
     /// Also returns the stream to send, and the inlet for the stream that is received.
-    pub fn new(read_timeout: Duration) -> Result<(Self, Departures, Inlet)> {
-        let ((outbox, departures), (arrivals, incoming)) = (Outbox::new(), mpsc::unbounded());
-        let signals =
-            Arc::new(Signals { wakeup: Wakeup::new()?, beats: 0.into(), silent_beats: 0.into() });
-        let (pulse, counters) = (outbox.pulse(), signals.clone());
-        let heart = PeriodicTimer::start("potluck-heart", BEAT, move || {
-            pulse();
-            counters.beats.fetch_add(1, Ordering::Relaxed);
-            counters.silent_beats.fetch_add(1, Ordering::Relaxed);
-            counters.wakeup.notify();
-        })?;
-        let shelf = Shelf::new()?;
+    pub fn new(read_timeout: Duration) -> Result<(Self, Packets, Inlet)> {
+        let (queue, packets) = SendQueue::new();
+        let (arrivals, incoming) = mpsc::unbounded();
+        let signals = Arc::new(Signals { wakeup: Wakeup::new()?, heard: false.into() });
+        let beats = read_timeout.div_duration_f32(BEAT).ceil() as u32;
+        let patience = Patience {
+            subject: "the other host",
+            beat: BEAT,
+            first_beats: beats,
+            later_beats: beats,
+        };
+        let arena = OwnedArena::new(Allocator::default())?;
         let tunnel = Self {
-            outbox,
-            shelf: shelf.clone(),
+            _heartbeat: PeriodicTimer::start("potluck-heart", BEAT, queue.heartbeat())?,
+            queue,
+            arena: arena.clone(),
             incoming,
             signals: signals.clone(),
-            patience: read_timeout.div_duration_f32(BEAT).ceil() as u32,
-            _heart: heart,
+            watchdog: Watchdog::new(patience, None),
             messages: PhantomData,
         };
-        Ok((tunnel, departures, Inlet { arrivals, shelf, body: None, signals }))
+        Ok((tunnel, packets, Inlet { arrivals, arena, body: None, signals }))
     }
 
     pub fn send(&self, message: &Out) -> Result<()> {
         let message =
             postcard::to_stdvec(message).map_err(|why| Error::internal(why.to_string()))?;
-        let is_open = self.outbox.push(FlightData::new().with_app_metadata(message));
+        let is_open = self.queue.push(FlightData::new().with_app_metadata(message));
         is_open.then_some(()).ok_or_else(closed)
     }
 
-    /// The body is read later: see [`Outbox::push_body`].
+    /// The body is read later: see [`SendQueue::push_body`].
     pub fn send_with(&self, message: &Out, body: &View) -> Result<()> {
-        self.outbox.push_body(body);
+        self.queue.push_body(body);
         self.send(message)
     }
 
-    /// Becomes ready when there is something to [`receive`](Self::receive), and on each beat.
-    pub fn poll(&self) -> PollFd<'_> {
-        self.signals.wakeup.poll()
+    /// Makes a wait of `peers` end when there is something to [`receive`](Self::receive).
+    pub fn join(&self, peers: &Peers) -> Result<()> {
+        peers.wake_on(&self.signals.wakeup)
     }
 
-    /// Call it after each wait. Says whether a beat has passed, and fails after too much silence.
-    pub fn wake(&self) -> Result<bool> {
-        self.signals.wakeup.reset();
-        if self.signals.silent_beats.load(Ordering::Relaxed) > self.patience {
-            return Err(Error::unavailable("the connection has gone silent"));
+    /// Waits for the tunnel or a peer. Says whether a beat has passed, and fails after too much
+    /// silence from the other host.
+    pub fn wait(&mut self, peers: &mut Peers) -> Result<bool> {
+        peers.wait(self.watchdog.until_beat())?;
+        if !self.watchdog.until_beat().is_zero() {
+            return Ok(false);
         }
-        Ok(self.signals.beats.swap(0, Ordering::Relaxed) > 0)
+        if self.signals.heard.swap(false, Ordering::Relaxed) {
+            self.watchdog.heard();
+        }
+        self.watchdog.beat(true).map(|()| true)
     }
 
     pub fn receive(&mut self) -> Result<Option<(In, Option<Body>)>> {
         let Some(arrival) = self.incoming.next().now_or_never() else { return Ok(None) };
         let (message, body) = arrival.ok_or_else(closed)??;
-        let message = postcard::from_bytes(&message);
-        Ok(Some((
-            message.map_err(|why| Error::invalid(format!("malformed message: {why}")))?,
-            body,
-        )))
+        let malformed = |why| Error::invalid(format!("malformed message: {why}"));
+        Ok(Some((postcard::from_bytes(&message).map_err(malformed)?, body)))
     }
 }
 
@@ -150,7 +147,7 @@ impl Inlet {
             // A peer that has vanished sends nothing, not even the end of its stream.
             let Ok(packet) = tokio::time::timeout(5 * BEAT, packets.next()).await else { continue };
             let Some(Ok(packet)) = packet else { break };
-            self.signals.silent_beats.store(0, Ordering::Relaxed);
+            self.signals.heard.store(true, Ordering::Relaxed);
             if let Err(error) = self.take(&packet) {
                 self.deliver(Err(error));
                 break;
@@ -168,10 +165,9 @@ impl Inlet {
                 Some(body) => body,
                 none => {
                     let len = packet.data_header[..].try_into().map_err(|_| malformed())?;
-                    let lease = self.shelf.lease(u64::from_le_bytes(len))?;
-                    let bytes = self.shelf.view(&lease, u64::from_le_bytes(len))?;
-                    bytes.prepare_for_writing();
-                    none.insert(Body { lease, bytes, filled: 0 })
+                    let (allocation, bytes) =
+                        self.arena.allocate_mapped(u64::from_le_bytes(len))?;
+                    none.insert(Body { allocation, bytes, filled: 0 })
                 }
             };
             body.bytes.write(body.filled, &packet.data_body)?;

@@ -5,12 +5,10 @@
 
 pub mod client;
 mod feed;
-mod memory;
 mod open_requests;
 pub mod protocol;
 pub mod seeds;
 pub mod server;
 
 pub use feed::{Feed, Outgoing, PeerId};
-pub use memory::{Lease, Memory};
 pub use open_requests::OpenRequests;

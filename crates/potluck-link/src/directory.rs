@@ -15,82 +15,38 @@ use potluck_shm::{Doing, Uninherited};
 use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-const SUFFIX: &str = ".potluck";
+pub(crate) const SUFFIX: &str = ".potluck";
 /// Only a stopped process holds the lock this long. Going on without it risks a second
-/// server, which then finds itself unseated and leaves.
+/// server, which then finds that it has lost its address and exits.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
-
-/// The file name of a server's socket. Users' text enters it only as a hash.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address(String);
-
-impl Address {
-    /// `kind` is a word such as `feed`; `variant` tells apart servers with one `name`.
-    pub fn new(kind: &'static str, name: &str, variant: &[u8]) -> Self {
-        Self(format!("{kind}-{:016x}-{:032x}{SUFFIX}", xxh3_64(name.as_bytes()), xxh3_128(variant)))
-    }
-
-    pub fn is_kind(&self, kind: &str) -> bool {
-        self.0.split('-').next() == Some(kind)
-    }
-
-    /// Whether the two differ in their variant alone.
-    pub fn is_namesake(&self, other: &Self) -> bool {
-        self != other && self.0.split('-').take(2).eq(other.0.split('-').take(2))
-    }
-}
 
 /// One particular socket at an address. Its successor has another inode.
 #[derive(Clone, Debug)]
 pub struct SocketClaim {
-    directory: PathBuf,
-    address: Address,
-    inode: u64,
+    pub(crate) directory: PathBuf,
+    pub(crate) file: String,
+    pub(crate) inode: u64,
 }
 
 impl SocketClaim {
-    /// Reads the arguments that [`RuntimeDir::connect_or_start`] added to a server's command,
-    /// and takes the listening socket from standard input. Also returns the other arguments.
-    pub fn inherit(arguments: &[OsString]) -> Result<(Self, Uninherited, &[OsString])> {
-        let by_hand = || Error::invalid("a server is started by its first client");
-        let [own @ .., directory, address, inode] = arguments else { return Err(by_hand()) };
-        let claim = Self {
-            directory: directory.into(),
-            address: Address(address.to_str().ok_or_else(by_hand)?.into()),
-            inode: inode.to_str().and_then(|inode| inode.parse().ok()).ok_or_else(by_hand)?,
-        };
-        let listener = Uninherited::duplicate(std::io::stdin()).doing("take the socket")?;
-        let null = std::fs::File::open("/dev/null").doing("open /dev/null")?;
-        rustix::stdio::dup2_stdin(null).doing("take the socket")?;
-        Ok((claim, listener, own))
-    }
-
     /// Whether new clients still reach this socket.
     pub fn is_held(&self) -> bool {
-        rustix::fs::lstat(self.directory.join(&self.address.0))
-            .is_ok_and(|s| s.st_ino == self.inode)
+        rustix::fs::lstat(self.directory.join(&self.file)).is_ok_and(|s| s.st_ino == self.inode)
     }
 
     /// Removes the socket, unless another has replaced it.
     pub fn release(&self) {
         let _lock = RuntimeDir::at(&self.directory, false).and_then(|directory| directory.lock());
         if self.is_held() {
-            let _ = std::fs::remove_file(self.directory.join(&self.address.0));
+            let _ = std::fs::remove_file(self.directory.join(&self.file));
         }
     }
 }
 
 #[derive(Debug)]
-pub struct Connection {
-    pub socket: Uninherited,
-    pub claim: SocketClaim,
-}
-
-#[derive(Debug)]
 pub struct RuntimeDir {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     fd: Uninherited,
 }
 
@@ -128,63 +84,57 @@ impl RuntimeDir {
         Ok(Self { path: path.into(), fd })
     }
 
-    /// The sockets in the directory, live or stale.
-    pub fn addresses(&self) -> Vec<Address> {
+    /// The names of the sockets in the directory, live or stale.
+    pub(crate) fn files(&self) -> impl Iterator<Item = String> {
         let entries = std::fs::read_dir(&self.path).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        let mut names: Vec<_> = names.filter(|name| name.ends_with(SUFFIX)).collect();
-        names.sort();
-        names.into_iter().map(Address).collect()
+        names.filter(|name| name.ends_with(SUFFIX))
     }
 
-    /// Connects to a server, or returns `None` if there is none.
-    pub fn connect(&self, address: &Address) -> Result<Option<Connection>> {
-        let Some(claim) = self.claim(address) else { return Ok(None) };
+    pub(crate) fn connect(&self, file: &str) -> Result<Option<(Uninherited, SocketClaim)>> {
+        let Some(claim) = self.claim(file) else { return Ok(None) };
         let socket = new_socket()?;
-        match rustix::net::connect(&socket, &self.short_path(address)?) {
-            Ok(()) => Ok(Some(Connection { socket, claim })),
+        match rustix::net::connect(&socket, &self.short_path(file)?) {
+            Ok(()) => Ok(Some((socket, claim))),
             Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
             Err(Errno::AGAIN) => Err(Error::unavailable("the server accepts no connections")),
             Err(cause) => Err(unusable(&self.path, cause.into())),
         }
     }
 
-    /// Connects to a server, starting it with `command` if there is none.
-    ///
-    /// The command calls [`SocketClaim::inherit`]. It must put the server in the background and
-    /// exit; if it fails, its standard error is the message.
-    pub fn connect_or_start(&self, address: &Address, command: &[OsString]) -> Result<Connection> {
+    pub(crate) fn connect_or_start(
+        &self,
+        file: &str,
+        command: &[OsString],
+    ) -> Result<(Uninherited, SocketClaim)> {
         let empty = || Error::invalid("the command of a server is empty");
         let (program, arguments) = command.split_first().ok_or_else(empty)?;
-        if let Some(connection) = self.connect(address)? {
+        if let Some(connection) = self.connect(file)? {
             return Ok(connection);
         }
         let lock = self.lock()?;
-        if let Some(connection) = self.connect(address)? {
+        if let Some(connection) = self.connect(file)? {
             return Ok(connection);
         }
         self.remove_stale();
-        let _ = rustix::fs::unlinkat(&self.fd, &address.0, AtFlags::empty());
+        let _ = rustix::fs::unlinkat(&self.fd, file, AtFlags::empty());
         let listener = new_socket()?;
-        match rustix::net::bind(&listener, &self.short_path(address)?) {
+        match rustix::net::bind(&listener, &self.short_path(file)?) {
             Err(Errno::ADDRINUSE) => return Err(Error::unavailable("another server is starting")),
             bound => bound.map_err(|cause| unusable(&self.path, cause.into()))?,
         }
-        let _ =
-            rustix::fs::chmodat(&self.fd, &address.0, Mode::RUSR | Mode::WUSR, AtFlags::empty());
+        let _ = rustix::fs::chmodat(&self.fd, file, Mode::RUSR | Mode::WUSR, AtFlags::empty());
         rustix::net::listen(&listener, 4096).doing("listen")?;
         drop(lock);
 
-        let connection = self.connect(address)?;
-        let connection = connection.ok_or_else(|| Error::unavailable("the socket was replaced"))?;
+        let replaced = || Error::unavailable("the socket was replaced");
+        let (socket, claim) = self.connect(file)?.ok_or_else(replaced)?;
+        tracing::info!(socket = file, "starting a server");
         let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .arg(&self.path)
-            .arg(&address.0)
-            .arg(connection.claim.inode.to_string());
-        run_starter(command, listener).inspect_err(|_| connection.claim.release())?;
-        Ok(connection)
+        command.args(arguments).arg(&self.path).arg(file).arg(claim.inode.to_string());
+        command.envs(crate::log::PATH.get().map(|path| ("POTLUCK_LOG", path)));
+        run_starter(command, listener).inspect_err(|_| claim.release())?;
+        Ok((socket, claim))
     }
 
     /// Removes the sockets of servers that were killed.
@@ -195,25 +145,25 @@ impl RuntimeDir {
     }
 
     fn remove_stale(&self) {
-        for address in self.addresses() {
-            if self.claim(&address).is_some() && matches!(self.connect(&address), Ok(None)) {
-                let _ = rustix::fs::unlinkat(&self.fd, &address.0, AtFlags::empty());
+        for file in self.files() {
+            if self.claim(&file).is_some() && matches!(self.connect(&file), Ok(None)) {
+                let _ = rustix::fs::unlinkat(&self.fd, &file, AtFlags::empty());
             }
         }
     }
 
-    fn claim(&self, address: &Address) -> Option<SocketClaim> {
-        let stat = rustix::fs::statat(&self.fd, &address.0, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+    fn claim(&self, file: &str) -> Option<SocketClaim> {
+        let stat = rustix::fs::statat(&self.fd, file, AtFlags::SYMLINK_NOFOLLOW).ok()?;
         (FileType::from_raw_mode(stat.st_mode) == FileType::Socket).then(|| SocketClaim {
             directory: self.path.clone(),
-            address: address.clone(),
+            file: file.into(),
             inode: stat.st_ino,
         })
     }
 
     /// A socket's path may have 107 bytes. This one fits wherever the directory is.
-    fn short_path(&self, address: &Address) -> Result<SocketAddrUnix> {
-        let path = format!("/proc/self/fd/{}/{}", self.fd.as_fd().as_raw_fd(), address.0);
+    fn short_path(&self, file: &str) -> Result<SocketAddrUnix> {
+        let path = format!("/proc/self/fd/{}/{file}", self.fd.as_fd().as_raw_fd());
         SocketAddrUnix::new(path).doing("name a socket")
     }
 

@@ -17,6 +17,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Process;
 use crate::frame::{self, Decoder, ProtocolVersion};
 
 /// The most descriptors that one write carries, and that may wait unclaimed.
@@ -30,11 +31,6 @@ pub fn socket_pair() -> Result<(Uninherited, Uninherited)> {
             .map(|(a, b)| (adopt(a), adopt(b)))
     })
     .doing("create a socket")
-}
-
-/// Takes the next connection from a listening socket.
-pub fn accept(listener: &Uninherited) -> Result<Uninherited> {
-    Uninherited::open(|| rustix::net::accept_with(listener, SocketFlags::CLOEXEC)).doing("accept")
 }
 
 /// Waits until one of `fds` is ready, a signal arrives or `timeout` passes.
@@ -92,6 +88,12 @@ impl Link {
         self.queue(message)?;
         self.attached.extend(copies);
         Ok(())
+    }
+
+    /// Queues a message that comes with a handle on this process, and then with `fds`. Its
+    /// receiver takes the handle from [`process`](Self::process).
+    pub fn introduce(&mut self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.queue_with(message, &[&[Process::current()?.as_fd()], fds].concat())
     }
 
     /// How many bytes are queued and not yet written.
@@ -179,9 +181,27 @@ impl Link {
         self.received.pop_front().ok_or_else(|| Error::invalid("a message lacks its descriptor"))
     }
 
+    /// The next descriptor, as a handle on a process.
+    pub fn process(&mut self) -> Result<Process> {
+        self.descriptor().map(Process::from)
+    }
+
     /// What to wait for before calling `flush` and `fill` again.
     pub fn interest(&self) -> PollFlags {
         if self.backlog() > 0 { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
+    }
+
+    /// Flushes, and waits up to `timeout` for one read. Says whether the socket became ready.
+    pub fn exchange(&mut self, timeout: Option<Duration>) -> Result<bool> {
+        // A peer that has hung up may have said why, so it is left to reading to report that.
+        if let Err(error) = self.flush()
+            && error.kind != potluck_core::ErrorKind::Unavailable
+        {
+            return Err(error);
+        }
+        let mut fds = [PollFd::new(&self.socket, self.interest())];
+        wait_for(&mut fds, timeout)?;
+        if fds[0].revents().is_empty() { Ok(false) } else { self.fill().map(|()| true) }
     }
 
     /// Flushes, and waits for the next message. `None` means that `timeout` passed.
@@ -189,20 +209,15 @@ impl Link {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         let mut expired = false;
         loop {
-            // A peer that has left may have had a last word, so reading reports the loss.
-            if let Err(error) = self.flush()
-                && error.kind != potluck_core::ErrorKind::Unavailable
-            {
-                return Err(error);
-            }
             let message = self.pop()?;
             if message.is_some() || expired {
+                // A socket that cannot be written to is reported by the next read.
+                let _ = self.flush();
                 return Ok(message);
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             expired = left == Some(Duration::ZERO);
-            wait_for(&mut [PollFd::new(&self.socket, self.interest())], left)?;
-            self.fill()?;
+            self.exchange(left)?;
         }
     }
 }

@@ -7,18 +7,18 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 pub struct Wakeup(Uninherited);
 
 impl Wakeup {
-    /// A wakeup that is silent.
+    /// A wakeup that has not been notified.
     pub fn new() -> Result<Self> {
         let open = || rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         Uninherited::open(open).map(Self).doing("create an event descriptor")
     }
 
-    /// Makes it ready until it is silenced.
+    /// Makes it ready until it is reset.
     pub fn notify(&self) {
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    /// Call this before looking for news, or a ring may be lost.
+    /// Call this before looking for news, or a notification may be lost.
     pub fn reset(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }

@@ -11,8 +11,8 @@ mod rows;
 mod server;
 mod status;
 
-pub use client::{Client, Lease, Model};
+pub use client::{Client, KeepAlive, Model, address};
 pub use protocol::{CallId, Failure};
 pub use rows::Rows;
 pub use server::Host;
-pub use status::{Status, statuses};
+pub use status::{Status, status, statuses};

@@ -24,7 +24,7 @@ pub enum Request {
         one_at_a_time: bool,
     },
     /// Keeps the model loaded without calling it. Comes with the sender's pidfd.
-    Hold,
+    KeepAlive,
     /// Comes with an arena that starts with the recipe.
     Recipe {
         len: u64,

@@ -1,11 +1,10 @@
 //! Rows on their way into shared memory, and out of it.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use potluck_core::{Error, Result};
 use potluck_shm::block::{Column, Header, Layout};
-use potluck_shm::{Arena, Region, Regions, View};
+use potluck_shm::{Allocation, Arena, OwnedArena, Region, View};
 
 /// Some rows in the caller's memory, as one contiguous slice per column.
 #[derive(Clone, Copy, Debug)]
@@ -32,19 +31,26 @@ impl Rows<'_> {
 /// A block whose columns are all dense.
 #[derive(Debug)]
 pub(crate) struct Block {
-    pub region: Region,
     view: View,
     layout: Layout,
 }
 
 impl Block {
+    /// Makes a block for the caller to fill. It is valid for as long as its allocation is kept.
+    pub fn create(arena: &OwnedArena, header: Header) -> Result<(Allocation, Self)> {
+        let layout = Layout::new(header)?;
+        let (allocation, view) = arena.allocate_mapped(layout.size() as u64)?;
+        layout.write(&view)?;
+        Ok((allocation, Self { view, layout }))
+    }
+
     pub fn open(arena: &mut Arena, region: Region) -> Result<Self> {
         let view = arena.view(region)?;
         let layout = Layout::read(&view)?;
         if layout.header().columns.iter().any(|column| matches!(column, Column::Ragged(_))) {
             return Err(Error::invalid("a model's rows must all have one size"));
         }
-        Ok(Self { region, view, layout })
+        Ok(Self { view, layout })
     }
 
     pub fn header(&self) -> &Header {
@@ -74,43 +80,5 @@ impl Block {
                 .write(span.start, bytes.ok_or_else(|| Error::internal("rows are missing"))?)?;
         }
         Ok(())
-    }
-}
-
-/// An arena that this process writes and one peer reads.
-#[derive(Debug)]
-pub(crate) struct Outbox {
-    arena: Arena,
-    regions: Regions,
-}
-
-impl Outbox {
-    pub fn create() -> Result<Self> {
-        Ok(Self { arena: Arena::create()?, regions: Regions::default() })
-    }
-
-    /// Makes a block for the caller to fill.
-    pub fn allocate(&mut self, header: Header) -> Result<Block> {
-        let layout = Layout::new(header)?;
-        let too_large = || Error::invalid(format!("{} bytes do not fit in memory", layout.size()));
-        let used = self.regions.extent();
-        let region = self.regions.allocate(layout.size() as u64).ok_or_else(too_large)?;
-        let view = self.arena.grow(self.regions.extent()).and_then(|()| self.arena.view(region));
-        let view = view.inspect_err(|_| self.regions.free(region))?;
-        if self.regions.extent() > used {
-            view.prepare_for_writing();
-        }
-        layout.write(&view)?;
-        Ok(Block { region, view, layout })
-    }
-
-    pub fn free(&mut self, region: Region) {
-        self.regions.free(region);
-    }
-}
-
-impl AsFd for Outbox {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.arena.as_fd()
     }
 }

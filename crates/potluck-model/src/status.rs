@@ -1,15 +1,12 @@
 //! What a running model says about itself.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use potluck_core::Result;
-use potluck_link::{Address, Link, RuntimeDir};
+use potluck_link::{Address, RuntimeDir};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{KIND, Reply, Request, VERSION};
-
-const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Counts run from the start of the model's process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,18 +35,14 @@ pub struct Status {
 }
 
 /// `None` if no model is running there.
-pub(crate) fn ask(directory: &RuntimeDir, address: &Address) -> Result<Option<Status>> {
-    let Some(connection) = directory.connect(address)? else { return Ok(None) };
-    let mut link = Link::new(connection.socket, VERSION)?;
-    link.queue(&Request::Status)?;
-    match link.receive(Some(PATIENCE))? {
-        Some(Reply::Status(status)) => Ok(status.map(|status| *status)),
-        _ => Err(potluck_core::Error::unavailable("a model's process does not answer")),
+pub fn status(address: &Address) -> Result<Option<Status>> {
+    match address.ask("a model's process", &Request::Status)? {
+        Some(Reply::Status(Some(status))) => Ok(Some(*status)),
+        _ => Ok(None),
     }
 }
 
 /// Asks every model in the directory.
 pub fn statuses(directory: &RuntimeDir) -> Vec<Result<Status>> {
-    let models = directory.addresses().into_iter().filter(|address| address.is_kind(KIND));
-    models.filter_map(|address| ask(directory, &address).transpose()).collect()
+    Address::all(directory, KIND, VERSION).iter().filter_map(|at| status(at).transpose()).collect()
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use potluck_core::ErrorKind;
-use potluck_core::batching::{BatchScheduler, Options};
+use potluck_core::batching::{BatchScheduler, Options, Piece};
 use potluck_core::retrier::Retrier;
 use pyo3::prelude::*;
 
@@ -49,6 +49,15 @@ impl BatchOptions {
     }
 }
 
+/// The rows of one task that are in a batch.
+#[pyclass(frozen, get_all, module = "potluck._native")]
+pub struct BatchPiece {
+    ticket: u64,
+    start: u32,
+    stop: u32,
+    is_last: bool,
+}
+
 /// Queues and tasks are numbers here. The caller holds a lock.
 #[pyclass(module = "potluck._native")]
 pub struct SchedulerCore(BatchScheduler<u64, u64>);
@@ -64,10 +73,14 @@ impl SchedulerCore {
         self.0.schedule(queue, &ticket, size, Duration::from_nanos(now)).or_raise()
     }
 
-    /// `(ticket, start, stop, is_last)` for each piece.
-    fn next_batch(&mut self, now: u64) -> Option<Vec<(u64, u32, u32, bool)>> {
-        let pieces = self.0.next_batch(Duration::from_nanos(now))?.into_iter();
-        Some(pieces.map(|p| (p.task, p.rows.start, p.rows.end, p.is_last)).collect())
+    fn next_batch(&mut self, now: u64) -> Option<Vec<BatchPiece>> {
+        let named = |Piece { task, rows, is_last }| BatchPiece {
+            ticket: task,
+            start: rows.start,
+            stop: rows.end,
+            is_last,
+        };
+        Some(self.0.next_batch(Duration::from_nanos(now))?.into_iter().map(named).collect())
     }
 
     fn due(&self) -> Option<u128> {
@@ -109,6 +122,7 @@ impl RetrierCore {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<BatchOptions>()?;
+    module.add_class::<BatchPiece>()?;
     module.add_class::<SchedulerCore>()?;
     module.add_class::<RetrierCore>()?;
     Ok(())

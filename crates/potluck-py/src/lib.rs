@@ -22,6 +22,7 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    potluck_link::log::start();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_PREFETCH", potluck_hub::protocol::MAX_PREFETCH)?;
     module.add("MAX_BATCH_ROWS", potluck_hub::protocol::MAX_BATCH_ROWS)?;
@@ -39,6 +40,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory::copy_rows, module)?)?;
     module.add_function(wrap_pyfunction!(worker::die_with, module)?)?;
     module.add_class::<shared_window::WindowCore>()?;
+    module.add_class::<shared_window::WindowCounts>()?;
     module.add_class::<task_pool::TaskPoolCore>()?;
     module.add_class::<digest::PlainHasher>()?;
     module.add_function(wrap_pyfunction!(digest::digest_array, module)?)?;

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use numpy::PyReadonlyArray1;
-use potluck_link::RuntimeDir;
-use potluck_model::{CallId, Client, Failure, Host, Lease, Model, Rows};
+use potluck_model::{CallId, Client, Failure, Host, KeepAlive, Model, Rows};
 use potluck_shm::{Gathered, Piece};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -22,39 +21,57 @@ use crate::process_local::ProcessLocal;
 /// Below this, one more copy is cheaper than NumPy's ways to lend and borrow memory.
 const COPIED_BELOW: usize = 16 << 10;
 
-/// A schema, a number of rows, and each column as `bytes` or a flat array of them.
-type Packed<'py> = (PyBackedBytes, u32, Vec<Bound<'py, PyAny>>);
+/// Nested arrays with a batch axis, as flat columns of bytes.
+#[pyclass(frozen, get_all, module = "potluck._native")]
+pub struct PackedRows {
+    schema: Py<PyBytes>,
+    count: u32,
+    /// Each is `bytes` or a flat array of bytes on the way in, and a writable buffer on the way out.
+    columns: Vec<Py<PyAny>>,
+}
+
+#[pymethods]
+impl PackedRows {
+    #[new]
+    fn new(schema: Py<PyBytes>, count: u32, columns: Vec<Py<PyAny>>) -> Self {
+        Self { schema, count, columns }
+    }
+}
+
+type Packed<'a, 'py> = &'a Bound<'py, PackedRows>;
 
 fn with_rows<T>(
-    (schema, count, columns): Packed<'_>,
+    rows: Packed<'_, '_>,
     use_rows: impl FnOnce(Rows<'_>) -> PyResult<T>,
 ) -> PyResult<T> {
+    let (py, PackedRows { schema, count, columns }) = (rows.py(), rows.get());
+    let columns = columns.iter().map(|column| column.bind(py));
     let mut arrays: Vec<PyReadonlyArray1<'_, u8>> = Vec::new();
-    for column in columns.iter().filter(|column| !column.is_instance_of::<PyBytes>()) {
+    for column in columns.clone().filter(|column| !column.is_instance_of::<PyBytes>()) {
         arrays.push(column.extract()?);
     }
     let mut arrays = arrays.iter();
-    let slices = columns.iter().filter_map(|column| match column.cast::<PyBytes>() {
+    let slices = columns.filter_map(|column| match column.cast::<PyBytes>() {
         Ok(bytes) => Some(Ok(bytes.as_bytes())),
         Err(_) => arrays.next().map(PyReadonlyArray1::as_slice),
     });
-    use_rows(Rows { schema: &schema, count, columns: &slices.collect::<Result<Vec<_>, _>>()? })
+    let columns = &slices.collect::<Result<Vec<_>, _>>()?;
+    use_rows(Rows { schema: schema.as_bytes(py), count: *count, columns })
 }
 
-/// `(schema, rows, columns)`, where each column is a writable buffer.
-fn packed(py: Python<'_>, piece: Piece) -> PyResult<Py<PyAny>> {
+fn packed(py: Python<'_>, piece: Piece) -> PyResult<PackedRows> {
     let buffer = |Gathered { mut bytes, .. }| match bytes.len() {
-        ..COPIED_BELOW => Ok(PyByteArray::new(py, bytes.bytes_mut()).into_any()),
-        _ => py.import("numpy")?.call_method1("asarray", (Memory::from(bytes),)),
+        ..COPIED_BELOW => PyByteArray::new(py, bytes.bytes_mut()).into_py_any(py),
+        _ => py.import("numpy")?.call_method1("asarray", (Memory::from(bytes),)).map(Bound::unbind),
     };
-    let columns = piece.columns.into_iter().map(buffer).collect::<PyResult<Vec<_>>>()?;
-    (PyBytes::new(py, &piece.schema), piece.rows, columns).into_py_any(py)
+    let columns = piece.columns.into_iter().map(buffer).collect::<PyResult<_>>()?;
+    Ok(PackedRows::new(PyBytes::new(py, &piece.schema).unbind(), piece.rows as u32, columns))
 }
 
 /// Rows, an exception, or the bytes that describe an exception of the model.
 fn outcome(py: Python<'_>, outcome: Result<Piece, Failure>) -> PyResult<Py<PyAny>> {
     match outcome {
-        Ok(piece) => packed(py, piece),
+        Ok(piece) => packed(py, piece)?.into_py_any(py),
         Err(Failure::Potluck(error)) => to_python(error).into_value(py).into_py_any(py),
         Err(Failure::Raised(report)) => PyBytes::new(py, &report).into_py_any(py),
     }
@@ -76,11 +93,10 @@ impl ModelSpec {
         patience: u64,
     ) -> Self {
         Self(Arc::new(Model {
+            address: potluck_model::address(&name, &fingerprint),
             name,
-            fingerprint,
             recipe: Box::new(recipe),
             command,
-            directory: RuntimeDir::default_path(),
             options: options.0.clone(),
             retrier: retrier.0,
             patience: Duration::from_nanos(patience),
@@ -89,26 +105,24 @@ impl ModelSpec {
 
     /// The status as JSON.
     fn status(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        let status = py.detach(|| self.0.status()).or_raise()?;
+        let status = py.detach(|| potluck_model::status(&self.0.address)).or_raise()?;
         Ok(status.and_then(|status| serde_json::to_string(&status).ok()))
     }
 
     fn has_namesake(&self) -> bool {
-        self.0.has_namesake()
+        self.0.address.namesakes() > 0
+    }
+
+    /// Keeps the model loaded for as long as the result is held.
+    fn keep_alive(&self) -> PyResult<ModelKeepAlive> {
+        let held = KeepAlive::new(self.0.address.clone()).or_raise()?;
+        Ok(ModelKeepAlive { _held: ProcessLocal::new(held) })
     }
 }
 
 #[pyclass(frozen, module = "potluck._native")]
-pub struct ModelLease {
-    _lease: ProcessLocal<Lease>,
-}
-
-#[pymethods]
-impl ModelLease {
-    #[new]
-    fn new(model: &ModelSpec) -> PyResult<Self> {
-        Ok(Self { _lease: ProcessLocal::new(Lease::new(&model.0).or_raise()?) })
-    }
+pub struct ModelKeepAlive {
+    _held: ProcessLocal<KeepAlive>,
 }
 
 /// One thread uses it at a time.
@@ -123,7 +137,7 @@ impl ModelClient {
     }
 
     /// Waits for the outcome. If a signal handler raises, the client must be dropped.
-    fn call(&mut self, py: Python<'_>, rows: Packed<'_>, alone: bool) -> PyResult<Py<PyAny>> {
+    fn call(&mut self, py: Python<'_>, rows: Packed<'_, '_>, alone: bool) -> PyResult<Py<PyAny>> {
         let client = self.0.get_mut()?;
         let step = |client: &mut Client| {
             client.advance(true);
@@ -141,24 +155,26 @@ impl ModelClient {
         }
     }
 
-    fn submit(&mut self, py: Python<'_>, rows: Packed<'_>, alone: bool) -> PyResult<CallId> {
+    fn submit(&mut self, py: Python<'_>, rows: Packed<'_, '_>, alone: bool) -> PyResult<CallId> {
         let client = self.0.get_mut()?;
         with_rows(rows, |rows| py.detach(|| client.submit(rows, alone)).or_raise())
     }
 
-    /// Returns the calls that have finished, without waiting for any.
-    fn advance(&mut self, py: Python<'_>) -> PyResult<Vec<(CallId, Py<PyAny>)>> {
+    /// Calls `finished(id, outcome)` for each call that has finished, without waiting for any.
+    fn advance(&mut self, py: Python<'_>, finished: &Bound<'_, PyAny>) -> PyResult<()> {
         let client = self.0.get_mut()?;
         py.detach(|| client.advance(false));
         std::iter::from_fn(|| client.take())
-            .map(|(id, done)| Ok((id, outcome(py, done)?)))
-            .collect()
+            .try_for_each(|(id, done)| finished.call1((id, outcome(py, done)?)).map(drop))
     }
 
-    /// Advance again when this descriptor is readable, or after these seconds.
-    fn interest(&mut self) -> PyResult<(Option<i32>, f64)> {
-        let client = self.0.get_mut()?;
-        Ok((client.descriptor().map(|fd| fd.as_raw_fd()), client.idle_time().as_secs_f64()))
+    /// Advance again when this descriptor is readable, or after `idle_seconds`.
+    fn descriptor(&self) -> PyResult<Option<i32>> {
+        Ok(self.0.get()?.descriptor().map(|fd| fd.as_raw_fd()))
+    }
+
+    fn idle_seconds(&self) -> PyResult<f64> {
+        Ok(self.0.get()?.idle_time().as_secs_f64())
     }
 }
 
@@ -180,17 +196,17 @@ impl ModelHost {
         self.0.get().map(|host| host.loaded(report.map(Failure::Raised).map_or(Ok(()), Err)))
     }
 
-    fn next_batch(&self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+    fn next_batch(&self, py: Python<'_>) -> PyResult<Option<PackedRows>> {
         let host = self.0.get()?;
         py.detach(|| host.next_batch()).map(|batch| packed(py, batch)).transpose()
     }
 
-    fn answer(&self, rows: Packed<'_>) -> PyResult<()> {
-        with_rows(rows, |rows| self.0.get().map(|host| host.answer(rows)))
+    fn answer(&self, rows: Packed<'_, '_>) -> PyResult<()> {
+        with_rows(rows, |rows| self.0.get().map(|host| host.finish(Ok(rows))))
     }
 
     fn fail(&self, report: Vec<u8>) -> PyResult<()> {
-        self.0.get().map(|host| host.fail(Failure::Raised(report)))
+        self.0.get().map(|host| host.finish(Err(Failure::Raised(report))))
     }
 
     fn close(&self) -> PyResult<()> {
@@ -200,7 +216,8 @@ impl ModelHost {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ModelSpec>()?;
-    module.add_class::<ModelLease>()?;
+    module.add_class::<ModelKeepAlive>()?;
+    module.add_class::<PackedRows>()?;
     module.add_class::<ModelClient>()?;
     module.add_class::<ModelHost>()?;
     Ok(())

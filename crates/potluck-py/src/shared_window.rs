@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use potluck_core::shared_window::{SharedWindow, Source};
+use potluck_core::shared_window::{SharedWindow, Source, Stats};
 use potluck_core::{Error, ErrorKind};
 use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
@@ -31,6 +31,13 @@ impl Source for Producer {
     fn next(&self) -> Result<Option<(Py<PyAny>, u64)>, Failure> {
         Python::attach(|py| self.0.bind(py).call0()?.extract()).map_err(Failure::Python)
     }
+}
+
+#[pyclass(frozen, get_all, module = "potluck._native")]
+pub struct WindowCounts {
+    hits: u64,
+    misses: u64,
+    bytes: u64,
 }
 
 #[pyclass(frozen, module = "potluck._native")]
@@ -76,9 +83,9 @@ impl WindowCore {
         self.window.is_cancelled()
     }
 
-    fn stats(&self) -> (u64, u64, u64) {
-        let stats = self.window.stats();
-        (stats.hits, stats.misses, stats.bytes)
+    fn stats(&self) -> WindowCounts {
+        let Stats { hits, misses, bytes } = self.window.stats();
+        WindowCounts { hits, misses, bytes }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

@@ -27,7 +27,7 @@ struct Mapping {
 
 #[derive(Debug)]
 pub struct Arena {
-    file: Uninherited,
+    pub(crate) file: Arc<Uninherited>,
     /// The file is at least this long.
     len: u64,
     mapping: Option<Arc<Mapping>>,
@@ -49,7 +49,7 @@ impl Arena {
         if !seals.contains(SealFlags::SHRINK) {
             return Err(Error::internal("the shared memory is not sealed against shrinking"));
         }
-        Ok(Self { file, len: 0, mapping: None })
+        Ok(Self { file: file.into(), len: 0, mapping: None })
     }
 
     /// Makes the arena at least `len` long. Pages cost nothing until they are written.

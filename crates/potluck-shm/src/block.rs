@@ -13,7 +13,7 @@ use potluck_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::View;
-use crate::regions::ALIGNMENT;
+use crate::allocator::ALIGNMENT;
 
 pub const MAX_HEADER_BYTES: usize = 64 << 20;
 const PREFIX: usize = 4;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use potluck_core::Result;
 
 use crate::Doing;
-use crate::regions::ALIGNMENT;
+use crate::allocator::ALIGNMENT;
 
 /// Below this, the allocator reuses memory well enough by itself.
 const POOLED_FROM: usize = 64 << 10;
@@ -65,7 +65,7 @@ impl Drop for Memory {
 }
 
 #[derive(Debug, Default)]
-struct Shelves {
+struct Spares {
     returned: Vec<Memory>,
     lent: Vec<Memory>,
     /// How many returned buffers to keep.
@@ -74,25 +74,25 @@ struct Shelves {
 
 /// Hands out buffers, and takes the large ones back when they are dropped.
 #[derive(Clone, Debug, Default)]
-pub struct BufferPool(Arc<Mutex<Shelves>>);
+pub struct BufferPool(Arc<Mutex<Spares>>);
 
 impl BufferPool {
     pub fn take(&self, len: usize) -> Result<Buffer> {
         let fits = |memory: &Memory| (len..=len.saturating_mul(2)).contains(&memory.capacity);
-        let shelved = self.0.lock().ok().and_then(|mut shelves| {
-            let Shelves { lent, returned, .. } = &mut *shelves;
+        let spare = self.0.lock().ok().and_then(|mut spares| {
+            let Spares { lent, returned, .. } = &mut *spares;
             [lent, returned]
                 .into_iter()
-                .find_map(|shelf| Some(shelf.remove(shelf.iter().rposition(fits)?)))
+                .find_map(|list| Some(list.remove(list.iter().rposition(fits)?)))
         });
-        let memory = shelved.map_or_else(|| Memory::allocate(len), Ok)?;
+        let memory = spare.map_or_else(|| Memory::allocate(len), Ok)?;
         Ok(Buffer { memory: Some(memory), len, pool: Arc::downgrade(&self.0) })
     }
 
     /// Keeps up to `buffers` dropped buffers for reuse.
     pub fn keep_at_least(&self, buffers: usize) {
-        if let Ok(mut shelves) = self.0.lock() {
-            shelves.keep = shelves.keep.max(buffers);
+        if let Ok(mut spares) = self.0.lock() {
+            spares.keep = spares.keep.max(buffers);
         }
     }
 
@@ -111,10 +111,10 @@ impl BufferPool {
         limit: usize,
     ) {
         let surplus: Vec<_> = match self.0.lock() {
-            Ok(mut shelves) => {
-                shelves.lent.push(Memory { start, capacity, origin: Origin::Lent(owner) });
-                let surplus = shelves.lent.len().saturating_sub(limit);
-                shelves.lent.drain(..surplus).collect()
+            Ok(mut spares) => {
+                spares.lent.push(Memory { start, capacity, origin: Origin::Lent(owner) });
+                let surplus = spares.lent.len().saturating_sub(limit);
+                spares.lent.drain(..surplus).collect()
             }
             Err(_) => Vec::new(),
         };
@@ -127,7 +127,7 @@ impl BufferPool {
 pub struct Buffer {
     memory: Option<Memory>,
     len: usize,
-    pool: Weak<Mutex<Shelves>>,
+    pool: Weak<Mutex<Spares>>,
 }
 
 impl Buffer {
@@ -176,11 +176,11 @@ impl Drop for Buffer {
             && matches!(memory.origin, Origin::Heap(_))
             && memory.capacity >= POOLED_FROM
             && let Some(pool) = self.pool.upgrade()
-            && let Ok(mut shelves) = pool.try_lock()
+            && let Ok(mut spares) = pool.try_lock()
         {
-            shelves.returned.push(memory);
-            if shelves.returned.len() > shelves.keep {
-                shelves.returned.remove(0);
+            spares.returned.push(memory);
+            if spares.returned.len() > spares.keep {
+                spares.returned.remove(0);
             }
         }
     }

@@ -1,11 +1,12 @@
 //! Shared memory and the block layout. Apart from the bindings, all `unsafe` code lives here.
 //!
-//! A server owns an [`Arena`] and hands out [`Region`]s of it. A writer lays a
+//! A server has an [`OwnedArena`] and hands out [`Region`]s of it. A writer lays a
 //! [`block`] out in its region, and readers [`gather`] rows from blocks into
 //! [`Buffer`]s of their own.
 
 #![allow(unsafe_code)]
 
+mod allocator;
 mod arena;
 pub mod block;
 mod buffer;
@@ -13,12 +14,11 @@ mod bulk;
 mod fork;
 mod gather;
 mod os_error;
-mod regions;
 
+pub use allocator::{Allocation, Allocator, OwnedArena, Region};
 pub use arena::{Arena, View};
 pub use buffer::{Buffer, BufferPool, keep_freed_memory};
 pub use bulk::{BULK_BYTES, copy_part};
 pub use fork::{Uninherited, generation, no_fork};
 pub use gather::{Gathered, Part, Piece, gather};
-pub use os_error::Doing;
-pub use regions::{Region, Regions};
+pub use os_error::{Doing, spawn};

@@ -27,3 +27,11 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
         })
     }
 }
+
+/// Starts a thread that nobody waits for.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    run: impl FnOnce() -> T + Send + 'static,
+) -> Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(run).map(drop).doing("start a thread")
+}

@@ -2,7 +2,7 @@
 
 use potluck_core::{Error, Result};
 use potluck_shm::block::{Column, Header, Layout};
-use potluck_shm::{Arena, BufferPool, Part, Region, Regions, gather};
+use potluck_shm::{Allocation, Allocator, Arena, BufferPool, Part, Region, gather};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -30,14 +30,19 @@ fn header() -> impl Strategy<Value = Header> {
     })
 }
 
-struct Shelf {
+struct Blocks {
     arena: Arena,
-    regions: Regions,
+    allocator: Allocator,
+    allocations: Vec<Allocation>,
 }
 
-impl Shelf {
+impl Blocks {
     fn new() -> Self {
-        Self { arena: Arena::create().unwrap(), regions: Regions::default() }
+        Self {
+            arena: Arena::create().unwrap(),
+            allocator: Allocator::default(),
+            allocations: Vec::new(),
+        }
     }
 
     /// Writes a block with a dense column of the rows' lengths, and a ragged one of the rows.
@@ -47,8 +52,10 @@ impl Shelf {
         let layout =
             Layout::new(Header { rows: rows.len() as u32, schema: schema.into(), columns })
                 .unwrap();
-        let region = self.regions.allocate(layout.size() as u64).unwrap();
-        self.arena.grow(self.regions.extent()).unwrap();
+        let allocation = self.allocator.allocate(layout.size() as u64).unwrap();
+        let region = allocation.region;
+        self.allocations.push(allocation);
+        self.arena.grow(self.allocator.extent()).unwrap();
         let view = self.arena.view(region).unwrap();
         layout.write(&view).unwrap();
         let columns = [rows.iter().map(|row| row.len() as u8).collect(), rows.concat()];
@@ -100,12 +107,12 @@ proptest! {
     fn gathering_copies_the_chosen_rows_in_order(
         blocks in vec((vec(vec(any::<u8>(), 0..20), 6), vec(0..6_u32, 0..10)), 1..4),
     ) {
-        let (mut shelf, mut parts, mut chosen) = (Shelf::new(), Vec::new(), Vec::new());
+        let (mut stored, mut parts, mut chosen) = (Blocks::new(), Vec::new(), Vec::new());
         for (stored, rows) in blocks {
             chosen.extend(rows.iter().map(|row| stored[*row as usize].clone()));
-            parts.push(Part { block: shelf.store("alike", &stored), serial: 0, rows });
+            parts.push(Part { block: stored.store("alike", &stored), serial: 0, rows });
         }
-        let mut pieces = gather(&mut shelf.arena, &parts, &BufferPool::default()).unwrap();
+        let mut pieces = gather(&mut stored.arena, &parts, &BufferPool::default()).unwrap();
         prop_assert_eq!((pieces.len(), pieces[0].rows), (1, chosen.len()));
         let [dense, ragged] = &mut pieces[0].columns[..] else { panic!("there are two columns") };
         let lengths: Vec<_> = chosen.iter().map(|row| row.len() as u64).collect();
@@ -133,18 +140,18 @@ fn impossible_headers_are_refused() {
 
 #[test]
 fn a_change_of_schema_begins_a_new_piece() {
-    let mut shelf = Shelf::new();
-    let part = |schema| Part { block: shelf.store(schema, &[vec![1]]), serial: 0, rows: vec![0] };
+    let mut stored = Blocks::new();
+    let part = |schema| Part { block: stored.store(schema, &[vec![1]]), serial: 0, rows: vec![0] };
     let parts = ["a", "a", "b", "a"].map(part);
-    let pieces = gather(&mut shelf.arena, &parts, &BufferPool::default()).unwrap();
+    let pieces = gather(&mut stored.arena, &parts, &BufferPool::default()).unwrap();
     let found: Vec<_> = pieces.iter().map(|piece| (piece.schema[0], piece.rows)).collect();
     assert_eq!(found, [(b'a', 2), (b'b', 1), (b'a', 1)]);
 }
 
 #[test]
 fn rows_and_regions_that_do_not_exist_are_errors() {
-    let mut shelf = Shelf::new();
-    let block = shelf.store("a", &[vec![1]]);
+    let mut stored = Blocks::new();
+    let block = stored.store("a", &[vec![1]]);
     let cases = [
         (block, 1, "no row 1"),
         (Region { offset: 1 << 30, ..block }, 0, "outside"),
@@ -153,7 +160,7 @@ fn rows_and_regions_that_do_not_exist_are_errors() {
     ];
     for (block, row, why) in cases {
         let parts = [Part { block, serial: 0, rows: vec![row] }];
-        let error = gather(&mut shelf.arena, &parts, &BufferPool::default()).unwrap_err();
+        let error = gather(&mut stored.arena, &parts, &BufferPool::default()).unwrap_err();
         assert!(error.to_string().contains(why), "{error}");
     }
 }

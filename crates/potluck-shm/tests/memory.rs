@@ -1,6 +1,6 @@
 //! Regions of the arena, and the buffers that batches live in.
 
-use potluck_shm::{Arena, BULK_BYTES, BufferPool, Region, Regions, Uninherited};
+use potluck_shm::{Allocation, Allocator, Arena, BULK_BYTES, BufferPool, Region, Uninherited};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -9,30 +9,31 @@ const LARGE: usize = 1 << 20;
 proptest! {
     #[test]
     fn live_regions_never_overlap(steps in vec((0..4, 0..1_000_u64, 0..100_usize), 0..100)) {
-        let (mut regions, mut live) = (Regions::default(), Vec::<Region>::new());
+        let (allocator, mut live) = (Allocator::default(), Vec::<Allocation>::new());
         for (action, len, which) in steps {
             match (action, which.checked_rem(live.len())) {
-                (0, Some(which)) => regions.free(live.remove(which)),
+                (0, Some(which)) => drop(live.remove(which)),
                 (1, Some(which)) => {
-                    let kept = len.min(live[which].len);
-                    live[which] = regions.trim(live[which], len);
-                    prop_assert_eq!(live[which].len, kept.next_multiple_of(64));
+                    let kept = len.min(live[which].region.len);
+                    live[which].trim(len);
+                    prop_assert_eq!(live[which].region.len, kept.next_multiple_of(64));
                 }
                 _ => {
-                    let region = regions.allocate(len).unwrap();
+                    live.push(allocator.allocate(len).unwrap());
+                    let region = live[live.len() - 1].region;
                     prop_assert!(region.len >= len && region.offset.is_multiple_of(64));
-                    prop_assert!(region.offset + region.len <= regions.extent());
-                    live.push(region);
+                    prop_assert!(region.offset + region.len <= allocator.extent());
                 }
             }
-            live.retain(|region| region.len > 0);
-            live.sort_by_key(|region| region.offset);
-            prop_assert!(live.is_sorted_by(|a, b| a.offset + a.len <= b.offset));
-            prop_assert_eq!(regions.in_use(), live.iter().map(|region| region.len).sum::<u64>());
+            live.retain(|allocation| allocation.region.len > 0);
+            live.sort_by_key(|allocation| allocation.region.offset);
+            let regions = || live.iter().map(|allocation| allocation.region);
+            prop_assert!(regions().is_sorted_by(|a, b| a.offset + a.len <= b.offset));
+            prop_assert_eq!(allocator.in_use(), regions().map(|region| region.len).sum::<u64>());
         }
-        live.into_iter().for_each(|region| regions.free(region));
-        let extent = regions.extent();
-        prop_assert_eq!(regions.allocate(extent).unwrap().offset, 0, "free space has not merged");
+        drop(live);
+        let all = allocator.allocate(allocator.extent()).unwrap();
+        prop_assert_eq!(all.region.offset, 0, "free space has not merged");
     }
 
     #[test]
@@ -52,16 +53,16 @@ proptest! {
 
 #[test]
 fn freed_memory_is_reused_before_fresh_memory() {
-    let mut regions = Regions::default();
-    let [first, _] = [4_096; 2].map(|len| regions.allocate(len).unwrap());
-    regions.free(first);
-    assert_eq!((regions.allocate(4_096), regions.extent()), (Some(first), 8_192));
+    let allocator = Allocator::default();
+    let [first, _second] = [4_096; 2].map(|len| allocator.allocate(len).unwrap());
+    let freed = first.region;
+    drop(first);
+    assert_eq!((allocator.allocate(4_096).unwrap().region, allocator.extent()), (freed, 8_192));
 }
 
 #[test]
 fn an_absurd_size_gets_no_region() {
-    let mut regions = Regions::default();
-    assert_eq!([u64::MAX, 1 << 60].map(|len| regions.allocate(len)), [None, None]);
+    assert!([u64::MAX, 1 << 60].iter().all(|len| Allocator::default().allocate(*len).is_err()));
 }
 
 #[test]

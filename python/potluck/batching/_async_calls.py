@@ -5,8 +5,7 @@ import collections
 from typing import Any
 
 from potluck import _worker_info
-from potluck._native import ModelClient
-from potluck.batching._rows import Packed
+from potluck._native import ModelClient, PackedRows
 
 
 class AsyncCalls:
@@ -17,12 +16,12 @@ class AsyncCalls:
         self.waiters = 0
         self._loop = asyncio.get_running_loop()
         self._free_rows = max_rows
-        self._unsent: collections.deque[tuple[Packed, asyncio.Future[Any]]] = collections.deque()
+        self._unsent: collections.deque[tuple[PackedRows, asyncio.Future[Any]]] = collections.deque()
         self._sent: dict[int, tuple[int, asyncio.Future[Any]]] = {}
         self._timer: asyncio.Handle | None = None
         self._watched: int | None = None
 
-    async def call(self, inputs: Packed) -> Any:
+    async def call(self, inputs: PackedRows) -> Any:
         future = self._loop.create_future()
         self._unsent.append((inputs, future))
         # Not at once: calls that start together then share a write.
@@ -48,22 +47,24 @@ class AsyncCalls:
         # The client may replace its socket, and the loop must not be watching it then.
         self.stop()
         self._submit()
-        for call, outcome in self.client.advance():
-            rows, future = self._sent.pop(call)
-            self._free_rows += rows
-            if not future.done():
-                future.set_result(outcome)
+        self.client.advance(self._finish)
         self._submit()
         if self._sent:
-            self._watched, seconds = self.client.interest()
-            self._timer = self._loop.call_later(seconds, self._advance)
+            self._watched = self.client.descriptor()
+            self._timer = self._loop.call_later(self.client.idle_seconds(), self._advance)
             if self._watched is not None:
                 self._loop.add_reader(self._watched, self._advance)
+
+    def _finish(self, call: int, outcome: Any) -> None:
+        rows, future = self._sent.pop(call)
+        self._free_rows += rows
+        if not future.done():
+            future.set_result(outcome)
 
     def _submit(self) -> None:
         while self._unsent:
             inputs, future = self._unsent[0]
-            _, rows, _ = inputs
+            rows = inputs.count
             if self._sent and rows > self._free_rows:
                 return
             self._unsent.popleft()

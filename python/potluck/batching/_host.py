@@ -6,25 +6,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from potluck._native import ModelHost
+from potluck import _daemon
+from potluck._native import ModelHost, PackedRows
 from potluck._workers.failure import Failure
 from potluck.batching._recipe import follow_recipe
-from potluck.batching._rows import Packed, pack, unpack
+from potluck.batching._rows import pack, unpack
 
 # Goes to the background first, so that its starter does not wait for the imports.
 _START = """\
-import os, sys
-log = os.environ.get("POTLUCK_MODEL_LOG") or os.devnull
-log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-if os.fork():
-    os._exit(0)
-os.setsid()
-os.dup2(log, 1)
-os.dup2(log, 2)
-os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+import os, runpy, sys
+runpy.run_path(sys.argv[2])["detach"](os.environ.get("POTLUCK_MODEL_LOG"))
 # Workers keep every core busy, and a thread that spins for another then wastes its turn.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-sys.path[:] = sys.argv[2:-3]
+sys.path[:] = sys.argv[3:-3]
 from potluck.batching._host import main
 main()
 """
@@ -35,7 +29,7 @@ is_model_process = False
 def command() -> list[str]:
     """Starts `main` with this process's import path. The client appends three arguments."""
     path = [os.path.abspath(entry) for entry in sys.path]
-    return [sys.executable, "-u", "-c", _START, "potluck-model", *path]
+    return [sys.executable, "-u", "-c", _START, "potluck-model", _daemon.__file__, *path]
 
 
 def main() -> None:
@@ -69,8 +63,8 @@ def _serve(host: ModelHost, model: Callable[..., Any]) -> None:
             host.answer(outputs)
 
 
-def _run(model: Callable[..., Any], batch: Packed) -> Packed:
-    inputs = unpack(*batch)
+def _run(model: Callable[..., Any], batch: PackedRows) -> PackedRows:
+    inputs = unpack(batch)
     if torch := sys.modules.get("torch"):
         torch.set_grad_enabled(False)
     return pack(model(inputs), "the model's output")

@@ -13,10 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from potluck._native import PackedRows
 from potluck.errors import InvalidArgument
-
-Packed = tuple[bytes, int, list[Any]]
-"""A schema, a number of rows, and the bytes of each array."""
 
 _Builder = Callable[[int, Iterator[Any]], Any]
 _BYTE = np.dtype(np.uint8)
@@ -24,21 +22,21 @@ _BYTE = np.dtype(np.uint8)
 _COPIED_BELOW = 16 << 10
 
 
-def pack(value: Any, what: str) -> Packed:
+def pack(value: Any, what: str) -> PackedRows:
     # A caller wakes with cold caches, so for one small array each step saved here counts.
     if type(value) is np.ndarray and 0 < value.nbytes < _COPIED_BELOW and (shape := value.shape):
-        return _array_schema(value.dtype, shape[1:], what), shape[0], [value.tobytes()]
+        return PackedRows(_array_schema(value.dtype, shape[1:], what), shape[0], [value.tobytes()])
     arrays: list[Any] = []
     schema = _encode(_describe(value, arrays, what))
     sizes = set(map(len, arrays))
     if len(sizes) != 1 or not 0 < len(arrays[0]) < 2**32:
         shapes = [array.shape for array in arrays]
         raise InvalidArgument(f"{what} needs one batch size of at least 1, but has shapes {shapes}")
-    return schema, sizes.pop(), list(map(_bytes, arrays))
+    return PackedRows(schema, sizes.pop(), list(map(_bytes, arrays)))
 
 
-def unpack(schema: bytes, rows: int, columns: list[Any]) -> Any:
-    return _decode(schema)(rows, iter(columns))
+def unpack(rows: PackedRows) -> Any:
+    return _decode(rows.schema)(rows.count, iter(rows.columns))
 
 
 def _bytes(array: Any) -> Any:

@@ -145,10 +145,11 @@ class BatchScheduler:
                 if not self._changed.wait_for(self._has_news, _IDLE_SECONDS) or not self._tasks:
                     self._runner = None
                     return None
-            return [
-                _Piece(self._tasks.pop(ticket) if is_last else self._tasks[ticket], start, stop)
-                for ticket, start, stop, is_last in batch
-            ]
+            pieces = [_Piece(self._tasks[piece.ticket], piece.start, piece.stop) for piece in batch]
+            for piece in batch:
+                if piece.is_last:
+                    del self._tasks[piece.ticket]
+            return pieces
 
     def _has_news(self) -> bool:
         return self._closed or bool(self._tasks)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from potluck import _fingerprint, _log, _worker_info
-from potluck._native import BatchOptions, ModelClient, ModelLease, ModelSpec, RetrierCore
+from potluck import _fingerprint, _log, _native, _worker_info
+from potluck._native import BatchOptions, ModelClient, ModelSpec, PackedRows, RetrierCore
 from potluck._workers.failure import Failure
 from potluck.batching import _host
 from potluck.batching._options import batch_options, nanoseconds
@@ -35,10 +35,10 @@ class _Description(NamedTuple):
 
 @dataclass
 class _Connections:
-    """Those of one process. Taking a client out of a list makes it the taker's alone."""
+    """The connections of one process. A thread that pops a client has it to itself."""
 
     pid: int = field(default_factory=os.getpid)
-    lease: ModelLease | None = None
+    keep_alive: _native.ModelKeepAlive | None = None
     idle: list[ModelClient] = field(default_factory=list)
     idle_async: list[ModelClient] = field(default_factory=list)
     loops: "dict[object, AsyncCalls]" = field(default_factory=dict)
@@ -79,7 +79,7 @@ class SharedModel:
         self.__setstate__(_Description(name, identity, recipe, options, retry_ns))
         # A model's process may import the module that makes its SharedModel.
         if not _host.is_model_process:
-            self._connections.lease = ModelLease(self._spec)
+            self._connections.keep_alive = self._spec.keep_alive()
             if self._spec.has_namesake():
                 _log.say(f"a different model is also named {name!r}; the two are not shared")
 
@@ -146,7 +146,7 @@ class SharedModel:
         """Stops being a user of the model. Calls in flight finish; later ones are `Cancelled`."""
         self._closed = True
         connections, self._connections = self._connections, _Connections()
-        connections.lease = None
+        connections.keep_alive = None
         connections.idle.clear()
         connections.idle_async.clear()
 
@@ -181,8 +181,8 @@ def _retire(connections: _Connections, loop: object) -> None:
 
 
 def _result(outcome: Any) -> Any:
-    if type(outcome) is tuple:
-        return unpack(*outcome)
+    if type(outcome) is PackedRows:
+        return unpack(outcome)
     raise Failure.unpack(outcome).exception() if isinstance(outcome, bytes) else outcome
 
 

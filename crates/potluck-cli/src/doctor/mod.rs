@@ -1,6 +1,6 @@
 //! `potluck doctor`: watches for a moment, and says what would make the jobs faster.
 
-mod company;
+mod sharing;
 mod supply;
 
 use std::time::Duration;
@@ -32,10 +32,10 @@ pub fn report(options: &Options) -> Result<String> {
     let feeds = now.feeds.iter().map(|feed| {
         let rates = FeedRates::of(feed, &now, &earlier);
         let mut findings = match rates.filter(|rates| rates.trainers.iter().any(Option::is_some)) {
-            Some(rates) => [supply::findings(feed, &rates), company::within(feed, &rates)].concat(),
+            Some(rates) => [supply::findings(feed, &rates), sharing::within(feed, &rates)].concat(),
             None => vec!["It has only just started. Ask again.".into()],
         };
-        findings.extend(company::beside(feed, &now.feeds));
+        findings.extend(sharing::beside(feed, &now.feeds));
         let item = textwrap::Options::new(WIDTH).initial_indent("- ").subsequent_indent("  ");
         let items =
             findings.iter().map(|text| textwrap::fill(text, item.clone().break_words(false)));
@@ -50,7 +50,7 @@ pub fn report(options: &Options) -> Result<String> {
     Ok(sections.join("\n\n"))
 }
 
-/// As in a trainer's log. `{:?}` escapes the name, which could carry terminal commands.
+/// Names a feed as a trainer's log does. `{:?}` escapes the name, which could carry terminal commands.
 fn title(feed: &FeedStatus) -> String {
     let (fingerprint, order) =
         (feed.pipeline.fingerprint.escape_debug(), feed.order.escape_debug());

@@ -66,8 +66,7 @@ fn remedy(feed: &FeedStatus, rates: &FeedRates, speedup: f64) -> String {
         1e3 * ratio(on_cpu, rates.prepared),
         1e3 * ratio(work.blocked_seconds, rates.prepared)
     );
-    // The hub wakes no more workers than it takes to fill the CPUs.
-    let useful = if on_cpu > 0.0 { (cpus * working / on_cpu).round() } else { f64::INFINITY };
+    let useful = feed.useful_workers.map_or(f64::INFINITY, f64::round);
     if work.busy_seconds < FULLY_BUSY * workers.min(useful) {
         return format!(
             "{cost} The workers are often idle, so more would gain nothing. The time goes into \
@@ -100,6 +99,7 @@ mod tests {
         let worker = WorkerStatus { pid: 2, trainer_pid: None, state: WorkerState::Busy };
         let feed = FeedStatus {
             cpus: 8,
+            useful_workers: (cpu > 0.0).then(|| 8.0 * (cpu + blocked) / cpu),
             trainers: vec![TrainerStatus::default()],
             workers: vec![worker; workers],
             ..FeedStatus::default()
@@ -111,7 +111,8 @@ mod tests {
             collate_seconds: 0.0,
         };
         let trainers = vec![Some(TrainerRates { samples: 100.0, waiting })];
-        findings(&feed, &FeedRates { prepared: 100.0, delivered: 100.0, work, trainers }).join(" ")
+        findings(&feed, &FeedRates { prepared: 100.0, work, trainers, ..FeedRates::default() })
+            .join(" ")
     }
 
     #[test]

@@ -72,6 +72,7 @@ fn feeds(registry: &mut Registry, snapshot: &Snapshot) {
         .counter("task_retries", "Tasks that went to another worker", |f| f.task_retries as f64)
         .gauge("window_bytes", "The size of the window", |f| f.window_bytes as f64)
         .gauge("window_limit_bytes", "The most that the window holds", |f| f.window_limit as f64)
+        .gauge("cpu_seconds_saved", "CPU time that sharing has saved", |f| f.cpu_seconds_saved)
         .gauge("trainers", "Trainers", |f| f.trainers.len() as f64)
         .gauge("workers", "Workers", |f| f.workers.len() as f64)
         .gauge("stalled_workers", "Workers whose task is overdue", |f| {

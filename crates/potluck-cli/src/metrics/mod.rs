@@ -32,7 +32,7 @@ pub struct Options {
     listen: String,
 }
 
-struct Door {
+struct Access {
     port: u16,
     token: Option<Token>,
 }
@@ -47,8 +47,8 @@ pub fn serve(options: &Options) -> Result<()> {
     let token = (!is_local || Token::is_in_env()).then(Token::from_env).transpose()?;
     let listener = TcpListener::bind(&addresses[..]).map_err(unusable)?;
     let address = listener.local_addr().map_err(unusable)?;
-    let door = Arc::new(Door { port: address.port(), token });
-    let routes = Router::new().route("/metrics", get(scrape)).with_state(door);
+    let access = Arc::new(Access { port: address.port(), token });
+    let routes = Router::new().route("/metrics", get(scrape)).with_state(access);
     crate::say(&format!("serving http://{address}/metrics"));
 
     let serving = async {
@@ -62,13 +62,13 @@ pub fn serve(options: &Options) -> Result<()> {
 
 /// It blocks the one thread, so that hubs are asked for one snapshot at a time.
 async fn scrape(
-    State(door): State<Arc<Door>>,
+    State(access): State<Arc<Access>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     headers: HeaderMap,
 ) -> Response {
     let offered = headers.get(header::AUTHORIZATION).and_then(|h| Token::bearer(h.as_bytes()));
-    let has_token = door.token.as_ref().zip(offered).is_some_and(|(token, o)| token.matches(o));
-    if !has_token && !is_own(peer, door.port) {
+    let has_token = access.token.as_ref().zip(offered).is_some_and(|(token, o)| token.matches(o));
+    if !has_token && !is_own(peer, access.port) {
         return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], REFUSAL)
             .into_response();
     }

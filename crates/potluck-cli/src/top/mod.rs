@@ -17,7 +17,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 /// Rates are taken over this many refreshes, or whole batches would make them flicker.
 const SMOOTHING: usize = 3;
 
-enum News {
+enum Update {
     Snapshot(Result<Snapshot>),
     Input(std::io::Result<Event>),
 }
@@ -33,14 +33,14 @@ pub fn run() -> Result<()> {
 
 fn watch(mut terminal: DefaultTerminal) -> Result<()> {
     let (mut snapshots, mut scroll) = (VecDeque::new(), 0_usize);
-    for news in listen() {
+    for update in listen() {
         let page = usize::from(terminal.size().map_err(unusable)?.height.saturating_sub(2));
-        match news {
-            News::Snapshot(snapshot) => {
+        match update {
+            Update::Snapshot(snapshot) => {
                 snapshots.push_front(snapshot?);
                 snapshots.truncate(SMOOTHING + 1);
             }
-            News::Input(event) => {
+            Update::Input(event) => {
                 if let Some(key) = event.map_err(unusable)?.as_key_press_event() {
                     scroll = match key.code {
                         KeyCode::Char('q' | 'Q') | KeyCode::Esc => break,
@@ -64,16 +64,16 @@ fn watch(mut terminal: DefaultTerminal) -> Result<()> {
 }
 
 /// A stopped hub holds a snapshot up for seconds, and the keys must work meanwhile.
-fn listen() -> mpsc::Receiver<News> {
-    let (surveyor, news) = mpsc::sync_channel(0);
-    let keyboard = surveyor.clone();
-    std::thread::spawn(move || while keyboard.send(News::Input(event::read())).is_ok() {});
+fn listen() -> mpsc::Receiver<Update> {
+    let (snapshots, update) = mpsc::sync_channel(0);
+    let keyboard = snapshots.clone();
+    std::thread::spawn(move || while keyboard.send(Update::Input(event::read())).is_ok() {});
     std::thread::spawn(move || {
-        while surveyor.send(News::Snapshot(Snapshot::take())).is_ok() {
+        while snapshots.send(Update::Snapshot(Snapshot::take())).is_ok() {
             std::thread::sleep(REFRESH);
         }
     });
-    news
+    update
 }
 
 fn unusable(cause: std::io::Error) -> Error {

@@ -11,7 +11,7 @@ use ratatui::text::{Line, Span, Text};
 
 use crate::doctor::INPUT_BOUND;
 use crate::rates::{FeedRates, TrainerRates, ratio};
-use crate::snapshot::{Snapshot, cpu_seconds_saved, delivered_per_prepared, short, workers_in};
+use crate::snapshot::{Snapshot, short, workers_in};
 
 const BAR_CELLS: usize = 14;
 
@@ -44,7 +44,7 @@ pub fn draw(frame: &mut Frame, now: &Snapshot, earlier: &[&Snapshot], scroll: &m
 
 fn summary(now: &Snapshot) -> String {
     let trainers: usize = now.feeds.iter().map(|feed| feed.trainers.len()).sum();
-    let saved = now.feeds.iter().map(cpu_seconds_saved).sum();
+    let saved = now.feeds.iter().map(|feed| feed.cpu_seconds_saved).sum();
     let (feeds, models, saved) = (now.feeds.len(), now.models.len(), time(saved));
     format!(
         " potluck top   feeds {feeds}   trainers {trainers}   models {models}   CPU saved {saved}"
@@ -63,8 +63,8 @@ fn feed_lines(feed: &FeedStatus, rates: Option<&FeedRates>) -> Vec<Line<'static>
         "  samples  {}/s delivered, {}/s prepared, each used {:.2}×, CPU saved {}",
         or_dash(rates.map(|rates| number(rates.delivered))),
         or_dash(rates.map(|rates| number(rates.prepared))),
-        delivered_per_prepared(feed).unwrap_or_default(),
-        time(cpu_seconds_saved(feed)),
+        feed.delivered_per_prepared.unwrap_or_default(),
+        time(feed.cpu_seconds_saved),
     );
     let workers = format!(
         "  workers  {} ({} busy, {} stalled), using {} of {} CPUs, {} restarts",

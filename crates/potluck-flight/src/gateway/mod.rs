@@ -6,18 +6,14 @@ mod mirror;
 mod reader;
 mod service;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::ffi::OsString;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use potluck_core::Result;
 use potluck_hub::client::Sharing;
-use potluck_hub::server::LINGER;
-use potluck_link::{Link, Process, RuntimeDir, SocketClaim, Token, accept, wait_for};
-use potluck_shm::Uninherited;
-use rustix::event::{PollFd, PollFlags};
+use potluck_link::{Listener, Peers, RuntimeDir, Token};
 
 use crate::dial::Network;
 use crate::wire::VERSION;
@@ -41,8 +37,9 @@ impl Gateway {
     fn feeds(&self) -> Vec<Listing> {
         let mut feeds = self.feeds.lock().unwrap_or_else(PoisonError::into_inner);
         feeds.retain(|feed| feed.strong_count() > 0);
-        let sorted: BTreeSet<_> = feeds.iter().filter_map(Weak::upgrade).collect();
-        let mut sorted: Vec<_> = sorted.iter().map(|feed| Listing::clone(feed)).collect();
+        let live = feeds.iter().filter_map(Weak::upgrade);
+        let mut sorted: Vec<_> = live.map(Arc::unwrap_or_clone).collect();
+        sorted.sort();
         sorted.dedup_by(|a, b| {
             (&a.name, &a.order, &a.fingerprint) == (&b.name, &b.order, &b.fingerprint)
         });
@@ -64,56 +61,35 @@ impl Gateway {
     }
 }
 
-/// A connection from a [`GatewaySupervisor`](crate::GatewaySupervisor).
-struct Kept {
-    link: Link,
-    /// `None` until it has spoken.
-    entry: Option<Option<Arc<Listing>>>,
-}
-
-impl Kept {
-    fn answer(&mut self, gateway: &Gateway, listens: &Result<()>) -> Result<()> {
-        self.link.fill()?;
-        while let Some(feed) = self.link.pop::<Option<Listing>>()? {
-            if self.entry.is_some() {
-                self.link.queue(listens)?;
-            } else {
-                self.entry = Some(feed.map(|feed| gateway.list(feed)));
-                self.link.queue_with(listens, &[Process::current()?.as_fd()])?;
-            }
-        }
-        self.link.flush()
-    }
-}
-
-/// Runs until no process of this host keeps it and no trainer of another uses it.
-pub fn serve(
-    claim: &SocketClaim,
-    listener: &Uninherited,
-    endpoint: Endpoint,
-    hub_command: Vec<OsString>,
-) -> Result<()> {
+/// Runs until no [`GatewaySupervisor`](crate::GatewaySupervisor) of this host is connected, and
+/// no trainer of another host uses it.
+pub fn serve(listener: Listener, endpoint: Endpoint, hub_command: Vec<OsString>) -> Result<()> {
     let token = Token::from_env()?;
     let gateway = Arc::new(Gateway { endpoint, token, hub_command, feeds: Mutex::default() });
     let network = Network::start()?;
     let listens = service::listen(&network, &gateway);
 
-    let (mut supervisors, mut needed) = (Vec::<Kept>::new(), Instant::now());
-    while claim.is_held() && needed.elapsed() < LINGER {
-        let mut fds = vec![PollFd::new(listener, PollFlags::IN)];
-        fds.extend(supervisors.iter().map(|kept| PollFd::new(&kept.link, kept.link.interest())));
-        wait_for(&mut fds, Some(Duration::from_secs(1)))?;
-        if !fds[0].revents().is_empty() {
-            let link = accept(listener).and_then(|socket| Link::new(socket, VERSION));
-            supervisors.extend(link.map(|link| Kept { link, entry: None }));
+    let mut peers = Peers::new(VERSION, Some(listener))?;
+    let mut listings = HashMap::new();
+    while !peers.should_exit(peers.any_identified() || !gateway.feeds().is_empty()) {
+        peers.wait(Duration::MAX)?;
+        while let Some((id, message)) = peers.pop::<Option<Listing>>() {
+            let answered = message.and_then(|feed| {
+                if peers.is_identified(id) {
+                    return peers.link(id)?.queue(&listens);
+                }
+                peers.identify(id)?;
+                listings.insert(id, feed.map(|feed| gateway.list(feed)));
+                peers.link(id)?.introduce(&listens, &[])
+            });
+            if answered.is_err() {
+                peers.remove(id);
+                listings.remove(&id);
+            }
         }
-        supervisors.retain_mut(|kept| kept.answer(&gateway, &listens).is_ok());
-        let is_kept = supervisors.iter().any(|kept| kept.entry.is_some());
-        if is_kept && listens.is_err() {
-            break;
-        }
-        if is_kept || !gateway.feeds().is_empty() {
-            needed = Instant::now();
+        if peers.any_identified() && listens.is_err() {
+            peers.flush();
+            return listens;
         }
     }
     Ok(())

@@ -14,7 +14,7 @@ use arrow_flight::{
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_shm::Doing;
+use potluck_shm::{Doing, spawn};
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
@@ -86,10 +86,6 @@ fn not_offered<T>() -> Answer<T> {
     Err(Status::unimplemented("Potluck offers ListFlights, GetFlightInfo and DoGet"))
 }
 
-fn in_thread(work: impl FnOnce() + Send + 'static) -> Result<(), Status> {
-    std::thread::Builder::new().spawn(work).doing("start a thread").map(drop).map_err(status)
-}
-
 fn describe(feed: &Listing) -> FlightInfo {
     let ticket = Ticket::new(reader::ticket(feed));
     FlightInfo::new()
@@ -115,11 +111,11 @@ impl FlightService for Service {
     ) -> Answer<Answers<FlightData>> {
         let (headers, _, arrivals) = request.into_parts();
         let gateway = self.0.clone();
-        let (tunnel, departures, inlet) =
+        let (tunnel, packets, inlet) =
             Tunnel::new(gateway.endpoint.read_timeout).map_err(status)?;
-        in_thread(move || connection::serve(&gateway, tunnel))?;
+        spawn("potluck-tunnel", move || connection::serve(&gateway, tunnel)).map_err(status)?;
         tokio::spawn(inlet.pump(arrivals));
-        Ok(trust::respond(&self.0.token, &headers, departures.map(Ok).boxed()))
+        Ok(trust::respond(&self.0.token, &headers, packets.map(Ok).boxed()))
     }
 
     async fn list_flights(&self, request: Request<Criteria>) -> Answer<Answers<FlightInfo>> {
@@ -134,9 +130,10 @@ impl FlightService for Service {
 
     async fn do_get(&self, request: Request<Ticket>) -> Answer<Answers<FlightData>> {
         let feed = reader::find(self.0.feeds(), &request.get_ref().ticket).map_err(status)?;
-        let (sharing, (sender, mut receiver)) =
-            (self.0.sharing(&feed), tokio::sync::mpsc::channel(1));
-        in_thread(move || reader::read(sharing, feed.samples, &sender))?;
+        let sharing = self.0.sharing(&feed);
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
+        spawn("potluck-reader", move || reader::read(sharing, feed.samples, &sender))
+            .map_err(status)?;
         let batches = stream::poll_fn(move |context| receiver.poll_recv(context));
         let batches = batches.map_err(|error| FlightError::from(status(error)));
         let packets = FlightDataEncoderBuilder::new().build(batches);

@@ -1,26 +1,23 @@
 //! How a trainer gets to a hub, and gets rid of one that does not answer.
 
 use std::ffi::OsString;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use potluck_cluster::rendezvous::delay;
 use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Address, Connection, Link, Process, RuntimeDir, SocketClaim};
+use potluck_link::{Address, Connection, Link, Patience, Watchdog};
 use potluck_shm::Arena;
 
 use crate::protocol::{FEED, Join, Pipeline, ToHub, ToTrainer, VERSION, Welcome};
 use crate::server::serve_privately;
 
-/// Waits are counted in beats, not measured: a trainer that was itself stopped must not
-/// take the time that passed for silence.
+/// How often a trainer pings its hub while it waits, and reports how its loop is doing.
 pub const BEAT: Duration = Duration::from_millis(200);
 /// A hub that is booting on a crowded machine needs longer than one that runs.
-pub const BEATS_TO_WELCOME: u32 = 15;
-/// A hub that leaves a ping unanswered for this many beats is replaced.
-pub const SILENT_BEATS: u32 = 5;
+pub const HUB_PATIENCE: Patience =
+    Patience { subject: "the hub", beat: BEAT, first_beats: 15, later_beats: 4 };
 const ATTEMPTS: u32 = 40;
 
 /// Which feed to join, and how to start its hub.
@@ -41,13 +38,13 @@ pub struct Sharing {
 
 impl Sharing {
     fn address(&self) -> Address {
-        let variant = [&VERSION.greeting(), self.order.as_bytes(), &self.fingerprint].concat();
-        Address::new(FEED, &self.name, &variant)
+        let variant = [self.order.as_bytes(), &self.fingerprint].concat();
+        Address::new(&self.directory, FEED, VERSION, &self.name, &variant)
     }
 
     /// Connects to the feed's hub, starting it if there is none.
     pub fn connect(&self) -> Result<Connection> {
-        RuntimeDir::at(&self.directory, true)?.connect_or_start(&self.address(), &self.hub_command)
+        self.address().connect_or_start(&self.hub_command)
     }
 
     fn join(&self) -> Join {
@@ -59,10 +56,7 @@ impl Sharing {
 
     /// How many other feeds have this name.
     pub fn namesakes(&self) -> usize {
-        let Ok(directory) = RuntimeDir::at(&self.directory, false) else { return 0 };
-        let (own, all) = (self.address(), directory.addresses());
-        let is_live = |other| matches!(directory.connect(other), Ok(Some(_)));
-        all.iter().filter(|other| own.is_namesake(other) && is_live(other)).count()
+        self.address().namesakes()
     }
 }
 
@@ -86,18 +80,7 @@ pub enum HubAddress {
 #[derive(Debug)]
 pub struct Hub {
     pub arena: Arena,
-    /// `None` for a thread.
-    pub process: Option<(Process, SocketClaim)>,
-}
-
-impl Hub {
-    /// A stopped hub would stay behind for ever, and nothing in it is worth keeping.
-    pub fn kill(&self) {
-        if let Some((process, claim)) = &self.process {
-            claim.release();
-            process.kill();
-        }
-    }
+    pub watchdog: Watchdog,
 }
 
 #[derive(Debug)]
@@ -143,39 +126,33 @@ impl HubAddress {
         cursor: Option<(u64, Cursor)>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Attachment> {
-        let (socket, claim, join) = match self {
+        let mut patience = HUB_PATIENCE;
+        if let Self::Remote { read_timeout, .. } = self {
+            let beats_to_dial = read_timeout.div_duration_f32(BEAT) as u32;
+            patience.first_beats = patience.first_beats.saturating_add(beats_to_dial);
+        }
+        let (mut link, claim, join) = match self {
             &Self::Private { window_bytes } => {
-                (serve_privately()?, None, Join { window_bytes, ..Join::default() })
+                // A thread cannot be stopped by itself, nor be killed, so it is never given up.
+                (patience.first_beats, patience.later_beats) = (u32::MAX, u32::MAX);
+                let link = Link::new(serve_privately()?, VERSION)?;
+                (link, None, Join { window_bytes, ..Join::default() })
             }
             Self::Shared(sharing) | Self::Remote { relay: sharing, .. } => {
-                let Connection { socket, claim } = sharing.connect()?;
-                (socket, Some(claim), sharing.join())
+                let Connection { link, claim } = sharing.connect()?;
+                (link, Some(claim), sharing.join())
             }
         };
-        let join = Join { pid: std::process::id(), cursor, ..join };
-        let beats_to_call = match self {
-            Self::Remote { read_timeout, .. } => read_timeout.div_duration_f32(BEAT) as u32,
-            _ => 0,
-        };
-        let mut link = Link::new(socket, VERSION)?;
-        link.queue_with(&ToHub::Join(join), &[Process::current()?.as_fd()])?;
-        for _ in (0..BEATS_TO_WELCOME + beats_to_call).take_while(|_| !cancelled()) {
-            match link.receive(Some(BEAT))? {
-                None => {}
-                Some(ToTrainer::Welcome(welcome)) => {
-                    let arena = Arena::attach(link.descriptor()?)?;
-                    let process = Some(Process::from(link.descriptor()?)).zip(claim);
-                    return Ok(Attachment { link, hub: Hub { arena, process }, welcome });
-                }
-                Some(ToTrainer::Refused(error)) => return Err(error),
-                Some(other) => {
-                    return Err(Error::internal(format!("the hub began with {other:?}")));
-                }
+        link.introduce(&ToHub::Join(Join { pid: std::process::id(), cursor, ..join }), &[])?;
+        let mut watchdog = Watchdog::new(patience, claim);
+        match watchdog.receive(&mut link, cancelled)? {
+            ToTrainer::Welcome(welcome) => {
+                watchdog.process = Some(link.process()?);
+                let arena = Arena::attach(link.descriptor()?)?;
+                Ok(Attachment { link, hub: Hub { arena, watchdog }, welcome })
             }
+            ToTrainer::Refused(error) => Err(error),
+            other => Err(Error::internal(format!("the hub began with {other:?}"))),
         }
-        if !cancelled() {
-            claim.inspect(SocketClaim::release);
-        }
-        Err(Error::unavailable("the hub does not answer"))
     }
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use crate::protocol::{Activity, ToHub};
 
-/// One loader's account, which outlives sessions and hubs. It has no lock for a fork to inherit.
+/// One loader's statistics, which outlive sessions and hubs. There is no lock for a fork to inherit.
 #[derive(Debug, Default)]
 pub struct LoopStats {
     first_call: OnceLock<Instant>,
@@ -58,7 +58,7 @@ impl LoopStats {
         self.pass_batches.store(pass_batches.unwrap_or(0), Relaxed);
     }
 
-    /// The account as of now.
+    /// The statistics as of now.
     pub fn activity(&self) -> Activity {
         let (waited, clock) = self.times();
         Activity {
@@ -73,7 +73,7 @@ impl LoopStats {
     }
 }
 
-/// Tells one session's hubs what is in a loop_stats.
+/// Reports a loader's statistics to each hub that its session joins.
 #[derive(Debug, Default)]
 pub(super) struct Reporter {
     pub loop_stats: Arc<LoopStats>,
@@ -85,6 +85,9 @@ pub(super) struct Reporter {
 impl Reporter {
     pub fn joined(&mut self) {
         let is_successor = std::mem::replace(&mut self.has_had_a_hub, true);
+        if is_successor {
+            tracing::warn!("continuing with a new hub");
+        }
         self.loop_stats.hub_restarts.fetch_add(is_successor.into(), Relaxed);
         self.reported = None;
     }

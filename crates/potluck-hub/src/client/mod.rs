@@ -8,8 +8,8 @@ mod session;
 mod status;
 mod worker;
 
-pub use attachment::{BEAT, BEATS_TO_WELCOME, Hub, HubAddress, SILENT_BEATS, Sharing};
+pub use attachment::{BEAT, HUB_PATIENCE, HubAddress, Sharing};
 pub use loop_stats::LoopStats;
 pub use session::{Event, Received, Session};
-pub use status::{Report, survey};
+pub use status::statuses;
 pub use worker::{Wake, Worker, die_with};

@@ -9,7 +9,7 @@ use potluck_link::wait_for;
 use potluck_shm::{Doing, Uninherited, gather};
 use rustix::event::{PollFd, PollFlags};
 
-use super::attachment::{Attachment, BEAT, Hub, HubAddress, SILENT_BEATS};
+use super::attachment::{Attachment, BEAT, Hub, HubAddress};
 use super::reconnect;
 use super::session::{Event, Received, Shared, State};
 use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer};
@@ -117,7 +117,7 @@ impl Receiver {
             self.notify(&mut state);
         }
 
-        let (mut beat, mut silent_beats, mut said_goodbye) = (Instant::now(), 0, false);
+        let mut said_goodbye = false;
         loop {
             let mut state = self.shared.lock();
             if state.closing {
@@ -131,19 +131,13 @@ impl Receiver {
             if matches!(state.reconnected, Some(Ok(_))) {
                 return Err(Error::unavailable("the remote feed is back"));
             }
-            if beat.elapsed() >= BEAT {
-                beat = Instant::now();
+            let (is_beat, is_answer_owed) =
+                (hub.watchdog.until_beat().is_zero(), state.unanswered > 0);
+            if is_beat {
                 state.reporter.news().map_or(Ok(()), |news| state.queue(&news))?;
-                if state.unanswered > 0 {
-                    silent_beats += 1;
-                } else if state.requests.is_waiting() {
+                if !is_answer_owed && state.requests.is_waiting() {
                     state.ping()?;
                 }
-            }
-            if silent_beats >= SILENT_BEATS && hub.process.is_some() {
-                drop(state);
-                hub.kill();
-                return Err(Error::unavailable("the hub does not answer"));
             }
             let link = state.link.as_mut().ok_or_else(closed)?;
             // A hub that hung up may have said why, so reading reports the loss.
@@ -151,6 +145,9 @@ impl Receiver {
             let lent = state.workers.values().filter(|worker| !worker.loan.standby);
             let workers: Vec<_> = lent.map(|w| (w.loan.number, w.process.clone())).collect();
             drop(state);
+            if is_beat {
+                hub.watchdog.beat(is_answer_owed)?;
+            }
 
             let mut fds = vec![PollFd::new(&socket, interest), self.shared.receiver_wakeup.poll()];
             fds.extend(workers.iter().map(|(_, process)| PollFd::new(&**process, PollFlags::IN)));
@@ -167,7 +164,7 @@ impl Receiver {
                 self.notify(&mut state);
             }
             if !fds[0].revents().is_empty() {
-                silent_beats = 0;
+                hub.watchdog.heard();
                 self.read(&mut hub)?;
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use potluck_cluster::rendezvous::delay;
 use potluck_core::{ErrorKind, Result};
-use potluck_shm::Doing;
+use potluck_shm::spawn;
 
 use super::attachment::HubAddress;
 use super::session::{Event, Shared};
@@ -18,11 +18,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// Nobody waits for the thread, so a loader closes at once however slow the network is.
 pub fn start(shared: &Arc<Shared>, address: HubAddress) -> Result<()> {
     let shared = Arc::downgrade(shared);
-    let thread = std::thread::Builder::new().name("potluck-reconnect".into());
-    thread.spawn(move || search(&shared, &address)).doing("start a thread").map(drop)
+    spawn("potluck-reconnect", move || reconnect(&shared, &address))
 }
 
-fn search(shared: &Weak<Shared>, address: &HubAddress) -> Option<()> {
+fn reconnect(shared: &Weak<Shared>, address: &HubAddress) -> Option<()> {
     let is_over = || shared.upgrade().is_none_or(|shared| shared.lock().fatal.is_some());
     let (mut pause, mut reported) = (FIRST_PAUSE, None);
     while !is_over() {

@@ -1,6 +1,6 @@
 //! Blocks, and claims on their rows.
 //!
-//! Whoever may still touch a region holds its [`Lease`], or an `Rc` of the block that does:
+//! Whoever may still touch a region holds its [`Allocation`], or an `Rc` of the block that does:
 //! the window, a trainer's claim, a worker's attempt. So no region is reused while held.
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -10,8 +10,8 @@ use potluck_core::window::Cursor;
 use potluck_shm::Part;
 
 use super::PeerId;
-use crate::Lease;
 use crate::protocol::{Cause, Item, Key, TaskId, Work};
+use potluck_shm::Allocation;
 
 /// Rises in the order of planning.
 pub type BlockId = u64;
@@ -50,7 +50,7 @@ pub enum Job {
 #[derive(Debug)]
 pub struct Prepared {
     /// The attempt that won, and its memory.
-    pub written: Option<(TaskId, Lease)>,
+    pub written: Option<(TaskId, Allocation)>,
     pub rows: u32,
     pub failure: Option<Cause>,
 }

@@ -9,9 +9,9 @@ const BLOCK_SECONDS: f64 = 0.02;
 const BLOCK_BYTES: u64 = 8 << 20;
 /// The size of a block while nothing is known of the samples.
 const FIRST_BLOCK_ROWS: usize = 4;
-/// One task to do and one in wait, so that a worker never idles for a round trip.
+/// A worker has one task to do and one queued, so that it never idles for a round trip.
 pub const SHORTEST_LINE: usize = 2;
-/// Tiny tasks are handed out in lines this long, so that one wake-up serves many.
+/// A worker gets tiny tasks for this many seconds at once, so that one wake-up serves many.
 const LINE_SECONDS: f64 = 0.004;
 const LONGEST_LINE: usize = 32;
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ struct Cost {
     cpu: f64,
     blocked: f64,
     bytes: f64,
-    /// Of a whole task.
+    /// The time of a whole task.
     task_seconds: f64,
 }
 
@@ -80,14 +80,15 @@ impl Costs {
         fitting.clamp(SHORTEST_LINE, LONGEST_LINE)
     }
 
-    /// How many workers it takes to keep `cpus` busy. More would only take turns.
+    /// How many workers it takes to keep one CPU busy. More would only take turns.
+    pub fn workers_per_cpu(&self) -> Option<f64> {
+        self.cost.filter(|cost| cost.cpu > 0.0).map(|cost| (cost.cpu + cost.blocked) / cost.cpu)
+    }
+
+    /// How many workers to wake on a host that has `cpus`.
     pub fn useful_workers(&self, cpus: usize) -> usize {
-        match self.cost {
-            Some(cost) if cost.cpu > 0.0 => {
-                ((cpus as f64 * (cost.cpu + cost.blocked) / cost.cpu).ceil() as usize).max(1)
-            }
-            _ => usize::MAX,
-        }
+        self.workers_per_cpu()
+            .map_or(usize::MAX, |each| ((each * cpus as f64).ceil() as usize).max(1))
     }
 
     /// When a begun task is overdue. It doubles with each overrun, or a sample that hangs

@@ -23,11 +23,11 @@ use self::status::Counters;
 use self::store::Store;
 use self::trainer::Trainer;
 use self::workers::{ReadProgress, WorkerPool};
-use crate::Memory;
 use crate::protocol::{
     Cause, Join, Loan, MAX_TRAINERS, Outcome, Pong, RowCounts, TaskId, TaskTime, ToHub, ToTrainer,
     ToWorker, Welcome,
 };
+use potluck_shm::Allocator;
 
 /// One connection. The caller picks the numbers and never reuses one.
 pub type PeerId = u64;
@@ -48,7 +48,7 @@ pub struct Feed {
     expelled: BTreeMap<PeerId, Trainer>,
     pool: WorkerPool,
     store: Store,
-    memory: Memory,
+    memory: Allocator,
     costs: Costs,
     rng: SmallRng,
     prepared: u64,
@@ -227,6 +227,11 @@ impl Feed {
 
     pub fn has_trainers(&self) -> bool {
         !self.trainers.is_empty()
+    }
+
+    /// The source of the feed's regions, for a server to put memory behind.
+    pub fn allocator(&self) -> Allocator {
+        self.memory.clone()
     }
 
     /// How long the arena must be before the outgoing messages are sent.

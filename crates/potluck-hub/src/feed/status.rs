@@ -31,7 +31,10 @@ impl Counters {
 
     pub fn lent(&mut self, trainer: PeerId, loan: &Loan) {
         let lent = &mut self.trainers.entry(trainer).or_default().lent;
-        self.worker_restarts += u64::from(!loan.standby && !lent.insert(loan.number));
+        if !loan.standby && !lent.insert(loan.number) {
+            tracing::warn!(trainer, worker_pid = loan.pid, "a worker was restarted");
+            self.worker_restarts += 1;
+        }
     }
 
     pub fn assigned(&mut self, block: &Block) {
@@ -79,7 +82,13 @@ impl Feed {
             activity: self.counters.trainers.get(id).map(|r| r.activity).unwrap_or_default(),
         });
         let founder = self.founder.as_ref();
+        let cpus = self.pool.cpus.values().map(|of_host| of_host.len() as u32).sum();
+        let reuse = (self.prepared > 0).then(|| self.counts.rows() as f64 / self.prepared as f64);
+        let spent = self.counters.work.cpu_seconds;
         FeedStatus {
+            delivered_per_prepared: reuse,
+            cpu_seconds_saved: reuse.map_or(0.0, |reuse| (reuse - 1.0).max(0.0) * spent),
+            useful_workers: self.costs.workers_per_cpu().map(|each| each * f64::from(cpus)),
             name: founder.map(|join| join.share.clone()).unwrap_or_default(),
             order: founder.map(|join| join.order.clone()).unwrap_or_default(),
             pipeline: founder.map(|join| join.pipeline.clone()).unwrap_or_default(),
@@ -91,7 +100,7 @@ impl Feed {
             delivered: self.counts.rows(),
             hits: self.counts.hits,
             misses: self.counts.misses,
-            cpus: self.pool.cpus.values().map(|of_host| of_host.len() as u32).sum(),
+            cpus,
             work: self.counters.work,
             worker_restarts: self.counters.worker_restarts,
             task_retries: self.counters.task_retries,

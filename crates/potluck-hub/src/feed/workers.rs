@@ -17,7 +17,7 @@ use super::block::{Block, Claim, Job};
 use super::costs::{Costs, SHORTEST_LINE};
 use super::store::Store;
 use crate::protocol::{Loan, PendingTask, Progress, Task, TaskId, WorkerState};
-use crate::{Lease, Memory};
+use potluck_shm::{Allocation, Allocator};
 
 /// A worker that has not even begun its task by then is taken to be stopped.
 const PICKUP_DEADLINE: Duration = Duration::from_millis(300);
@@ -32,7 +32,7 @@ pub struct Attempt {
     /// Each attempt has its own, so a progress word left by a dead worker matches no other.
     task: TaskId,
     pub block: Weak<Block>,
-    pub lease: Lease,
+    pub lease: Allocation,
     /// The blocks that the worker reads, kept alive for as long as it may.
     inputs: Vec<Claim>,
 }
@@ -42,7 +42,7 @@ pub struct Worker {
     /// `None` once it is retired: it then gets no more tasks.
     pub owner: Option<PeerId>,
     pub loan: Loan,
-    progress: Lease,
+    progress: Allocation,
     ready: bool,
     stalled: bool,
     load: usize,
@@ -93,9 +93,9 @@ impl WorkerPool {
         id: PeerId,
         owner: PeerId,
         loan: Loan,
-        memory: &Memory,
+        memory: &Allocator,
     ) -> Result<Region> {
-        let progress = memory.lease(8)?;
+        let progress = memory.allocate(8)?;
         let region = progress.region;
         let (ready, stalled, load, since, last_bytes) = Default::default();
         let owner = Some(owner);
@@ -263,7 +263,7 @@ impl WorkerPool {
         block: &Rc<Block>,
         now: Duration,
         costs: &Costs,
-        memory: &Memory,
+        memory: &Allocator,
     ) -> Result<Task> {
         let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
         // Guessing the size saves a round trip. The excess is trimmed untouched.
@@ -271,7 +271,7 @@ impl WorkerPool {
             Job::Collate { .. } => worker.last_bytes[1],
             _ => costs.bytes(block.samples()).max(worker.last_bytes[0]),
         };
-        let lease = memory.lease(guess).or_else(|_| memory.lease(0))?;
+        let lease = memory.allocate(guess).or_else(|_| memory.allocate(0))?;
         let (work, inputs) = block.work();
         self.last_task += 1;
         let task = Task { id: self.last_task, work, region: lease.region };
@@ -284,10 +284,10 @@ impl WorkerPool {
         Ok(task)
     }
 
-    pub fn enlarge(&mut self, id: PeerId, bytes: u64, memory: &Memory) -> Result<Region> {
+    pub fn enlarge(&mut self, id: PeerId, bytes: u64, memory: &Allocator) -> Result<Region> {
         let attempt = self.attempts.find_mut(|worker, _| *worker == id).ok_or_else(out_of_turn)?;
         attempt.lease.trim(0);
-        attempt.lease = memory.lease(bytes)?;
+        attempt.lease = memory.allocate(bytes)?;
         Ok(attempt.lease.region)
     }
 

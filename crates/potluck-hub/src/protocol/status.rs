@@ -15,6 +15,13 @@ pub struct FeedStatus {
     pub shared_bytes: u64,
     pub prepared: u64,
     pub delivered: u64,
+    /// `None` until a sample has been prepared.
+    pub delivered_per_prepared: Option<f64>,
+    /// What it would have cost to prepare every delivered sample, less what was spent.
+    pub cpu_seconds_saved: f64,
+    /// How many workers it takes to keep the CPUs busy, at the recent cost of a sample. The hub
+    /// wakes no more than this, rounded up. `None` until samples have used CPU time.
+    pub useful_workers: Option<f64>,
     pub hits: u64,
     pub misses: u64,
     /// How many CPUs its workers may run on.
@@ -65,7 +72,7 @@ pub struct TrainerStatus {
     pub activity: Activity,
 }
 
-/// A training loop's own account, from its first `next()` to its latest report.
+/// A training loop's own statistics, from its first `next()` to its latest report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Activity {
     pub running_seconds: f64,

@@ -1,6 +1,6 @@
 //! A caller's side: calls in flight, across full queues and across the model's processes.
 
-mod lease;
+mod keep_alive;
 mod model;
 mod session;
 
@@ -10,21 +10,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_shm::{BufferPool, Piece, Region};
+use potluck_shm::{Allocation, Allocator, BufferPool, OwnedArena, Piece};
 
 use crate::protocol::{CallId, Failure, Reply, Request};
-use crate::rows::{Outbox, Rows};
-pub use lease::Lease;
-pub use model::Model;
+use crate::rows::{Block, Rows};
+pub use keep_alive::KeepAlive;
+pub use model::{Model, address};
 use session::Session;
 
 /// How many processes may die while loading, or while running one call alone, before
 /// that counts as the cause.
 const MAX_DEATHS: u32 = 3;
+const EXIT_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 struct Call {
-    block: Region,
+    input: Allocation,
     rows: u32,
     alone: bool,
     running_alone: bool,
@@ -38,7 +39,7 @@ struct Call {
 pub struct Client {
     model: Arc<Model>,
     one_at_a_time: bool,
-    inputs: Outbox,
+    inputs: OwnedArena,
     buffers: BufferPool,
     session: Option<Session>,
     failed_starts: u32,
@@ -55,7 +56,7 @@ impl Client {
         Ok(Self {
             model,
             one_at_a_time,
-            inputs: Outbox::create()?,
+            inputs: OwnedArena::new(Allocator::default())?,
             buffers: BufferPool::default(),
             session: None,
             failed_starts: 0,
@@ -68,12 +69,12 @@ impl Client {
 
     /// Copies the rows into shared memory. With `alone` they share no batch with others.
     pub fn submit(&mut self, rows: Rows<'_>, alone: bool) -> Result<CallId> {
-        let block = self.inputs.allocate(rows.header(rows.count)?)?;
+        let (input, block) = Block::create(&self.inputs, rows.header(rows.count)?)?;
         block.write(0..rows.count, rows, 0)?;
         let id = self.next_call;
         self.next_call += 1;
         let call = Call {
-            block: block.region,
+            input,
             rows: rows.count,
             alone,
             running_alone: false,
@@ -91,7 +92,7 @@ impl Client {
 
     /// For an event loop: advance when this is readable, and after [`Self::idle_time`].
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.session.as_ref().map(AsFd::as_fd)
+        self.session.as_ref().map(|session| session.link.as_fd())
     }
 
     /// How long there is nothing to do, unless the model's process speaks.
@@ -111,7 +112,7 @@ impl Client {
         if self.calls.is_empty() {
             return;
         }
-        match self.converse(wait) {
+        match self.exchange(wait) {
             Ok(()) => {}
             Err(Failure::Potluck(error)) if error.kind == ErrorKind::Unavailable => {
                 self.recover(&error)
@@ -120,23 +121,22 @@ impl Client {
         }
     }
 
-    fn converse(&mut self, wait: bool) -> Result<(), Failure> {
+    fn exchange(&mut self, wait: bool) -> Result<(), Failure> {
         if self.session.is_none() {
             self.session = Some(Session::open(&self.model, &self.inputs, self.one_at_a_time)?);
         }
         self.send_due()?;
-        self.session().flush()?;
         let timeout = if wait { self.idle_time() } else { Duration::ZERO };
-        self.session().read(timeout)?;
+        self.session().exchange(timeout)?;
         let model = self.model.clone();
         while let Some(reply) = self.session().pop(&model)? {
-            self.hear(reply)?;
+            self.handle(reply)?;
         }
-        Ok(self.session().check_pulse(model.patience)?)
+        Ok(())
     }
 
     fn session(&mut self) -> &mut Session {
-        self.session.as_mut().expect("`converse` opens the session first")
+        self.session.as_mut().expect("`exchange` opens the session first")
     }
 
     fn send_due(&mut self) -> Result<()> {
@@ -150,13 +150,17 @@ impl Client {
         for id in ids {
             if let Some(call) = self.calls.get_mut(&id) {
                 call.first_attempt.get_or_insert(now);
-                session.link.queue(&Request::Call { id, block: call.block, alone: call.alone })?;
+                session.link.queue(&Request::Call {
+                    id,
+                    block: call.input.region,
+                    alone: call.alone,
+                })?;
             }
         }
         Ok(())
     }
 
-    fn hear(&mut self, reply: Reply) -> Result<(), Failure> {
+    fn handle(&mut self, reply: Reply) -> Result<(), Failure> {
         match reply {
             Reply::LoadFailed(failure) => return Err(failure),
             Reply::RunningAlone(id) => {
@@ -170,7 +174,7 @@ impl Client {
                     self.settle(id, outcome);
                 }
             }
-            _ => return Err(Error::internal("a reply came out of turn").into()),
+            _ => return Err(potluck_link::out_of_turn().into()),
         }
         Ok(())
     }
@@ -192,7 +196,9 @@ impl Client {
     /// Prepares to ask the next process, except for what keeps killing them.
     fn recover(&mut self, cause: &Error) {
         let lost = self.session.take();
-        lost.iter().for_each(Session::abandon);
+        tracing::warn!(model = self.model.name, cause = ?cause.message, "lost the model's process");
+        // A process that is dying may still have its socket, and would count as a failed start.
+        lost.iter().for_each(|session| _ = session.wait_for_exit(EXIT_WAIT));
         let was_loaded = lost.is_some_and(|session| session.loaded);
         self.failed_starts = if was_loaded { 0 } else { self.failed_starts + 1 };
         let model = self.model.clone();
@@ -230,8 +236,7 @@ impl Client {
     }
 
     fn settle(&mut self, id: CallId, outcome: Result<Piece, Failure>) {
-        if let Some(call) = self.calls.remove(&id) {
-            self.inputs.free(call.block);
+        if self.calls.remove(&id).is_some() {
             self.finished.push_back((id, outcome));
         }
     }

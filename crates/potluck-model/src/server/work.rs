@@ -1,25 +1,26 @@
 //! Calls become batches, and outputs become answers. Nothing here touches a socket.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use potluck_core::batching::{self, BatchScheduler, Options};
 use potluck_core::{Error, ErrorKind, Result};
+use potluck_link::{PeerId, out_of_turn};
 use potluck_shm::block::Header;
-use potluck_shm::{Arena, BufferPool, Gathered, Piece, Region};
+use potluck_shm::{Allocation, Arena, BufferPool, Gathered, OwnedArena, Piece, Region};
 
-use super::meter::Meter;
 use crate::Status;
 use crate::protocol::{CallId, Failure, Reply};
-use crate::rows::{Block, Outbox, Rows};
+use crate::rows::{Block, Rows};
 
-pub type PeerId = u64;
 /// Numbers the calls of all peers.
 type Ticket = u64;
 type Batch = Vec<batching::Piece<Ticket>>;
 
 /// A batch does not wait for a caller that has been quiet for this long.
 const DORMANT_AFTER: Duration = Duration::from_secs(1);
+/// Latencies are reported over this many calls.
+const RECENT_CALLS: usize = 4096;
 
 /// Calls share a queue if their rows are alike and none must run alone.
 #[derive(PartialEq)]
@@ -30,8 +31,9 @@ struct QueueKey {
 
 struct Caller {
     inputs: Arena,
-    answers: Outbox,
-    unreleased: HashSet<Region>,
+    answers: OwnedArena,
+    /// The answers that the caller has yet to copy.
+    unreleased: HashMap<Region, Allocation>,
     one_at_a_time: bool,
     in_flight: usize,
     active: Instant,
@@ -43,11 +45,10 @@ struct Call {
     alone: bool,
     arrived: Instant,
     input: Block,
-    output: Option<Block>,
+    output: Option<(Allocation, Block)>,
 }
 
 pub struct Work {
-    name: String,
     origin: Instant,
     scheduler: BatchScheduler<QueueKey, Ticket>,
     callers: BTreeMap<PeerId, Caller>,
@@ -58,7 +59,8 @@ pub struct Work {
     /// The parts of batches that failed. They go before anything queued.
     halves: VecDeque<Batch>,
     buffers: BufferPool,
-    meter: Meter,
+    totals: Status,
+    latencies: VecDeque<Duration>,
     pub replies: Vec<(PeerId, Reply)>,
 }
 
@@ -69,7 +71,6 @@ fn rows_in(batch: &Batch) -> u32 {
 impl Work {
     pub fn new(name: String, options: Options) -> Result<Self> {
         Ok(Self {
-            name,
             origin: Instant::now(),
             scheduler: BatchScheduler::new(options)?,
             callers: BTreeMap::new(),
@@ -78,15 +79,20 @@ impl Work {
             running: Vec::new(),
             halves: VecDeque::new(),
             buffers: BufferPool::default(),
-            meter: Meter::default(),
+            totals: Status { name, pid: std::process::id(), ..Status::default() },
+            latencies: VecDeque::new(),
             replies: Vec::new(),
         })
     }
 
-    pub fn join(&mut self, peer: PeerId, inputs: Arena, answers: Outbox, one_at_a_time: bool) {
-        let (unreleased, active) = (HashSet::new(), Instant::now());
+    pub fn join(&mut self, peer: PeerId, inputs: Arena, answers: OwnedArena, one_at_a_time: bool) {
+        let (unreleased, active) = (HashMap::new(), Instant::now());
         let caller = Caller { inputs, answers, unreleased, one_at_a_time, in_flight: 0, active };
         self.callers.insert(peer, caller);
+    }
+
+    pub fn callers(&self) -> impl Iterator<Item = PeerId> {
+        self.callers.keys().copied()
     }
 
     pub fn leave(&mut self, peer: PeerId) {
@@ -97,16 +103,13 @@ impl Work {
 
     pub fn call(&mut self, peer: PeerId, id: CallId, block: Region, alone: bool) {
         if let Err(error) = self.enqueue(peer, id, block, alone) {
-            if error.kind == ErrorKind::Unavailable {
-                self.meter.queue_was_full();
-            }
+            self.totals.retries += u64::from(error.kind == ErrorKind::Unavailable);
             self.replies.push((peer, Reply::Refused(id, error)));
         }
     }
 
     fn enqueue(&mut self, peer: PeerId, id: CallId, block: Region, alone: bool) -> Result<()> {
-        let stranger = || Error::invalid("a call came before its caller joined");
-        let caller = self.callers.get_mut(&peer).ok_or_else(stranger)?;
+        let caller = self.callers.get_mut(&peer).ok_or_else(out_of_turn)?;
         let input = Block::open(&mut caller.inputs, block)?;
         let (ticket, arrived, header) = (self.next_ticket, Instant::now(), input.header());
         let key =
@@ -119,11 +122,7 @@ impl Work {
     }
 
     pub fn release(&mut self, peer: PeerId, region: Region) {
-        if let Some(caller) = self.callers.get_mut(&peer)
-            && caller.unreleased.remove(&region)
-        {
-            caller.answers.free(region);
-        }
+        self.callers.get_mut(&peer).map(|caller| caller.unreleased.remove(&region));
     }
 
     /// The time as the scheduler sees it: waiting is over once nobody else may call.
@@ -197,7 +196,10 @@ impl Work {
         });
         match (outcome, batch.as_slice()) {
             (Ok(outputs), _) => {
-                self.meter.batch(real, padded);
+                self.totals.batches += 1;
+                self.totals.rows += u64::from(real);
+                self.totals.padding_rows += u64::from(padded - real);
+                *self.totals.batch_sizes.entry(real).or_default() += 1;
                 self.scatter(&batch, outputs);
             }
             (Err(_), []) => {}
@@ -230,12 +232,12 @@ impl Work {
         let Some(caller) = self.callers.get_mut(&call.peer) else { return Ok(()) };
         let header = outputs.header(call.input.header().rows)?;
         let output = match &call.output {
-            Some(output) if *output.header() == header => output,
+            Some((_, output)) if *output.header() == header => output,
             Some(_) => {
                 let message = "the outputs for the pieces of a split call differ in shape or type";
                 return Err(Error::invalid(message));
             }
-            None => call.output.insert(caller.answers.allocate(header)?),
+            None => &call.output.insert(Block::create(&caller.answers, header)?).1,
         };
         output.write(piece.rows.clone(), outputs, first)
     }
@@ -245,26 +247,30 @@ impl Work {
         let Some(caller) = self.callers.get_mut(&call.peer) else { return };
         caller.in_flight -= 1;
         caller.active = Instant::now();
-        let region = call.output.map(|output| output.region).unwrap_or_default();
+        let region = call.output.as_ref().map(|(output, _)| output.region).unwrap_or_default();
         if failure.is_some() {
-            self.meter.failed();
-            caller.answers.free(region);
+            self.totals.failed_calls += 1;
         } else {
-            self.meter.answered(caller.active - call.arrived);
-            caller.unreleased.insert(region);
+            self.totals.calls += 1;
+            self.latencies.push_front(caller.active - call.arrived);
+            self.latencies.truncate(RECENT_CALLS);
+            caller.unreleased.extend(call.output.map(|(output, _)| (region, output)));
         }
         self.replies.push((call.peer, Reply::Answer(call.id, failure.map_or(Ok(region), Err))));
     }
 
     pub fn status(&self, loaded: bool) -> Status {
+        let mut sorted = Vec::from(self.latencies.clone());
+        sorted.sort_unstable();
+        let at = |percent| sorted.get(sorted.len() * percent / 100).map(Duration::as_secs_f64);
         Status {
-            name: self.name.clone(),
-            pid: std::process::id(),
+            p50_seconds: at(50).unwrap_or(0.0),
+            p99_seconds: at(99).unwrap_or(0.0),
             loaded,
             callers: self.callers.len(),
             queued_calls: self.scheduler.num_enqueued(),
             queued_rows: self.scheduler.rows_enqueued(),
-            ..self.meter.read()
+            ..self.totals.clone()
         }
     }
 }

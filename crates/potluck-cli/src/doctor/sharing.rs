@@ -10,10 +10,10 @@ use crate::rates::{FeedRates, ratio};
 /// A feed that prepares this many times what its fastest trainer reads could share better.
 const WASTEFUL: f64 = 1.5;
 const MAX_LISTED: usize = 5;
-/// The part that covers the whole dataset, and the one that stands in for it.
+/// The part that covers the whole dataset, and the argument that replaces it.
 const WHOLES: [&str; 2] = ["dataset", "fingerprint="];
 
-/// About the feed's own trainers.
+/// The findings about the feed's own trainers.
 pub fn within(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
     let cpus = rates.work.cpu_seconds;
     if rates.delivered == 0.0 {
@@ -25,8 +25,7 @@ pub fn within(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
              {cpus:.2} CPUs that its samples take."
         )];
     }
-    let saved = (rates.delivered - rates.prepared).max(0.0)
-        * ratio(feed.work.cpu_seconds, feed.prepared as f64);
+    let saved = rates.cpus_saved;
     let mut findings = vec![format!(
         "Sharing saves {saved:.2} CPUs: {:.0} samples a second are delivered, and {:.0} prepared.",
         rates.delivered, rates.prepared
@@ -47,7 +46,7 @@ pub fn within(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
     findings
 }
 
-/// About each other feed that a user might expect to be this one.
+/// A finding about each other feed that a user might expect to be this one.
 pub fn beside(feed: &FeedStatus, all: &[FeedStatus]) -> Vec<String> {
     let others = all.iter().filter(|other| other.hub_pid != feed.hub_pid);
     others

@@ -18,49 +18,48 @@ use crate::tunnel::FRAME_BYTES;
 /// With its envelope, a chunk fills one frame.
 const CHUNK_BYTES: usize = FRAME_BYTES as usize - 1024;
 
-pub type Departures = BoxStream<'static, FlightData>;
+pub type Packets = BoxStream<'static, FlightData>;
 
 /// A place in the queue.
 #[derive(Clone, Copy)]
 pub struct Mark(u64);
 
-enum Parcel {
+enum Entry {
     Packet(FlightData),
     Chunk { body: View, at: usize },
 }
 
 #[derive(Default)]
-struct Progress {
+struct ReadState {
     chunks_read: AtomicU64,
     is_abandoned: AtomicBool,
 }
 
 /// Drop it before whatever holds the regions of its bodies. Those that are unread are not sent.
-pub struct Outbox {
-    parcels: UnboundedSender<Parcel>,
+pub struct SendQueue {
+    entries: UnboundedSender<Entry>,
     chunks_queued: AtomicU64,
-    progress: Arc<Progress>,
+    read_state: Arc<ReadState>,
 }
 
-impl Outbox {
-    pub fn new() -> (Self, Departures) {
-        let ((parcels, queued), progress) = (mpsc::unbounded(), Arc::<Progress>::default());
-        let (buffers, theirs) = (BufferPool::default(), progress.clone());
+impl SendQueue {
+    pub fn new() -> (Self, Packets) {
+        let (entries, queued) = mpsc::unbounded();
+        let read_state = Arc::<ReadState>::default();
+        let (buffers, theirs) = (BufferPool::default(), read_state.clone());
         buffers.keep_at_least(1);
-        let packets = queued.map(move |parcel| match parcel {
-            Parcel::Packet(packet) => Some(packet),
-            Parcel::Chunk { body, at } => theirs.read(&body, at, &buffers),
+        let packets = queued.map(move |entry| match entry {
+            Entry::Packet(packet) => Some(packet),
+            Entry::Chunk { body, at } => theirs.read(&body, at, &buffers),
         });
-        let departures = packets.take_while(|packet| future::ready(packet.is_some()));
-        (
-            Self { parcels, chunks_queued: 0.into(), progress },
-            departures.flat_map(stream::iter).boxed(),
-        )
+        let packets = packets.take_while(|packet| future::ready(packet.is_some()));
+        let queue = Self { entries, chunks_queued: 0.into(), read_state };
+        (queue, packets.flat_map(stream::iter).boxed())
     }
 
     /// Says whether the stream is still open.
     pub fn push(&self, packet: FlightData) -> bool {
-        self.parcels.unbounded_send(Parcel::Packet(packet)).is_ok()
+        self.entries.unbounded_send(Entry::Packet(packet)).is_ok()
     }
 
     /// The region must not be reused until a later [`mark`](Self::mark) has been passed.
@@ -68,14 +67,14 @@ impl Outbox {
         for at in (0..body.len()).step_by(CHUNK_BYTES) {
             self.chunks_queued.fetch_add(1, Ordering::Relaxed);
             // The packet that follows reports a closed stream.
-            let _ = self.parcels.unbounded_send(Parcel::Chunk { body: body.clone(), at });
+            let _ = self.entries.unbounded_send(Entry::Chunk { body: body.clone(), at });
         }
     }
 
-    /// Something that sends an empty packet each time it is called.
-    pub fn pulse(&self) -> impl Fn() + Send + 'static {
-        let parcels = self.parcels.clone();
-        move || drop(parcels.unbounded_send(Parcel::Packet(FlightData::default())))
+    /// Returns a function that sends an empty packet each time it is called.
+    pub fn heartbeat(&self) -> impl Fn() + Send + 'static {
+        let entries = self.entries.clone();
+        move || drop(entries.unbounded_send(Entry::Packet(FlightData::default())))
     }
 
     pub fn mark(&self) -> Mark {
@@ -85,22 +84,22 @@ impl Outbox {
     /// Whether all bodies that were queued before the mark have been read.
     pub fn has_passed(&self, mark: Mark) -> bool {
         // Acquire, so that those reads come before the reuse of their regions.
-        self.progress.chunks_read.load(Ordering::Acquire) >= mark.0
+        self.read_state.chunks_read.load(Ordering::Acquire) >= mark.0
     }
 }
 
-impl Drop for Outbox {
+impl Drop for SendQueue {
     fn drop(&mut self) {
-        self.progress.is_abandoned.store(true, Ordering::SeqCst);
+        self.read_state.is_abandoned.store(true, Ordering::SeqCst);
     }
 }
 
-impl Progress {
+impl ReadState {
     fn read(&self, body: &View, at: usize, buffers: &BufferPool) -> Option<FlightData> {
         let mut chunk = buffers.take(CHUNK_BYTES.min(body.len() - at)).ok()?;
         body.read(at, chunk.bytes_mut()).ok()?;
         self.chunks_read.fetch_add(1, Ordering::Release);
-        // Asked after the read: if the outbox is still there, the region was held throughout.
+        // Asked after the read: if the queue is still there, the region was held throughout.
         fence(Ordering::SeqCst);
         let is_intact = !self.is_abandoned.load(Ordering::SeqCst);
         let data_header = Bytes::copy_from_slice(&(body.len() as u64).to_le_bytes());
@@ -126,25 +125,25 @@ mod tests {
 
     #[test]
     fn a_mark_is_passed_with_the_last_chunk_before_it() {
-        let (outbox, mut departures) = Outbox::new();
-        outbox.push_body(&body(CHUNK_BYTES + 5));
-        let mark = outbox.mark();
-        outbox.push_body(&body(1));
+        let (queue, mut packets) = SendQueue::new();
+        queue.push_body(&body(CHUNK_BYTES + 5));
+        let mark = queue.mark();
+        queue.push_body(&body(1));
         for (len, has_passed) in [(CHUNK_BYTES, false), (5, true)] {
-            let packet = departures.next().now_or_never().flatten().unwrap();
+            let packet = packets.next().now_or_never().flatten().unwrap();
             assert_eq!(packet.data_body, vec![7; len]);
-            assert_eq!(outbox.has_passed(mark), has_passed);
+            assert_eq!(queue.has_passed(mark), has_passed);
         }
     }
 
     #[test]
-    fn an_abandoned_outbox_sends_nothing_from_its_first_unread_body_on() {
-        let (outbox, departures) = Outbox::new();
+    fn an_abandoned_queue_sends_nothing_from_its_first_unread_body_on() {
+        let (queue, packets) = SendQueue::new();
         let said = |text: &'static str| FlightData::new().with_app_metadata(text);
-        outbox.push(said("before"));
-        outbox.push_body(&body(10));
-        outbox.push(said("names the body"));
-        drop(outbox);
-        assert_eq!(departures.collect::<Vec<_>>().now_or_never().unwrap(), [said("before")]);
+        queue.push(said("before"));
+        queue.push_body(&body(10));
+        queue.push(said("names the body"));
+        drop(queue);
+        assert_eq!(packets.collect::<Vec<_>>().now_or_never().unwrap(), [said("before")]);
     }
 }

@@ -1,0 +1,141 @@
+//! Who has which part of an arena.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use potluck_core::{Error, Result};
+use range_alloc::RangeAllocator;
+use serde::{Deserialize, Serialize};
+
+use crate::{Arena, Uninherited, View};
+
+/// Regions and columns start on a cache line, which suits every dtype.
+pub(crate) const ALIGNMENT: u64 = 64;
+const ADDRESSES: u64 = 1 << 46;
+/// Far above any real block, and low enough that one peer cannot take all the addresses.
+const MAX_REGION_BYTES: u64 = 1 << 38;
+
+/// A range of an arena, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Region {
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// Hands out regions. It touches no memory, so a state machine can use it in a simulation.
+///
+/// The best fit wins, so freed pages are reused before fresh ones, which are about
+/// fifteen times slower to fill.
+#[derive(Clone, Debug)]
+pub struct Allocator(Arc<Mutex<Usage>>);
+
+#[derive(Debug)]
+struct Usage {
+    free: RangeAllocator<u64>,
+    extent: u64,
+    in_use: u64,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Default for Allocator {
+    fn default() -> Self {
+        let free = RangeAllocator::new(0..ADDRESSES);
+        Self(Arc::new(Usage { free, extent: 0, in_use: 0 }.into()))
+    }
+}
+
+impl Allocator {
+    /// Returns a region of at least `bytes`.
+    pub fn allocate(&self, bytes: u64) -> Result<Allocation> {
+        let mut usage = lock(&self.0);
+        let len = (bytes <= MAX_REGION_BYTES).then(|| bytes.max(1).next_multiple_of(ALIGNMENT));
+        let range = len.and_then(|len| usage.free.allocate_range(len).ok());
+        let range = range.ok_or_else(|| Error::invalid(format!("no room for {bytes} bytes")))?;
+        let region = Region { offset: range.start, len: range.end - range.start };
+        usage.extent = usage.extent.max(range.end);
+        usage.in_use += region.len;
+        Ok(Allocation { region, allocator: self.clone() })
+    }
+
+    /// How long the arena must be to hold every region handed out so far.
+    pub fn extent(&self) -> u64 {
+        lock(&self.0).extent
+    }
+
+    pub fn in_use(&self) -> u64 {
+        lock(&self.0).in_use
+    }
+}
+
+/// A region that is freed when this is dropped.
+#[derive(Debug)]
+pub struct Allocation {
+    pub region: Region,
+    allocator: Allocator,
+}
+
+impl Allocation {
+    /// Frees all but the first `used` bytes.
+    pub fn trim(&mut self, used: u64) {
+        let Region { offset, len } = self.region;
+        self.region.len = used.min(len).next_multiple_of(ALIGNMENT);
+        if self.region.len < len {
+            let mut usage = lock(&self.allocator.0);
+            usage.free.free_range(offset + self.region.len..offset + len);
+            usage.in_use -= len - self.region.len;
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.trim(0);
+    }
+}
+
+/// An arena that this process created and hands out. Its clones are the same arena.
+#[derive(Clone, Debug)]
+pub struct OwnedArena {
+    file: Arc<Uninherited>,
+    arena: Arc<Mutex<Arena>>,
+    allocator: Allocator,
+}
+
+impl OwnedArena {
+    /// Creates the memory behind the regions of `allocator`.
+    pub fn new(allocator: Allocator) -> Result<Self> {
+        let arena = Arena::create()?;
+        Ok(Self { file: arena.file.clone(), arena: Arc::new(arena.into()), allocator })
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Allocation> {
+        let allocation = self.allocator.allocate(bytes)?;
+        self.grow().map(|()| allocation)
+    }
+
+    /// Allocates exactly `len` bytes that this process is about to write, and maps them.
+    pub fn allocate_mapped(&self, len: u64) -> Result<(Allocation, View)> {
+        let allocation = self.allocate(len)?;
+        let view = self.view(Region { len, ..allocation.region })?;
+        view.prepare_for_writing();
+        Ok((allocation, view))
+    }
+
+    /// Makes room for the regions that were taken from the allocator directly.
+    pub fn grow(&self) -> Result<()> {
+        lock(&self.arena).grow(self.allocator.extent())
+    }
+
+    pub fn view(&self, region: Region) -> Result<View> {
+        lock(&self.arena).view(region)
+    }
+}
+
+impl AsFd for OwnedArena {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
