@@ -1,4 +1,4 @@
-"""`potluck top`, `doctor` and `metrics`, on real trainers."""
+"""`potluck top`, `doctor`, `metrics` and the log, on real trainers."""
 
 import contextlib
 import fcntl
@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import signal
 import struct
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import pyte
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from harness import as_nobody, feeds, needs_root, potluck, wait_until
+from harness import as_nobody, feeds, hubs, needs_root, potluck, wait_until
 from potluck.batching import SharedModel
 
 POTLUCK = [sys.executable, "-m", "potluck"]
@@ -169,6 +170,10 @@ def test_metrics_count_what_happened(start, exporter):
         assert metrics[f"potluck_feed_{name}_total"].value == feed[name]
     assert metrics["potluck_feed_hits_total"].value >= 200
     assert metrics["potluck_feed_window_bytes"].value == feed["window_bytes"] > 0
+    saved = (feed["delivered_per_prepared"] - 1) * feed["work"]["cpu_seconds"]
+    assert metrics["potluck_feed_cpu_seconds_saved"].value == pytest.approx(saved) != 0
+    assert feed["cpu_seconds_saved"] == pytest.approx(saved)
+    assert feed["useful_workers"] >= feed["cpus"]
     waited = metrics["potluck_trainer_waited_seconds_total"]
     assert waited.value > 0
     assert (waited.labels["feed"], waited.labels["pid"]) == (HOSTILE, str(second.pid))
@@ -192,3 +197,41 @@ def test_metrics_refuse_an_address(address, message):
     command, variables = [*POTLUCK, "metrics", "--listen", address], {"POTLUCK_TOKEN": ""}
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 1 and message in done.stderr
+
+
+def test_the_log_tells_of_connections_kills_and_restarts(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = start(share=HOSTILE, variables={"POTLUCK_LOG": "log"})
+    trainer.call("read()")
+    [hub], log = hubs(), tmp_path / "log"
+
+    def read_until_logged(words):
+        wait_until(lambda: trainer.call("read()") or words in log.read_text())
+
+    os.kill(trainer.workers()[0], signal.SIGKILL)
+    read_until_logged("a worker was restarted")
+    os.kill(hub, signal.SIGSTOP)
+    read_until_logged("with a new hub")
+    text = log.read_text()
+    assert re.search(rf'{hub} DEBUG feed{{name="a .*"}}: connected', text)
+    assert re.search(rf'{trainer.pid} +WARN .*killing .* subject="the hub"', text)
+    assert all(re.match(r"\d{4}-\S+ \d+ +[A-Z]+ ", line) for line in text.splitlines())
+    assert "\x1b" not in text
+
+
+def test_a_model_logs_at_the_level_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("POTLUCK_LOG", str(log := tmp_path / "log"))
+    monkeypatch.setenv("POTLUCK_LOG_LEVEL", " Info ")
+    with SharedModel("negation", load_negation) as model:
+        model(np.ones((3, 1)))
+        assert f"{model.stats()['pid']}  INFO loaded the model" in log.read_text()
+    assert "DEBUG" not in log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("path", "level", "cause"), [("no/log", "", "No such file"), ("log", "loud", '"loud"')]
+)
+def test_a_log_that_cannot_be_had_is_reported_and_stops_nothing(tmp_path, path, level, cause):
+    variables = os.environ | {"POTLUCK_LOG": str(tmp_path / path), "POTLUCK_LOG_LEVEL": level}
+    done = subprocess.run([*POTLUCK, "status"], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and "POTLUCK_LOG" in done.stderr and cause in done.stderr

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, Final, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,9 @@ class WindowCore:
 
 @final
 class WindowCounts:
-    @property
-    def hits(self) -> int: ...
-    @property
-    def misses(self) -> int: ...
-    @property
-    def bytes(self) -> int: ...
+    hits: Final[int]
+    misses: Final[int]
+    bytes: Final[int]
 
 @final
 class TaskPoolCore:
@@ -165,14 +162,10 @@ class BatchOptions:
 
 @final
 class BatchPiece:
-    @property
-    def ticket(self) -> int: ...
-    @property
-    def start(self) -> int: ...
-    @property
-    def stop(self) -> int: ...
-    @property
-    def is_last(self) -> bool: ...
+    ticket: Final[int]
+    start: Final[int]
+    stop: Final[int]
+    is_last: Final[bool]
 
 @final
 class SchedulerCore:
@@ -243,12 +236,9 @@ class ModelKeepAlive: ...
 @final
 class PackedRows:
     def __new__(cls, schema: bytes, count: int, columns: list[Any]) -> PackedRows: ...
-    @property
-    def schema(self) -> bytes: ...
-    @property
-    def count(self) -> int: ...
-    @property
-    def columns(self) -> list[Any]: ...
+    schema: Final[bytes]
+    count: Final[int]
+    columns: Final[list[Any]]
 
 @final
 class ModelClient:

@@ -8,9 +8,9 @@ use potluck_link::{Link, ProtocolVersion, socket_pair};
 const VERSION: ProtocolVersion = ProtocolVersion::of("these messages");
 const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
 
-fn pair(far_dialect: ProtocolVersion) -> (Link, Link) {
+fn pair(far_version: ProtocolVersion) -> (Link, Link) {
     let (near, far) = socket_pair().unwrap();
-    (Link::new(near, VERSION).unwrap(), Link::new(far, far_dialect).unwrap())
+    (Link::new(near, VERSION).unwrap(), Link::new(far, far_version).unwrap())
 }
 
 #[test]

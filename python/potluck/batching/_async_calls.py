@@ -16,7 +16,9 @@ class AsyncCalls:
         self.waiters = 0
         self._loop = asyncio.get_running_loop()
         self._free_rows = max_rows
-        self._unsent: collections.deque[tuple[PackedRows, asyncio.Future[Any]]] = collections.deque()
+        self._unsent: collections.deque[tuple[PackedRows, asyncio.Future[Any]]] = (
+            collections.deque()
+        )
         self._sent: dict[int, tuple[int, asyncio.Future[Any]]] = {}
         self._timer: asyncio.Handle | None = None
         self._watched: int | None = None
