@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 
-.PHONY: build demo test lint chaos bench
+.PHONY: build demo test quick lint chaos bench
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -26,6 +26,10 @@ test: .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
 	$(BIN)/pytest
+
+quick: lint build
+	cargo test --quiet --workspace --exclude potluck-py --exclude potluck-cluster --exclude potluck-flight
+	$(BIN)/pytest --quiet --numprocesses 4 -m "not slow"
 
 lint: .venv/test.installed
 	cargo fmt --all --check

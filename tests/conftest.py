@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import tempfile
 
@@ -30,3 +31,16 @@ def start():
     yield start
     for trainer in started:
         trainer.discard()
+
+
+# These need a training framework, another large library, Ray or a cluster. `make quick` omits them.
+SLOW = re.compile(
+    r"cluster/|shared_model/|test_(ddp|demo|docs|examples|frameworks|ray|\w*libraries)\.py"
+    r"|test_real_pipelines"
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)

@@ -16,6 +16,7 @@ from torchvision import tv_tensors
 import potluck
 from potluck import DataLoader
 from potluck._loader import prefetch
+from potluck._messages import Piece
 from samples import Samples, assert_exact, one_pass, stack
 
 Point = collections.namedtuple("Point", "x y")
@@ -386,8 +387,8 @@ def test_only_a_fast_loop_of_small_batches_prefetches_more(monkeypatch, step, si
     clock = types.SimpleNamespace(now=0)
     monkeypatch.setattr(prefetch, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     loader = DataLoader(range(4), num_workers=1, prefetch_factor=factor)
-    depth = prefetch.Prefetch(loader, may_deepen=True)
+    depth = prefetch.Prefetch(loader._plan().workers, may_deepen=True)
     for _ in range(200):
         clock.now += step
-        depth.note([(b"", 1, [(np.empty(size, np.uint8), None)])])
+        depth.note([Piece(b"", 1, [np.empty(size, np.uint8)], [None])])
     assert depth.room(0) == most and depth.room(most) == 0

@@ -79,6 +79,41 @@ def test_unseeded_samplers_resume_byte_for_byte_again_and_again(make):
     assert (state["epoch"], state["progress"]) == (1, None)
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("options", [{}, {"share": "a"}, {"share": "a", "order": "fixed"}], ids=str)
+def test_a_state_between_passes_resumes_into_the_next(persistent, options):
+    def make(seed):
+        generator = torch.Generator().manual_seed(seed)
+        more = {"generator": generator, "persistent_workers": persistent, "num_workers": 1}
+        return DataLoader(Samples(40), 8, True, **more, **options)
+
+    with make(1) as unbroken:
+        states, passes = [], []
+        for _ in range(3):
+            states.append(through_a_checkpoint(unbroken.state_dict()))
+            passes.append(one_pass(unbroken))
+    for epoch, state in enumerate(states):
+        with make(2) as resumed:
+            resumed.load_state_dict(state)
+            assert [one_pass(resumed) for _ in range(epoch, 3)] == passes[epoch:]
+
+
+@pytest.mark.parametrize("batches", [3, 20])
+def test_each_rank_restores_its_own_generator(batches):
+    def make():
+        loaders = ranks(2)
+        for rank, loader in enumerate(loaders):
+            loader.generator = torch.Generator().manual_seed(random.getrandbits(30) + rank)
+        return loaders
+
+    before, after = make(), make()
+    for loader in before:
+        take(iter(loader), batches)
+    for old, new in zip(before, after, strict=True):
+        new.load_state_dict([loader.state_dict() for loader in before])
+        assert torch.equal(new.generator.get_state(), old.generator.get_state())
+
+
 def ranks(world_size, **options):
     def loader(rank):
         sampler = data.DistributedSampler(Samples(), world_size, rank)

@@ -10,7 +10,7 @@ from potluck._task_pool import TaskPool
 from potluck._worker_info import get_worker_info
 
 if TYPE_CHECKING:
-    from potluck._loader import DataLoader
+    from potluck._loader.loader import DataLoader
 
 __all__ = ["DataLoader", "SharedWindow", "TaskPool", "__version__", "errors", "get_worker_info"]
 
@@ -18,7 +18,7 @@ __all__ = ["DataLoader", "SharedWindow", "TaskPool", "__version__", "errors", "g
 def __getattr__(name: str) -> Any:
     # The loader derives from torch's where that is installed, so it is imported on first use.
     if name == "DataLoader":
-        from potluck._loader import DataLoader
+        from potluck._loader.loader import DataLoader
 
         return DataLoader
     if name in ("batching", "cluster", "rendezvous"):

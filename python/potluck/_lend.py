@@ -10,10 +10,12 @@ import time
 from typing import Any
 
 from potluck import _hub, _native, rendezvous
-from potluck._loader import DataLoader, base
+from potluck._loader import base
 from potluck._loader.feed import Feed
+from potluck._loader.loader import DataLoader
 from potluck._loader.membership import Membership
 from potluck._log import say
+from potluck._messages import Listing
 from potluck.errors import InvalidArgument, PotluckError, Unavailable
 
 _PAUSE_SECONDS = 0.25, 0.5
@@ -61,7 +63,7 @@ class _Lender:
         self._endpoint = _native.Endpoint(self._address)
         built = _build(options.function)
         self._model = built if isinstance(built, base.Loader) else DataLoader(built)
-        self._keeper = self._endpoint.keep(_hub.command())
+        self._supervisor = self._endpoint.keep(_hub.command())
         self._feeds: dict[_Key, Feed] = {}
         self._refused: set[_Key] = set()
         self._has_lent = False
@@ -90,9 +92,7 @@ class _Lender:
 
     def _follow_feeds(self) -> None:
         try:
-            listed = {
-                (name, order, key): rest for name, order, key, *rest in self._endpoint.feeds()
-            }
+            listed = {(f.name, f.order, f.fingerprint): f for f in self._endpoint.feeds()}
         except PotluckError as error:
             if not isinstance(error, Unavailable) and not self._has_lent:
                 raise
@@ -102,15 +102,14 @@ class _Lender:
         wanted = self._options.share and self._options.share.strip()
         for key in listed.keys() - self._feeds.keys() - self._refused:
             if wanted in (None, key[0]):
-                self._lend_to(key, *listed[key])
+                self._lend_to(key, listed[key])
         if wanted and self._refused and not self._has_lent:
             raise InvalidArgument(self._trouble)
 
-    def _lend_to(self, key: _Key, window_bytes: Any, parts: Any) -> None:
-        name, order, fingerprint = key
-        model: Any = self._model
+    def _lend_to(self, key: _Key, listing: Listing) -> None:
+        name, order, model = listing.name, listing.order, self._model
         try:
-            loader: Any = DataLoader(
+            loader: DataLoader[Any] = DataLoader(
                 model.dataset,
                 batch_size=None if model.batch_sampler is None else 1,
                 shuffle=order == "any",
@@ -119,11 +118,11 @@ class _Lender:
                 multiprocessing_context=model.multiprocessing_context,
                 share=name,
                 order=order,
-                window=window_bytes,
+                window=listing.window_bytes,
                 fingerprint=getattr(model, "fingerprint", None),
                 endpoint=self._address,
             )
-            self._feeds[key] = Membership(order).lend(loader, fingerprint, parts)
+            self._feeds[key] = Membership().lend(loader._plan(), listing)
             self._has_lent = True
         except InvalidArgument as error:
             self._refused.add(key)
@@ -132,6 +131,5 @@ class _Lender:
 
     def _replace_dead_workers(self) -> None:
         for feed in self._feeds.values():
-            while event := feed.next(None, True, 0):
-                say(f"{feed.bury(event[1])}; starting another", logging.WARNING)
-                feed.replace(event[1])
+            while event := feed.session.next(None, True, 0):
+                feed.handle(event)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import random
+import secrets
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,12 @@ from potluck._fingerprint import held_generators
 _LOW_32 = 0xFFFF_FFFF
 # Any odd increment selects a full-period stream; the seed picks the place in it.
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+def mix(*parts: int | str) -> int:
+    """Derive a 63-bit seed. Stored states and records depend on this staying as it is."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
 
 
 class _Generator(NamedTuple):
@@ -32,6 +39,8 @@ class Seeder:
         # Every generator gets a word of its own: NumPy and torch both use the Mersenne Twister,
         # and would draw the same numbers from the same seed.
         self._words = struct.Struct(f"<{4 + len(self._held)}Q")
+        self._watch_seed = secrets.randbits(64)
+        self._first_draws: list[object] = []
 
     def seed(self, seed: int) -> None:
         """Seed everything from a 64-bit integer. This runs once per sample."""
@@ -47,6 +56,18 @@ class Seeder:
             generator.seed(word)
 
     @contextlib.contextmanager
+    def watching(self) -> Iterator[list[bool]]:
+        """Yields a list that is left empty only if the block has drawn no random number."""
+        if not self._first_draws:
+            self.seed(self._watch_seed)
+            self._first_draws = _next_draws()
+        self.seed(self._watch_seed)
+        has_drawn: list[bool] = []
+        yield has_drawn
+        if self._held or _next_draws() != self._first_draws:
+            has_drawn.append(True)
+
+    @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Put every generator back as it was, on leaving the block."""
         generators = [*map(_adapt, _global_generators()), *self._held]
@@ -55,9 +76,18 @@ class Seeder:
                 restore.callback(generator.set_state, generator.get_state())
             if opencv := sys.modules.get("cv2"):
                 # OpenCV cannot report its state, so it goes on from a seed that it draws now.
-                drawn = opencv.randu(np.zeros(1, np.int32), 0, 2**31 - 1)
-                restore.callback(opencv.setRNGSeed, drawn.item())
+                restore.callback(opencv.setRNGSeed, _draw_from(opencv))
             yield
+
+
+def _draw_from(opencv: Any) -> int:
+    return int(opencv.randu(np.zeros(1, np.int32), 0, 2**31 - 1).item())
+
+
+def _next_draws() -> list[object]:
+    torch, opencv = sys.modules.get("torch"), sys.modules.get("cv2")
+    for_torch = torch and torch.rand((), dtype=torch.float64, device="cpu").item()
+    return [random.random(), np.random.random(), for_torch, opencv and _draw_from(opencv)]
 
 
 def _global_generators() -> list[Any]:

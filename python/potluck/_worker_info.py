@@ -28,10 +28,10 @@ def get_worker_info() -> Any:
     return (data and data.get_worker_info()) or _info
 
 
-def set_worker_info(info: WorkerInfo) -> None:
+def set_worker_info(number: int, num_workers: int, seed: int, dataset: Any) -> None:
     global _info
-    _info = info
+    _info = WorkerInfo(number, num_workers, seed, dataset)
     if sys.modules.get("torch"):
         from torch.utils.data._utils import worker
 
-        worker._worker_info = worker.WorkerInfo(**vars(info))
+        worker._worker_info = worker.WorkerInfo(**vars(_info))

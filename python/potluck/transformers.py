@@ -6,8 +6,8 @@ from typing import Any
 import transformers
 
 from potluck._frameworks import checkpoints
-from potluck._loader import DataLoader
 from potluck._loader.arguments import is_stream
+from potluck._loader.loader import DataLoader
 from potluck.errors import InvalidArgument
 
 __all__ = ["Trainer"]

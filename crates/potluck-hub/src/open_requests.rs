@@ -1,14 +1,15 @@
 //! A trainer's record of what it has asked for and not received.
 //!
-//! This is what makes the hub disposable: the ledger can tell a new hub all it must know.
+//! The hub is disposable because this can tell a new hub all that it must know.
 
 use std::collections::BTreeMap;
 
-use crate::protocol::{BatchId, Pass, Request, ToHub};
+use crate::protocol::{BatchId, Pass, PassSeed, Request, ToHub};
 
 #[derive(Debug, Default)]
 pub struct OpenRequests {
     pass: Pass,
+    pub proposal: Option<PassSeed>,
     open: BTreeMap<BatchId, Request>,
     next_batch: BatchId,
 }
@@ -32,7 +33,7 @@ impl OpenRequests {
     }
 
     pub fn is_waiting(&self) -> bool {
-        !self.open.is_empty()
+        !self.open.is_empty() || self.proposal.is_some()
     }
 
     /// Records that a batch, which met these needs, is in the trainer's own memory or was
@@ -54,6 +55,7 @@ impl OpenRequests {
     /// What to tell a new hub.
     pub fn replay(&self) -> impl Iterator<Item = ToHub> {
         let requests = self.open.iter().map(|(id, request)| ToHub::Request(*id, request.clone()));
-        std::iter::once(ToHub::Begin(self.pass.clone())).chain(requests)
+        let proposal = self.proposal.map(ToHub::ProposeSeed);
+        std::iter::once(ToHub::Begin(self.pass.clone())).chain(requests).chain(proposal)
     }
 }

@@ -21,7 +21,7 @@ pub const MAX_TRAINERS: usize = 1024;
 pub const MAX_PREFETCH: usize = 16_384;
 pub const MAX_BATCH_ROWS: usize = 1 << 22;
 
-/// Rises over a trainer's whole life, so an answer from an earlier pass matches nothing.
+/// Batch ids rise over a trainer's whole life, so an answer from an earlier pass matches nothing.
 pub type BatchId = u64;
 pub type TaskId = u64;
 
@@ -32,11 +32,19 @@ pub enum Key {
     Pickled(ByteBuf),
 }
 
-/// One prepared copy of one sample.
+/// What a row is. Any worker can make the same row again from these two.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {
     pub key: Key,
     pub seed: u64,
+}
+
+/// How some consecutive rows of a batch were made.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub items: Vec<Item>,
+    /// If the items were seeded together, the ones that the batch took. Otherwise it took all.
+    pub rows: Option<Vec<u32>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,8 +60,9 @@ pub enum ToHub {
     Substitute(BatchId, Vec<(u32, Item)>),
     /// The trainer no longer reads the batch's blocks, or has given the batch up.
     Release(BatchId),
-    /// Asks for a sign of life, and names the batch that the training loop waits for.
-    Ping(Option<BatchId>),
+    /// Proposes the seed of a pass in fixed order. The first proposal holds for every trainer.
+    ProposeSeed(PassSeed),
+    Ping,
     /// How its training loop is doing, a few times a second at most.
     Report(Activity),
 
@@ -74,6 +83,8 @@ pub struct Join {
     pub pipeline: Pipeline,
     pub window_bytes: u64,
     pub pid: u32,
+    /// A random number that all the loaders of one process have in common.
+    pub job: u64,
     /// Set by `potluck lend`, which asks for nothing and counts as no trainer.
     pub lends_only: bool,
     /// How far this process has read, and at which hub.
@@ -85,7 +96,7 @@ pub struct Loan {
     /// The worker's id among its trainer's workers.
     pub number: u32,
     pub pid: u32,
-    /// The trainer itself, which works only while it waits and nobody else can.
+    /// The helper of a trainer without workers. It serves others only if nobody else can.
     pub standby: bool,
     /// Workers with one number share their CPUs. The hub's own host is 0.
     pub host: u32,
@@ -96,8 +107,18 @@ pub struct Pass {
     /// Under `order="any"`, bitmaps of the indices to serve, one after the other.
     pub needs: Vec<ByteBuf>,
     pub collation: Collation,
-    /// Whether one batch must be fetched by one task.
-    pub indivisible: bool,
+    /// Whether a block is seeded once, by its first item. A fixed batch is then one block.
+    pub seeds_together: bool,
+    /// Under `order="any"`, whether the trainer is alone and so asks for its sampler's order.
+    pub own_order: bool,
+    /// Whether deliveries say how their rows were made.
+    pub wants_origins: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PassSeed {
+    pub pass: u64,
+    pub seed: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,6 +143,8 @@ pub enum Want {
     /// This many of the pass's needs.
     Any(u32),
     Fixed(Vec<Item>),
+    /// The rows of a recorded batch, made as they were made then.
+    Recorded(Vec<Origin>),
     /// This many of the next rows in the window.
     Latest(u32),
     /// The next rows of one worker's own iterator, which starts anew when `pass` changes.
@@ -139,6 +162,9 @@ pub enum ToTrainer {
     Batch(BatchId, Delivery),
     /// The trainer must answer with `Substitute` or `Release`.
     Failed(BatchId, Failures),
+    /// A trainer of another job has joined.
+    Company,
+    Seed(PassSeed),
     Pong(Pong),
     /// The hub will not serve this peer.
     Refused(Error),
@@ -151,7 +177,9 @@ pub struct Welcome {
     pub hub_id: u64,
     pub window_bytes: u64,
     /// The process ids of the other trainers.
-    pub company: Vec<u32>,
+    pub trainers: Vec<u32>,
+    /// Whether any of them is of another job.
+    pub has_company: bool,
     pub workers: u32,
 }
 
@@ -161,6 +189,7 @@ pub struct Delivery {
     pub parts: Vec<Part>,
     /// Under `order="any"`, the needs that this batch meets.
     pub indices: Vec<u32>,
+    pub origins: Vec<Origin>,
     pub counts: RowCounts,
     pub cursor: Cursor,
     pub prepared: u64,
@@ -202,7 +231,7 @@ pub struct Pong {
 }
 
 /// The unfinished task that a batch waits for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PendingTask {
     pub worker_pid: Option<u32>,
     /// The sample in hand if that is known, or else the task's first few.
@@ -233,7 +262,7 @@ pub enum Work {
         collate_seed: Option<u64>,
         /// Rows that kill their worker. They are reported as failed without a try.
         deadly: Vec<u32>,
-        /// Avoid `__getitems__`, so that a death points at one row.
+        /// Fetch and seed each row on its own, so that a death or an error points at one row.
         one_by_one: bool,
     },
     Collate {

@@ -1,4 +1,4 @@
-//! The seeds of samples under `order="fixed"`.
+//! The seeds of rows whose order a trainer chooses.
 //!
 //! Stored states resume byte for byte only as long as this function stays as it is.
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Collation, Item, Join, Key, Loan, Outcome, Pass, Progress, Request, TaskTime, ToHub,
-    ToWorker, Want,
+    Cause, Collation, Item, Join, Key, Loan, Origin, Outcome, Pass, PassSeed, Progress, Request,
+    TaskTime, ToHub, ToWorker, Want,
 };
 use potluck_hub::{Feed, Outgoing, PeerId};
 use rand::rngs::SmallRng;
@@ -43,6 +43,11 @@ impl Babbler {
         Item { key, seed: self.number() }
     }
 
+    fn origin(&mut self) -> Origin {
+        let rows = self.0.random::<bool>().then(|| self.list(|this| this.number() as u32));
+        Origin { items: self.list(Self::item), rows }
+    }
+
     fn join(&mut self) -> ToHub {
         let window_bytes = [0, 2_000, 1 << 20, u64::MAX][self.below(4)];
         let (share, order, cursor) = (String::new(), String::new(), Some((0, self.number())));
@@ -53,6 +58,7 @@ impl Babbler {
             lends_only: false,
             window_bytes,
             pid: 0,
+            job: self.number(),
             cursor,
         })
     }
@@ -60,7 +66,8 @@ impl Babbler {
     fn want(&mut self) -> Want {
         // Sizes just within the limit are left out only because they are slow.
         let rows = [0, 1, 2, 3, 5, 40, u32::MAX][self.below(7)];
-        match self.below(6) {
+        match self.below(7) {
+            6 => Want::Recorded(self.list(Self::origin)),
             0 => Want::Latest(rows),
             1 => Want::Stream { worker: self.number() as u32, rows, pass: self.number() },
             2 | 3 => Want::Fixed(self.list(Self::item)),
@@ -73,12 +80,14 @@ impl Babbler {
             0 | 1 => {
                 let collation =
                     [Collation::Rows, Collation::Separate, Collation::Fused][self.below(3)];
-                let (needs, indivisible) = (self.list(Self::bytes), self.0.random());
-                ToHub::Begin(Pass { needs, collation, indivisible })
+                let (seeds_together, own_order, wants_origins) = self.0.random();
+                let needs = self.list(Self::bytes);
+                ToHub::Begin(Pass { needs, collation, seeds_together, own_order, wants_origins })
             }
             2 => ToHub::Substitute(self.number(), self.list(|b| (b.number() as u32, b.item()))),
             3..6 => ToHub::Release(self.number()),
-            6 => ToHub::Ping(Some(self.number())),
+            6 if self.0.random() => ToHub::Ping,
+            6 => ToHub::ProposeSeed(PassSeed { pass: self.number(), seed: self.number() }),
             7 => ToHub::Status,
             _ => ToHub::Request(self.number(), Request { want: self.want(), collate_seed: 0 }),
         }

@@ -7,9 +7,8 @@ use potluck_link::Token;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
+use crate::messages::{Object, named};
 use crate::process_local::ProcessLocal;
-
-type Feed = (String, String, Vec<u8>, u64, Vec<(String, String)>);
 
 #[pyclass(frozen, module = "potluck._native")]
 pub struct Endpoint(pub potluck_flight::Endpoint);
@@ -37,13 +36,13 @@ impl Endpoint {
         self.0.allow_pickle
     }
 
-    /// The name, order, fingerprint, window and parts of each feed that has a trainer.
-    fn feeds(&self, py: Python<'_>) -> PyResult<Vec<Feed>> {
+    /// The feeds that have a trainer.
+    fn feeds<'py>(&self, py: Python<'py>) -> PyResult<Vec<Object<'py>>> {
         let feeds = py.detach(|| potluck_flight::list_feeds(&self.0)).or_raise()?;
-        let plain = |feed: Listing| {
-            (feed.name, feed.order, feed.fingerprint, feed.window_bytes, feed.parts)
+        let convert = |Listing { name, order, fingerprint, window_bytes, parts, .. }| {
+            named(py, "Listing", (name, order, fingerprint, window_bytes, parts))
         };
-        Ok(feeds.into_iter().map(plain).collect())
+        feeds.into_iter().map(convert).collect()
     }
 
     /// On the endpoint's host, serves it for as long as the result is held.

@@ -2,7 +2,7 @@
 
 use numpy::{PyArray1, PyArrayMethods, PyUntypedArrayMethods};
 use potluck_core::Error;
-use potluck_shm::{Buffer, Piece, View, copy_part};
+use potluck_shm::{Buffer, View, copy_part};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3::{intern, pyclass};
@@ -90,14 +90,4 @@ pub fn copy_rows(
         to = to.wrapping_add(row.len());
     }
     Ok(())
-}
-
-pub type PyPiece = (Vec<u8>, usize, Vec<(Memory, Option<Vec<u64>>)>);
-
-pub fn to_pieces(pieces: Vec<Piece>) -> Vec<PyPiece> {
-    let convert = |Piece { schema, rows, columns }| {
-        let columns = columns.into_iter().map(|c| (Memory(Owner::Buffer(c.bytes)), c.lengths));
-        (schema, rows, columns.collect())
-    };
-    pieces.into_iter().map(convert).collect()
 }

@@ -1,5 +1,6 @@
-//! A trainer's session. Events cross as tuples that begin with their kind.
+//! A trainer's session.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ptr::NonNull;
 use std::sync::Mutex;
@@ -8,21 +9,19 @@ use std::time::Duration;
 use potluck_core::Error;
 use potluck_flight::GatewaySupervisor;
 use potluck_hub::client::{self, Event, HubAddress, Received, Sharing};
-use potluck_hub::protocol::{BatchId, Cause, Collation, Failures, Item, Loan, Pass, Request, Want};
+use potluck_hub::protocol::{
+    BatchId, Cause, Collation, Failures, Loan, Pass, PassSeed, Request, RowCounts, Want,
+};
+use potluck_hub::seeds;
 use potluck_link::RuntimeDir;
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::descriptor::duplicate;
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, to_python};
-use crate::keys::{from_key, to_items, to_key};
 use crate::loop_stats::LoopStats;
-use crate::memory::to_pieces;
+use crate::messages::{Object, PyOrigin, from_keys, from_origin, from_pieces, named, to_keys};
 use crate::process_local::ProcessLocal;
-use crate::worker::Worker;
-
-type PendingTask = (Option<u32>, Vec<Py<PyAny>>);
 
 #[pyclass(frozen, module = "potluck._native")]
 pub struct Session {
@@ -31,7 +30,7 @@ pub struct Session {
     supervisor: ProcessLocal<Mutex<Option<GatewaySupervisor>>>,
 }
 
-/// `Sharing` in `_loader/feed.py`.
+/// `Sharing` in `_messages.py`.
 #[derive(FromPyObject)]
 struct Feed {
     name: String,
@@ -42,6 +41,17 @@ struct Feed {
     samples: Option<u64>,
     endpoint: Option<Py<Endpoint>>,
     lends_only: bool,
+    job: u64,
+}
+
+/// `PassSettings` in `_messages.py`.
+#[derive(FromPyObject)]
+struct PassSettings {
+    needs: Vec<Vec<u8>>,
+    collation: String,
+    seeds_together: bool,
+    own_order: bool,
+    wants_origins: bool,
 }
 
 fn address_of(
@@ -49,21 +59,19 @@ fn address_of(
     hub_command: Vec<OsString>,
 ) -> Result<(HubAddress, Option<GatewaySupervisor>), Error> {
     let Some(feed) = feed else { return Ok((HubAddress::Private { window_bytes: 0 }, None)) };
-    let Feed { name, order, fingerprint, window_bytes, parts, samples, endpoint, lends_only } =
-        feed;
-    let directory = RuntimeDir::default_path();
     let sharing = Sharing {
-        name,
-        order,
-        fingerprint,
-        parts,
-        window_bytes,
-        lends_only,
-        directory,
+        name: feed.name,
+        order: feed.order,
+        fingerprint: feed.fingerprint,
+        parts: feed.parts,
+        window_bytes: feed.window_bytes,
+        lends_only: feed.lends_only,
+        job: feed.job,
+        directory: RuntimeDir::default_path(),
         hub_command,
     };
-    match endpoint {
-        Some(endpoint) => potluck_flight::route(&endpoint.get().0, sharing, samples),
+    match feed.endpoint {
+        Some(endpoint) => potluck_flight::route(&endpoint.get().0, sharing, feed.samples),
         None => Ok((HubAddress::Shared(sharing), None)),
     }
 }
@@ -120,15 +128,21 @@ impl Session {
         self.inner.get().map(|session| session.report_from(loop_stats.0.clone()))
     }
 
-    fn begin(&self, needs: Vec<Vec<u8>>, collation: &str, indivisible: bool) -> PyResult<()> {
-        let collation = match collation {
+    fn begin(&self, settings: PassSettings) -> PyResult<()> {
+        let PassSettings { needs, collation, seeds_together, own_order, wants_origins } = settings;
+        let collation = match collation.as_str() {
             "rows" => Collation::Rows,
             "separate" => Collation::Separate,
             "fused" => Collation::Fused,
             other => return Err(to_python(Error::invalid(format!("no collation {other:?}")))),
         };
         let needs = needs.into_iter().map(Into::into).collect();
-        self.inner.get()?.begin(Pass { needs, collation, indivisible }).or_raise()
+        let pass = Pass { needs, collation, seeds_together, own_order, wants_origins };
+        self.inner.get()?.begin(pass).or_raise()
+    }
+
+    fn propose_seed(&self, number: u64, seed: u64) -> PyResult<()> {
+        self.inner.get()?.propose_seed(PassSeed { pass: number, seed }).or_raise()
     }
 
     fn request_any(&self, rows: u32, collate_seed: u64) -> PyResult<BatchId> {
@@ -145,66 +159,71 @@ impl Session {
 
     fn request_fixed(
         &self,
-        keys: Vec<Bound<'_, PyAny>>,
-        pickle: Bound<'_, PyAny>,
+        keys: Vec<Object<'_>>,
+        pickle: Object<'_>,
         seed: u64,
         position: u64,
-        together: bool,
+        seeds_together: bool,
         collate_seed: u64,
     ) -> PyResult<BatchId> {
-        self.request(Want::Fixed(to_items(&keys, &pickle, seed, position, together)?), collate_seed)
+        let items = seeds::items(to_keys(&keys, &pickle)?, seed, position, seeds_together);
+        self.request(Want::Fixed(items), collate_seed)
+    }
+
+    fn request_recorded(
+        &self,
+        origins: Vec<PyOrigin<'_>>,
+        pickle: Object<'_>,
+        collate_seed: u64,
+    ) -> PyResult<BatchId> {
+        let origins: PyResult<_> = origins.into_iter().map(|o| o.convert(&pickle)).collect();
+        self.request(Want::Recorded(origins?), collate_seed)
     }
 
     fn substitute(
         &self,
         batch: BatchId,
-        substitutes: Vec<(u32, Bound<'_, PyAny>, u64)>,
-        pickle: Bound<'_, PyAny>,
+        positions: Vec<u32>,
+        substitutes: PyOrigin<'_>,
+        pickle: Object<'_>,
     ) -> PyResult<()> {
-        let item =
-            |(position, key, seed)| Ok((position, Item { key: to_key(&key, &pickle)?, seed }));
-        let substitutes: PyResult<_> = substitutes.into_iter().map(item).collect();
-        self.inner.get()?.substitute(batch, substitutes?).or_raise()
+        let substitutes = positions.into_iter().zip(substitutes.convert(&pickle)?.items);
+        self.inner.get()?.substitute(batch, substitutes.collect()).or_raise()
     }
 
     fn give_up(&self, batch: BatchId, indices: Vec<u32>) -> PyResult<bool> {
         self.inner.get()?.give_up(batch, &indices).or_raise()
     }
 
-    /// The next event. `None` means that the time ran out, a signal came, or `standby` has mail.
-    fn next(
+    /// The next event. `None` means that the time ran out or a signal came.
+    fn next<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         batch: Option<BatchId>,
         in_order: bool,
         timeout: f64,
-        standby: Option<PyRef<'_, Worker>>,
-    ) -> PyResult<Option<Py<PyAny>>> {
+    ) -> PyResult<Option<Object<'py>>> {
         let session = self.inner.get()?;
         let mut event = session.poll(batch, in_order).or_raise()?;
         if event.is_none() {
-            let standby = standby.as_ref().map(|worker| worker.shared()).transpose()?;
             let timeout = Duration::try_from_secs_f64(timeout).unwrap_or_default();
-            let wait = || {
-                let standby = standby.and_then(|worker| worker.lock().ok());
-                if let Some(batch) = batch.filter(|_| standby.is_some()) {
-                    session.announce_wait(batch)?;
-                }
-                session.wait(standby.iter().flat_map(|worker| worker.sockets()), timeout)
-            };
-            py.detach(wait).or_raise()?;
+            py.detach(|| session.wait(timeout)).or_raise()?;
             // An event taken now would be lost if a signal handler raised on the way out.
             py.check_signals()?;
             event = session.poll(batch, in_order).or_raise()?;
         }
-        event.map(|event| to_tuple(py, event)).transpose()
+        event.map(|event| from_event(py, event)).transpose()
     }
 
-    fn refresh(&self, py: Python<'_>) -> PyResult<Option<PendingTask>> {
+    fn refresh<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         let session = self.inner.get()?;
-        let Some(pending_task) = py.detach(|| session.refresh()) else { return Ok(None) };
-        let keys: PyResult<_> = pending_task.keys.iter().map(|key| from_key(py, key)).collect();
-        Ok(Some((pending_task.worker_pid, keys?)))
+        let task = py.detach(|| session.refresh()).unwrap_or_default();
+        named(py, "PendingTask", (task.worker_pid, from_keys(py, &task.keys)?))
+    }
+
+    #[getter]
+    fn has_had_company(&self) -> PyResult<bool> {
+        Ok(self.inner.get()?.has_had_company())
     }
 
     fn namesakes(&self) -> usize {
@@ -231,27 +250,29 @@ impl Session {
     }
 }
 
-fn to_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
+fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
     match event {
-        Event::Batch(id, Received { pieces, indices, counts }) => {
+        Event::Batch(id, Received { pieces, indices, origins, counts }) => {
             let indices: Vec<u8> = indices.into_iter().flat_map(u32::to_ne_bytes).collect();
-            ("batch", id, to_pieces(pieces), indices, counts.hits, counts.misses, counts.skipped)
-                .into_py_any(py)
+            let origins: PyResult<Vec<_>> =
+                origins.into_iter().map(|origin| from_origin(py, origin)).collect();
+            let (pieces, origins) = (from_pieces(py, pieces)?, origins?);
+            let RowCounts { hits, misses, skipped } = counts;
+            named(py, "Received", (id, pieces, indices, origins, hits, misses, skipped))
         }
         Event::Failed(id, Failures { round, indices, cause }) => {
-            let (samples, error): (Vec<_>, _) = match cause {
+            let (samples, error): (BTreeMap<_, _>, _) = match cause {
                 Cause::Samples(failed) => {
                     (failed.into_iter().map(|(at, e)| (at, e.into_vec())).collect(), None)
                 }
-                Cause::Task(error) => (Vec::new(), Some(error.into_vec())),
-                Cause::Deadly => (Vec::new(), None),
+                Cause::Task(error) => (BTreeMap::new(), Some(error.into_vec())),
+                Cause::Deadly => (BTreeMap::new(), None),
             };
-            ("failed", id, round, indices, samples, error).into_py_any(py)
+            named(py, "Failed", (id, round, indices, samples, error))
         }
-        Event::Joined(w) => {
-            ("joined", w.hub_id, w.window_bytes, w.company, w.workers).into_py_any(py)
-        }
-        Event::CutOff(why) => ("cut off", why.message).into_py_any(py),
-        Event::WorkerDied(number) => ("died", number).into_py_any(py),
+        Event::Joined(hub) => named(py, "Joined", (hub.window_bytes, hub.trainers, hub.workers)),
+        Event::CutOff(why) => named(py, "CutOff", (why.message,)),
+        Event::Seed(seed) => named(py, "SeedAgreed", (seed,)),
+        Event::WorkerDied(number) => named(py, "WorkerDied", (number,)),
     }
 }

@@ -1,20 +1,20 @@
-//! A worker's end of the protocol. Tasks cross as tuples that begin with their kind.
+//! A worker's end of the protocol.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use potluck_core::{Error, Result};
 use potluck_hub::client::{self, Wake};
-use potluck_hub::protocol::{Cause, Work};
+use potluck_hub::protocol::{Cause, Origin, Work};
 use potluck_shm::block::{Column, Header, Layout};
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::descriptor::duplicate;
 use crate::errors::OrRaise;
-use crate::keys::from_key;
-use crate::memory::{Memory, to_pieces};
+use crate::memory::Memory;
+use crate::messages::{Object, from_origin, from_pieces, named};
 use crate::process_local::ProcessLocal;
 
 #[derive(FromPyObject)]
@@ -27,16 +27,12 @@ enum Width {
 pub struct Worker(ProcessLocal<Mutex<client::Worker>>);
 
 impl Worker {
-    pub fn shared(&self) -> PyResult<&Mutex<client::Worker>> {
-        self.0.get()
-    }
-
     fn with<T: Send>(
         &self,
         py: Python<'_>,
         act: impl FnOnce(&mut client::Worker) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let worker = self.shared()?;
+        let worker = self.0.get()?;
         py.detach(|| act(&mut *worker.lock().map_err(|_| broken())?)).or_raise()
     }
 }
@@ -54,25 +50,23 @@ impl Worker {
     }
 
     /// The current task, or `None` if there is none yet.
-    fn next(&self, py: Python<'_>, wait: bool) -> PyResult<Option<Py<PyAny>>> {
+    fn next<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Option<Object<'py>>> {
         let timeout = (!wait).then_some(Duration::ZERO);
         let task = match self.with(py, |worker| worker.next(timeout))? {
             Wake::Idle => return Ok(None),
-            Wake::Dismissed => ("dismissed",).into_py_any(py),
+            Wake::Dismissed => named(py, "Dismissed", ()),
             Wake::Work(Work::Fetch { items, collate_seed, deadly, one_by_one }) => {
-                let keys: PyResult<Vec<_>> =
-                    items.iter().map(|item| from_key(py, &item.key)).collect();
-                let seeds: Vec<_> = items.iter().map(|item| item.seed).collect();
-                ("fetch", keys?, seeds, collate_seed, deadly, one_by_one).into_py_any(py)
+                let origin = from_origin(py, Origin { items, rows: None })?;
+                named(py, "Fetch", (origin, collate_seed, deadly, one_by_one))
             }
             Wake::Work(Work::Collate { parts, seed }) => {
                 let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
                     return Ok(None);
                 };
-                ("collate", to_pieces(pieces), seed).into_py_any(py)
+                named(py, "Collate", (from_pieces(py, pieces)?, seed))
             }
             Wake::Work(Work::Stream { rows, collate, pass }) => {
-                ("stream", rows, collate, pass).into_py_any(py)
+                named(py, "Draw", (rows, collate, pass))
             }
         };
         task.map(Some)
@@ -80,7 +74,7 @@ impl Worker {
 
     /// The descriptors on which work may arrive. Any other call may change them.
     fn sockets(&self) -> PyResult<Vec<RawFd>> {
-        let worker = self.shared()?.lock().map_err(|_| broken()).or_raise()?;
+        let worker = self.0.get()?.lock().map_err(|_| broken()).or_raise()?;
         Ok(worker.sockets().map(|socket| socket.as_raw_fd()).collect())
     }
 
@@ -89,26 +83,27 @@ impl Worker {
     }
 
     /// The block's memory and where each column starts, or `None` if the hub is gone.
-    fn reserve(
+    fn reserve<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         rows: u32,
         schema: Vec<u8>,
         columns: Vec<Width>,
-    ) -> PyResult<Option<(Memory, Vec<usize>)>> {
+    ) -> PyResult<Option<Object<'py>>> {
         let columns = columns.into_iter().map(|width| match width {
             Width::Dense(row_bytes) => Column::Dense(row_bytes),
             Width::Ragged(lengths) => Column::Ragged(lengths),
         });
         let layout = Layout::new(Header { rows, schema, columns: columns.collect() }).or_raise()?;
         let view = self.with(py, |worker| worker.reserve(&layout))?;
-        Ok(view.map(|view| (view.into(), layout.starts().collect())))
+        let starts = Vec::from_iter(layout.starts());
+        view.map(|view| named(py, "Reserved", (Memory::from(view), starts))).transpose()
     }
 
     fn finish(
         &self,
         py: Python<'_>,
-        failed: Vec<(u32, Vec<u8>)>,
+        failed: BTreeMap<u32, Vec<u8>>,
         error: Option<Vec<u8>>,
     ) -> PyResult<()> {
         let failed: Vec<_> = failed.into_iter().map(|(row, error)| (row, error.into())).collect();

@@ -9,123 +9,112 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from accelerate.state import GradientState
 from accelerate.utils import broadcast_object_list, send_to_device
 
-from potluck._frameworks import checkpoints
 from potluck._frameworks.callers import SKIPPING_ADVICE
-from potluck._loader import base, sampling
-from potluck._loader.arguments import is_stream
+from potluck._loader import base
+from potluck._loader.engine import Engine
+from potluck._loader.plan import Plan
+from potluck._loader.state import State
 from potluck._log import warn
+from potluck._seeding import mix
 from potluck.errors import InvalidArgument
 
 _NOTHING = object()
 
 
 class Prepared:
-    """What a loader keeps of the accelerator that prepared it. Making one shards the loader."""
+    """What a loader keeps of the accelerator that prepared it."""
 
-    def __init__(self, loader: Any, accelerator: Any, device_placement: bool | None) -> None:
-        _check_supported(loader, accelerator)
+    def __init__(self, engine: Engine, accelerator: Any, device_placement: bool | None) -> None:
+        self._engine, plan = engine, engine.plan
+        _check_supported(plan, accelerator)
         if device_placement is None:
             device_placement = accelerator.device_placement
-        moves = device_placement and loader._output == "torch"
-        self._device = accelerator.device if moves else None
+        self._device = accelerator.device if device_placement and plan.output == "torch" else None
         self._non_blocking = accelerator.non_blocking
         self.seed: int | None = None
         """The ranks shuffle by it, so that their shards fit together."""
-        self.state_before_lookahead: dict[str, Any] | None = None
-        self._sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        self._remainder = -1
-        self._padding = 0
-
-        size = getattr(loader.batch_sampler, "batch_size", loader.batch_size)
-        ranks = 1 if accelerator.split_batches else accelerator.num_processes
-        loader.total_batch_size = size and size * ranks
-        if hasattr(loader.dataset, "__len__"):
-            loader.total_dataset_length = len(loader.dataset)
-        if accelerator.num_processes > 1:
-            self._shard(loader, accelerator)
-        _add_checkpoint_hooks(loader, accelerator)
+        self.state_before_lookahead: State | None = None
+        self._whole = plan.keys.source
+        self._sampler = getattr(self._whole, "sampler", self._whole)
+        self._remainder = self._padding = 0
         _keep_when_skipping(accelerator)
 
-    def _shard(self, loader: Any, accelerator: Any) -> None:
-        ranks, rank = accelerator.num_processes, accelerator.process_index
-        split = accelerator.split_batches
-        sampler, size, drop_last = sampling.batching(loader)
-        drop_last = getattr(loader.batch_sampler, "drop_last", drop_last)
-        if split and size % ranks and sampler is not None:
-            raise InvalidArgument(f"split_batches needs a batch_size that {ranks} divides")
-        # Through `vars`, because torch forbids assigning these.
-        replaced = vars(loader)
+    def attributes(self, accelerator: Any) -> dict[str, Any]:
+        """The attributes that make the loader a prepared one, and a shard of what it was."""
+        plan = self._engine.plan
+        size = getattr(self._whole, "batch_size", plan.keys.batch_size if plan.is_stream else None)
+        ranks = 1 if accelerator.split_batches else accelerator.num_processes
+        total = size * ranks if size and plan.keys.is_batched else None
+        attributes: dict[str, Any] = {"total_batch_size": total}
+        if hasattr(plan.dataset, "__len__"):
+            attributes["total_dataset_length"] = len(plan.dataset)
+        if accelerator.num_processes > 1 and not isinstance(self._sampler, base.DistributedSampler):
+            attributes |= self._shard(plan, accelerator, total)
+        return attributes
 
-        if isinstance(self._sampler, base.DistributedSampler):
-            return
-        if sampling.is_uniform_shuffle(loader) and len(sampler) == len(loader.dataset):
-            # The one sharding that keeps order="any", and can resume at another world size.
-            self.seed = _agreed_seed(loader, accelerator)
-            shard: Any = base.DistributedSampler(loader.dataset, ranks, rank, drop_last=drop_last)
-            self._sampler = replaced["sampler"] = shard
-            if loader.batch_sampler is not None:
-                size = size // ranks if split else size
-                replaced["batch_sampler"] = base.BatchSampler(shard, size, drop_last)
-            self._padding = 0 if drop_last else shard.total_size - len(loader.dataset)
-            return
-        if loader._order == "any" or loader.batch_sampler is None:
+    def _shard(self, plan: Plan, accelerator: Any, total: int | None) -> dict[str, Any]:
+        ranks, rank = accelerator.num_processes, accelerator.process_index
+        keys, split = plan.keys, accelerator.split_batches
+        drop_last = getattr(self._whole, "drop_last", keys.drop_last)
+        size = keys.batch_size // ranks if split else keys.batch_size
+        if split and keys.batch_size % ranks and (keys.sampler is not None or plan.is_stream):
+            raise InvalidArgument(f"split_batches needs a batch_size that {ranks} divides")
+
+        if keys.is_plain_random and len(keys.sampler) == len(plan.dataset):
+            # This is the one sharding that keeps order="any", and can resume at another world size.
+            self.seed = _agreed_seed(plan, accelerator)
+            self._sampler = base.DistributedSampler(plan.dataset, ranks, rank, drop_last=drop_last)
+            self._padding = 0 if drop_last else self._sampler.total_size - len(plan.dataset)
+            batches = base.BatchSampler(self._sampler, size, drop_last) if keys.is_batched else None
+            return {"sampler": self._sampler, "batch_sampler": batches}
+        if plan.order == "any" or not keys.is_batched:
             raise InvalidArgument(
                 "Potluck cannot shard this sampler for Accelerate. Pass a DistributedSampler"
             )
 
-        if is_stream(loader.dataset):
-            whole = loader.dataset
-            replaced["dataset"] = IterableDatasetShard(whole, size, drop_last, ranks, rank, split)
-            if split:
-                replaced["batch_size"] = size // ranks
-            # Accelerate asks a loader for this when it saves such a dataset.
-            loader.get_sampler = type(None)
-        else:
-            whole = self._sampler
-            if hasattr(whole, "generator"):
-                self.seed = _agreed_seed(loader, accelerator)
-            replaced["batch_sampler"] = BatchSamplerShard(
-                loader.batch_sampler, ranks, rank, split, accelerator.even_batches
-            )
-        if not drop_last and loader.total_batch_size and hasattr(whole, "__len__"):
-            self._remainder = len(whole) % loader.total_batch_size
+        whole = plan.dataset if plan.is_stream else self._sampler
+        if not drop_last and total and hasattr(whole, "__len__"):
+            self._remainder = len(whole) % total
+        if plan.is_stream:
+            shard = IterableDatasetShard(whole, keys.batch_size, drop_last, ranks, rank, split)
+            # Accelerate asks a loader for its sampler when it saves such a dataset.
+            return {"dataset": shard, "batch_size": size, "get_sampler": type(None)}
+        if hasattr(whole, "generator"):
+            self.seed = _agreed_seed(plan, accelerator)
+        even = accelerator.even_batches
+        return {"batch_sampler": BatchSamplerShard(self._whole, ranks, rank, split, even)}
 
-    def _set_epoch(self, loader: Any) -> None:
-        number = loader._engine.epochs.number
-        loader.set_epoch(number)
-        unsharded = getattr(loader.batch_sampler, "batch_sampler", None)
-        for listener in (unsharded, self._sampler, loader.dataset):
-            if hasattr(listener, "set_epoch"):
-                listener.set_epoch(number)  # type: ignore[union-attr]
+    def _set_epoch(self) -> None:
+        number, plan = self._engine.epochs.number, self._engine.plan
+        self._engine.set_epoch(number, [self._whole, self._sampler, plan.dataset])
         if self.seed is not None and isinstance(self._sampler, base.DistributedSampler):
             self._sampler.seed = self.seed
         elif self.seed is not None:
-            self._sampler.generator = torch.Generator().manual_seed(sampling.mix(self.seed, number))
+            self._sampler.generator = torch.Generator().manual_seed(mix(self.seed, number))
 
-    def run(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    def run(self, batches: Iterator[Any]) -> Iterator[Any]:
         """One pass, whose last batch is announced to gradient accumulation and to metrics."""
-        self._set_epoch(loader)
+        self._set_epoch()
         report, gradients = _Report(self._remainder, self._padding), GradientState()
         gradients._add_dataloader(report)
         try:
-            for batch, report.end_of_dataloader in self._marking_last(loader, batches):
+            for batch, report.end_of_dataloader in self._marking_last(batches):
                 if self._device is not None:
                     batch = send_to_device(batch, self._device, non_blocking=self._non_blocking)
                 yield batch
         finally:
             gradients._remove_dataloader(report)
 
-    def _marking_last(self, loader: Any, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
-        self.state_before_lookahead = None
-        if not is_stream(loader.dataset) or loader._order == "latest":
+    def _marking_last(self, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+        engine, self.state_before_lookahead = self._engine, None
+        if not engine.plan.is_stream or engine.plan.order == "latest":
             for batch in batches:
-                yield batch, loader._engine.epochs.current.is_complete
+                yield batch, bool(engine.epochs.current and engine.epochs.current.is_complete)
             return
         # Only reading on shows where a stream ends. The batch read ahead is not yet delivered.
         batch = next(batches, _NOTHING)
         while batch is not _NOTHING:
-            self.state_before_lookahead = None
-            state, following = loader.state_dict(), next(batches, _NOTHING)
+            state, following = engine.save(is_pass_over=False), next(batches, _NOTHING)
             self.state_before_lookahead = None if following is _NOTHING else state
             yield batch, following is _NOTHING
             batch = following
@@ -147,10 +136,10 @@ class _Report:
                 "its samples count twice. Evaluate with shuffle=False"
             )
             self._padding = 0
-        return max(self._remainder, 0)
+        return self._remainder
 
 
-def _check_supported(loader: Any, accelerator: Any) -> None:
+def _check_supported(plan: Plan, accelerator: Any) -> None:
     parallelism = accelerator.parallelism_config
     if parallelism and parallelism.non_data_parallel_size > 1:
         raise InvalidArgument("Potluck supports only data parallelism under Accelerate")
@@ -158,39 +147,24 @@ def _check_supported(loader: Any, accelerator: Any) -> None:
         raise InvalidArgument(f"Potluck does not support {accelerator.distributed_type}")
     if accelerator.num_processes == 1:
         return
-    if loader._order == "latest":
+    if plan.order == "latest":
         raise InvalidArgument(
             "an order='latest' stream cannot be sharded. Leave it out of prepare(), and give "
             "each rank a share name of its own"
         )
     dispatches = accelerator.dispatch_batches
-    if dispatches or (dispatches is None and is_stream(loader.dataset)):
+    if dispatches or (dispatches is None and plan.is_stream):
         raise InvalidArgument(
             "Potluck does not send batches from one rank to the others. Set "
             "DataLoaderConfiguration(dispatch_batches=False), and each rank keeps its own part"
         )
 
 
-def _agreed_seed(loader: Any, accelerator: Any) -> int:
-    generator = sampling.generator_of(loader) or torch.default_generator
-    choices = loader.seed, accelerator.dataloader_config.data_seed, generator.initial_seed()
+def _agreed_seed(plan: Plan, accelerator: Any) -> int:
+    generator = plan.keys.torch_generators().get("own", torch.default_generator)
+    choices = plan.seed, accelerator.dataloader_config.data_seed, generator.initial_seed()
     own = next(seed for seed in choices if seed is not None)
     return int(broadcast_object_list([own % 2**62])[0])
-
-
-def _add_checkpoint_hooks(loader: Any, accelerator: Any) -> None:
-    loader_ref, accelerator_ref = weakref.ref(loader), weakref.ref(accelerator)
-
-    def hook(action: Any) -> Any:
-        def run(*arguments: Any) -> None:
-            owner: Any = accelerator_ref()
-            if (held := loader_ref()) in owner._dataloaders:
-                action(held, owner, arguments[-1], owner._dataloaders.index(held))
-
-        return run
-
-    accelerator.register_save_state_pre_hook(hook(checkpoints.save))
-    accelerator.register_load_state_pre_hook(hook(checkpoints.load))
 
 
 def _keep_when_skipping(accelerator: Any) -> None:

@@ -5,18 +5,47 @@ process alone.
 """
 
 import json
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from potluck._log import warn
 from potluck.errors import InvalidArgument
+
+
+class Resumable(Protocol):
+    @property
+    def _prepared(self) -> Any: ...
+
+    def set_epoch(self, epoch: int) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: list[dict[str, Any]]) -> None: ...
+
+
+def add_hooks(loader: Resumable, accelerator: Any) -> None:
+    """Make `save_state` and `load_state` cover the loader, for as long as it is prepared."""
+    loader_ref, accelerator_ref = weakref.ref(loader), weakref.ref(accelerator)
+
+    def hook(action: Callable[..., None]) -> Callable[..., None]:
+        def run(*arguments: Any) -> None:
+            owner: Any = accelerator_ref()
+            if (held := loader_ref()) in owner._dataloaders:
+                action(held, owner, arguments[-1], owner._dataloaders.index(held))
+
+        return run
+
+    accelerator.register_save_state_pre_hook(hook(save))
+    accelerator.register_load_state_pre_hook(hook(load))
 
 
 def _path(folder: str, number: int, rank: int) -> Path:
     return Path(folder, f"potluck_{number}_rank_{rank}.json")
 
 
-def save(loader: Any, accelerator: Any, folder: str, number: int) -> None:
+def save(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
     """Store this rank's state of the job's `number`-th loader."""
     stored = {
         "processes": accelerator.num_processes,
@@ -28,7 +57,7 @@ def save(loader: Any, accelerator: Any, folder: str, number: int) -> None:
     path.write_text(json.dumps(stored))
 
 
-def load(loader: Any, accelerator: Any, folder: str, number: int) -> None:
+def load(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
     if not _path(folder, number, 0).exists():
         warn(f"{folder} holds no state of this Potluck loader, which begins a new pass")
         return

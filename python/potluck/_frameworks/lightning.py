@@ -1,7 +1,6 @@
 """Lightning's Trainer and Fabric. They shard a loader by rebuilding it, which needs no help."""
 
 from types import FrameType
-from typing import Any
 
 from potluck._frameworks.callers import module_of
 
@@ -22,15 +21,20 @@ def has_ended_epoch(caller: FrameType) -> bool:
     return False
 
 
-def before_pass(loader: Any, caller: FrameType, number: int) -> None:
-    # `seed_everything(workers=True)` adds a function that holds the rank, which would give each
-    # rank a feed of its own. A feed seeds its workers anyway.
-    setup = getattr(loader.worker_init_fn, "func", None)
-    if loader.share and getattr(setup, "__name__", None) == "pl_worker_init_function":
-        loader.worker_init_fn = None
-    # Fabric counts epochs from 0 again after a resume, and would repeat the first shuffles.
-    if module_of(caller).endswith("fabric.wrappers"):
-        wrapper = caller.f_locals["self"]
-        if wrapper._num_iter_calls <= number:
-            wrapper._num_iter_calls = number + 1
-            loader.set_epoch(number)
+def is_worker_seeder(worker_init_fn: object) -> bool:
+    """Whether this is the function that `seed_everything(workers=True)` adds to a loader."""
+    name = getattr(getattr(worker_init_fn, "func", None), "__name__", None)
+    return name == "pl_worker_init_function"
+
+
+def catch_up(caller: FrameType, number: int) -> bool:
+    """Fabric counts epochs from 0 again after a resume, and would repeat the first shuffles.
+
+    Returns whether its count was behind, and so has given the samplers a wrong epoch.
+    """
+    if not module_of(caller).endswith("fabric.wrappers"):
+        return False
+    wrapper = caller.f_locals["self"]
+    is_behind: bool = wrapper._num_iter_calls <= number
+    wrapper._num_iter_calls = max(wrapper._num_iter_calls, number + 1)
+    return is_behind

@@ -1,15 +1,20 @@
-"""Checks the loader's arguments, and settles what they leave open."""
+"""Checks the loader's arguments, and resolves them into a plan."""
 
 import importlib.util
 import math
+import multiprocessing
 import numbers
 import os
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from potluck import _native
+from potluck._frameworks import lightning
 from potluck._loader import base
-from potluck._loader.sampling import is_uniform_shuffle
+from potluck._loader.keys import Keys
+from potluck._loader.plan import Plan, Share, Workers
 from potluck._samples.output import OUTPUTS
 from potluck.errors import InvalidArgument
 
@@ -121,7 +126,7 @@ def window_bytes(value: Any) -> int:
     return int(value)
 
 
-def output(value: object, pin_memory: bool) -> str:
+def _output(value: object, pin_memory: bool) -> str:
     default = "torch" if base.HAS_TORCH else "numpy"
     name = default if value is None else choice("output", value, *OUTPUTS)
     _require(
@@ -143,42 +148,102 @@ def executor(value: object, num_workers: int) -> str | None:
     return name
 
 
-def order(loader: Any) -> str:
-    """The order that applies, given the loader's other arguments."""
-    stream = is_stream(loader.dataset)
-    if loader.order is None:
-        shuffled = loader.share and loader.seed is None and is_uniform_shuffle(loader)
-        return "any" if shuffled and not stream else "fixed"
-    name = choice("order", loader.order, "any", "fixed", "latest")
+def _keys(given: Mapping[str, Any], stream: bool) -> Keys:
+    batches, sampler, generator = given["batch_sampler"], given["sampler"], given["generator"]
+    if stream:
+        size, drop_last = given["batch_size"] or 1, given["drop_last"]
+        return Keys(None, batches is not None, None, size, drop_last, generator)
+    if batches is None:
+        return Keys(sampler, False, sampler, 1, False, generator)
+    if type(batches) is base.BatchSampler:
+        return Keys(
+            batches, True, batches.sampler, batches.batch_size, batches.drop_last, generator
+        )
+    return Keys(batches, True, None, 1, False, generator)
+
+
+def _order(given: Mapping[str, Any], keys: Keys, stream: bool) -> str:
+    if given["order"] is None:
+        is_free = given["share"] and given["seed"] is None
+        return "any" if is_free and keys.is_uniform_shuffle else "fixed"
+    name = choice("order", given["order"], "any", "fixed", "latest")
     _require(name != "latest" or stream, "order='latest' needs an iterable dataset")
     _require(
-        name != "any" or (not stream and is_uniform_shuffle(loader)),
+        name != "any" or keys.is_uniform_shuffle,
         "order='any' needs a uniform shuffle: shuffle=True, a plain RandomSampler, or a "
         "shuffling DistributedSampler",
     )
     _require(
-        name == "fixed" or loader.seed is None,
+        name == "fixed" or given["seed"] is None,
         f"seed cannot be combined with order={name!r}, whose samples depend on the company",
     )
     return name
 
 
-def endpoint(loader: Any) -> _native.Endpoint | None:
-    """Where the loader's feed is served, if that is not this host alone."""
-    given = loader.endpoint
-    _require(isinstance(given, str | None), f"endpoint must be None or a text, not {given!r}")
-    _require(given is None or loader.share, "endpoint needs share=, the name of the feed there")
-    if given is None and loader.share:
-        given = os.environ.get("POTLUCK_ENDPOINT", "").strip() or None
-    return None if given is None else _native.Endpoint(given)
+def _share(given: Mapping[str, Any]) -> Share | None:
+    name, address, window = given["share"], given["endpoint"], window_bytes(given["window"])
+    _require(isinstance(address, str | None), f"endpoint must be None or a text, not {address!r}")
+    _require(address is None or name, "endpoint needs share=, the name of the feed there")
+    if not name or given["replay"] is not None:
+        return None
+    if address is None:
+        address = os.environ.get("POTLUCK_ENDPOINT", "").strip() or None
+    return Share(name, window, None if address is None else _native.Endpoint(address))
 
 
-def check_combinations(loader: Any) -> None:
+def _path(name: str, value: Any, stream: bool) -> Path | None:
+    if value is None:
+        return None
+    is_path = isinstance(value, str | os.PathLike) and "\0" not in str(value) and str(value)
+    _require(is_path, f"{name} must be None or a path, not {value!r:.80}")
+    _require(not stream, f"{name} needs a map-style dataset: a stream's rows cannot be made again")
+    return Path(value).expanduser().absolute()
+
+
+def resolve(given: Mapping[str, Any]) -> Plan:
+    """`given` holds the loader's attributes, as torch's constructor has completed them."""
+    stream, count, skips = (
+        is_stream(given["dataset"]),
+        given["num_workers"],
+        given["on_error"] == "skip",
+    )
+    record, replay = (_path(name, given[name], stream) for name in ("record", "replay"))
+    _require(not (record and replay), "record cannot be combined with replay")
     _require(
-        loader.on_error == "raise" or not is_stream(loader.dataset),
+        not (skips and stream),
         "on_error='skip' needs a map-style dataset, from which to draw substitutes",
     )
-    _require(
-        not loader.timeout or loader.num_workers or loader.share,
-        "timeout needs num_workers above 0",
+    _require(not given["timeout"] or count or given["share"], "timeout needs num_workers above 0")
+    keys, collate_fn = _keys(given, stream), given["collate_fn"]
+    default_collate = base.default_collate if keys.is_batched else base.default_convert
+    worker_init_fn = given["worker_init_fn"] if count else None
+    if given["share"] and lightning.is_worker_seeder(worker_init_fn):
+        # It holds the rank, which would give each rank a feed of its own. A feed seeds rows anyway.
+        worker_init_fn = None
+    workers = Workers(
+        count=count,
+        executor=given["executor"],
+        context=given["multiprocessing_context"] or multiprocessing,
+        persistent=given["persistent_workers"],
+        prefetch_factor=given["prefetch_factor"] or 2,
+        in_order=given["in_order"] or bool(replay),
+        timeout=given["timeout"],
+    )
+    return Plan(
+        dataset=given["dataset"],
+        is_stream=stream,
+        keys=keys,
+        order=_order(given, keys, stream),
+        seed=given["seed"],
+        skips_errors=skips and not replay,
+        collate_fn=None if collate_fn in (None, default_collate) else collate_fn,
+        worker_init_fn=worker_init_fn,
+        workers=workers,
+        share=_share(given),
+        vouched=given["fingerprint"],
+        output=_output(given["output"], given["pin_memory"]),
+        pin_memory=given["pin_memory"],
+        pin_memory_device=given["pin_memory_device"],
+        record=record,
+        replay=replay,
     )

@@ -81,6 +81,13 @@ class _Loader:
     num_workers: int
 
 
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
     return samples // batch_size if drop_last else -(-samples // batch_size)
 
@@ -123,4 +130,5 @@ __all__ = [
     "default_collate",
     "default_convert",
     "in_batches",
+    "length_of",
 ]

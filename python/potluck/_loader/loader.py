@@ -1,14 +1,16 @@
 """The public face of the loader."""
 
+import inspect
 import numbers
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from potluck._frameworks import callers, lightning, ranks
-from potluck._loader import arguments, base, sampling, state
-from potluck._loader.engine import Batches, Engine
-from potluck._loader.feed import History
-from potluck._loader.identity import identify
+from potluck._frameworks import callers, checkpoints, lightning, ranks
+from potluck._loader import arguments, base
+from potluck._loader.batches import Batches
+from potluck._loader.engine import Engine
+from potluck._loader.plan import Plan
 from potluck._loader.stats import Stats
 from potluck.errors import InvalidArgument
 
@@ -35,6 +37,8 @@ class DataLoader(base.Loader[_Sample]):
         output: "torch", "numpy" or "jax".
         executor: "ray" runs the workers as actors on a Ray cluster.
         endpoint: "host:port" or "auto", to share across hosts. The default is POTLUCK_ENDPOINT.
+        record: A new file, to which the index and seed of every delivered sample are written.
+        replay: Such a file, whose batches are delivered again.
     """
 
     timeout: Any = callers.NotForCopying()
@@ -69,26 +73,10 @@ class DataLoader(base.Loader[_Sample]):
         output: str | None = None,
         executor: str | None = None,
         endpoint: str | None = None,
+        record: str | os.PathLike[str] | None = None,
+        replay: str | os.PathLike[str] | None = None,
     ) -> None:
-        for_torch: dict[str, Any] = {
-            "dataset": dataset,
-            "batch_size": batch_size,
-            "shuffle": shuffle,
-            "sampler": sampler,
-            "batch_sampler": batch_sampler,
-            "num_workers": num_workers,
-            "collate_fn": collate_fn,
-            "pin_memory": pin_memory,
-            "drop_last": drop_last,
-            "timeout": timeout,
-            "worker_init_fn": worker_init_fn,
-            "multiprocessing_context": multiprocessing_context,
-            "generator": generator,
-            "prefetch_factor": prefetch_factor,
-            "persistent_workers": persistent_workers,
-            "pin_memory_device": pin_memory_device,
-            "in_order": in_order,
-        }
+        for_torch = {name: value for name, value in locals().items() if name in _TORCH_ARGUMENTS}
         arguments.check_torch_arguments(for_torch)
         super().__init__(**for_torch)
         # Under the arguments' own names, because Lightning rebuilds a loader from its attributes.
@@ -101,23 +89,23 @@ class DataLoader(base.Loader[_Sample]):
         self.output = output
         self.executor = arguments.executor(executor, num_workers)
         self.endpoint = endpoint
-        arguments.window_bytes(window)
-        arguments.endpoint(self)
-        arguments.check_combinations(self)
-        self._output = arguments.output(output, pin_memory)
-        self._order = arguments.order(self)
-        self._identity = identify(dataset, self.fingerprint)
-        self._engine = Engine(self._order)
+        self.record, self.replay = record, replay
+        self._engine = Engine(self._attributes())
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ARGUMENTS if name != "shuffle"}
+
+    def _plan(self) -> Plan:
+        return self._engine.follow(self._attributes())
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        lightning.before_pass(self, callers.caller_of(self), self._engine.epochs.number)
-        return self._prepared.run(self, Batches(self)) if self._prepared else Batches(self)
+        if lightning.catch_up(callers.caller_of(self), number := self._engine.epochs.number):
+            self.set_epoch(number)
+        batches = Batches(self._engine, self._plan())
+        return self._prepared.run(batches) if self._prepared else batches
 
     def __len__(self) -> int:
-        if arguments.is_stream(self.dataset):
-            samples = len(self.dataset)  # type: ignore[arg-type]
-            return base.count_batches(samples, self.batch_size or 1, self.drop_last)
-        return len(sampling.index_sampler(self))
+        return self._plan().count_batches()
 
     def check_worker_number_rationality(self) -> None:
         """torch warns of more workers than CPUs. A feed wakes only as many as help."""
@@ -130,8 +118,12 @@ class DataLoader(base.Loader[_Sample]):
         if not self._prepared and asker == ("accelerate.accelerator", "prepare_data_loader"):
             from potluck._frameworks.accelerate import Prepared
 
-            given = caller.f_locals
-            self._prepared = Prepared(self, given["self"], given["device_placement"])
+            accelerator, placement = caller.f_locals["self"], caller.f_locals["device_placement"]
+            self._plan()
+            prepared = Prepared(self._engine, accelerator, placement)
+            # Through `vars`, because torch forbids assigning a sampler or a dataset.
+            vars(self).update(prepared.attributes(accelerator), _prepared=prepared)
+            checkpoints.add_hooks(self, accelerator)
         return self._prepared is not None
 
     @_is_accelerate_prepared.setter
@@ -142,12 +134,9 @@ class DataLoader(base.Loader[_Sample]):
         """Number the next pass, and tell the samplers and an iterable dataset."""
         if not isinstance(epoch, numbers.Integral):
             raise InvalidArgument(f"epoch must be an integer, not {epoch!r}")
-        self._engine.epochs.set_epoch(int(epoch))
         inner = getattr(self.batch_sampler, "sampler", self.sampler)
-        stream = self.dataset if arguments.is_stream(self.dataset) else None
-        for listener in (self.batch_sampler, inner, stream):
-            if hasattr(listener, "set_epoch"):
-                listener.set_epoch(epoch)
+        stream = self.dataset if self._plan().is_stream else None
+        self._engine.set_epoch(int(epoch), [self.batch_sampler, inner, stream])
 
     def stats(self) -> Stats:
         """What this loader has done so far."""
@@ -161,16 +150,10 @@ class DataLoader(base.Loader[_Sample]):
         if self._prepared and self._prepared.state_before_lookahead:
             return self._prepared.state_before_lookahead
         caller = callers.caller_of(self)
+        self._plan()
         if lightning.is_calling(caller):
-            return ranks.gathered(self._own_state(lightning.has_ended_epoch(caller)))
-        return self._own_state(is_pass_over=False)
-
-    def _own_state(self, is_pass_over: bool) -> dict[str, Any]:
-        epochs = self._engine.epochs
-        progress = None if is_pass_over else epochs.progress()
-        is_running = progress and not epochs.resumed and epochs.current
-        number = epochs.current.number if is_running and epochs.current else epochs.number
-        return state.write(self, self._order, self._identity, number, progress)
+            return ranks.gathered(self._engine.save(lightning.has_ended_epoch(caller)))
+        return self._engine.save(is_pass_over=False)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass the rest of the stored one.
@@ -178,15 +161,10 @@ class DataLoader(base.Loader[_Sample]):
         Takes this rank's state, or the list of all ranks' states, which may be of another
         world size.
         """
-        own = state.read(ranks.narrowed(state_dict), self, self._order, self._identity)
+        self._plan()
+        self._engine.load(ranks.narrowed(state_dict))
         if self._prepared:
             self._prepared.state_before_lookahead = None
-        epochs = self._engine.epochs
-        epochs.number, epochs.resumed, epochs.current = own["epoch"], own["progress"], None
-        cursor = own["cursor"] and tuple(own["cursor"])
-        self._engine.membership.resume(History(cursor, own["feed_passes"]))
-        if own["generator"]:
-            sampling.set_random_states(self, {"own": state.unpack(own["generator"])})
 
     def close(self) -> None:
         """Leave the feed and end the workers. A later pass joins again."""
@@ -198,3 +176,7 @@ class DataLoader(base.Loader[_Sample]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+_ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[1:]
+_TORCH_ARGUMENTS = _ARGUMENTS[: _ARGUMENTS.index("share")]

@@ -7,17 +7,16 @@ asynchronous copies still read a buffer, and reuses it only after them.
 import sys
 from typing import Any
 
-import numpy as np
-
 from potluck import _native
+from potluck._loader.plan import Plan
 from potluck._log import warn
-from potluck._samples.decode import Piece
+from potluck._messages import Piece
 
 
-def can_pin(loader: Any) -> bool:
-    if not loader.pin_memory:
+def can_pin(plan: Plan) -> bool:
+    if not plan.pin_memory:
         return False
-    if loader.pin_memory_device:
+    if plan.pin_memory_device:
         warn("pin_memory_device is deprecated in torch; the current accelerator is used")
     if not sys.modules["torch"].accelerator.is_available():
         warn("pin_memory is set, but there is no accelerator, so batches are not pinned")
@@ -35,7 +34,9 @@ def pinned(batch: Any) -> Any:
 def lend_buffers(session: _native.Session, like: list[Piece], batches: int, ahead: int) -> None:
     """Give the session buffers for `batches` more batches of this shape."""
     torch = sys.modules["torch"]
-    dense = [memory for _, _, columns in like for memory, lengths in columns if lengths is None]
-    for size in [len(np.asarray(memory)) for memory in dense] * batches:
+    dense = [
+        m for p in like for m, lengths in zip(p.columns, p.lengths, strict=True) if not lengths
+    ]
+    for size in [memory.nbytes for memory in dense] * batches:
         buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         session.lend_memory(buffer.data_ptr(), size, buffer, ahead * len(dense))

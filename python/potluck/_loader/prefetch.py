@@ -1,9 +1,9 @@
 """How many batches a trainer asks for ahead of time."""
 
 import time
-from typing import Any
 
-from potluck._samples.decode import Piece
+from potluck._loader.plan import Workers
+from potluck._messages import Piece
 
 # A loop that takes hundreds of batches a second spends its time waking other processes. So it
 # asks for this much more, and in bursts.
@@ -15,11 +15,11 @@ _MEASURED_BATCHES = 64
 
 
 class Prefetch:
-    def __init__(self, loader: Any, may_deepen: bool) -> None:
+    def __init__(self, workers: Workers, may_deepen: bool) -> None:
         # One more than is prefetched: the batch that is about to be returned.
-        self.least: int = (loader.prefetch_factor or 2) * (loader.num_workers or 1) + 1
+        self.least = workers.prefetch_factor * (workers.count or 1) + 1
         self.most = self._refill_below = self.least
-        self._may_deepen = may_deepen and loader.prefetch_factor in (None, 2)
+        self._may_deepen = may_deepen and workers.prefetch_factor == 2
         self._batches, self._since = 0, time.monotonic()
 
     def room(self, asked_for: int) -> int:
@@ -32,7 +32,7 @@ class Prefetch:
             return
         before, self._since, self._batches = self._since, time.monotonic(), 0
         rate = _MEASURED_BATCHES / (self._since - before)
-        size = sum(memory.nbytes for _, _, columns in pieces for memory, _ in columns)
+        size = sum(memory.nbytes for piece in pieces for memory in piece.columns)
         extra = int(min(_EXTRA_SECONDS * rate, _EXTRA_BYTES / (size + 1), _EXTRA_BATCHES))
         extra = extra if extra >= 8 and rate >= _FAST_PER_SECOND else 0
         self.most, self._refill_below = self.least + extra, self.least + extra // 2

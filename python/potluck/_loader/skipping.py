@@ -1,12 +1,12 @@
 """`on_error="skip"`: substitutes for the samples that fail in one pass."""
 
 import logging
-from typing import Any
 
 import numpy as np
 
-from potluck._loader.passes import Pass, Ticket
+from potluck._loader.orders.base import Pass, Ticket
 from potluck._log import say
+from potluck._messages import Origin
 from potluck._workers.failure import Failure
 from potluck.errors import PotluckError
 
@@ -22,9 +22,7 @@ class Skipper:
         self._tried = 0
         self._failed = 0
 
-    def substitutes(
-        self, ticket: Ticket, attempt: int, failures: dict[int, Failure]
-    ) -> list[tuple[int, Any, int]]:
+    def substitutes(self, ticket: Ticket, attempt: int, failures: dict[int, Failure]) -> Origin:
         """For each failed position of a batch, a key of the same shard and a fresh seed."""
         self._failed += len(failures) if attempt else 0
         if 2 * self._failed - self._tried >= _LEAD_TO_GIVE_UP or attempt >= 4 * _LEAD_TO_GIVE_UP:
@@ -33,7 +31,7 @@ class Skipper:
                 f"on_error='skip' gives up, because most samples fail: so did {self._failed} of "
                 f"{self._tried} substitutes. For one, {last.summary}"
             ) from last.exception()
-        substitutes = []
+        substitutes = Origin([], [])
         for position, failure in failures.items():
             self._tried += 1
             if self._tried <= _LOGGED_PER_PASS:
@@ -43,5 +41,6 @@ class Skipper:
                 say(f"skipped a sample: {failure.summary}{rest}", logging.WARNING)
             seed = self._pass.seed_for("substitute", ticket.position + position, attempt)
             key = self._pass.spares[seed % len(self._pass.spares)]
-            substitutes.append((position, int(key) if type(key) is np.uint32 else key, seed))
+            substitutes.keys.append(int(key) if type(key) is np.uint32 else key)
+            substitutes.seeds.append(seed)
         return substitutes

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from potluck._loader import base, sampling
-from potluck._loader.passes import from_bitmap, to_bitmap
+from potluck._loader import base
+from potluck._loader.indices import MAX_SHUFFLED, from_bitmap, shuffled, to_bitmap
+from potluck._seeding import mix
 from potluck.errors import InvalidArgument
 
-FORMAT = 1
+FORMAT = 2
+_ADDED_IN_FORMAT_2 = {"base_seed": None, "loader_generator": None, "has_had_company": True}
 # No field that Potluck writes is longer than the bitmap of the largest dataset.
-_MAX_FIELD_BYTES = sampling.MAX_SHUFFLED // 8
+_MAX_FIELD_BYTES = MAX_SHUFFLED // 8
 
 State = dict[str, Any]
 
@@ -33,58 +35,49 @@ def _checksum(state: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def write(loader: Any, order: str, dataset: State, number: int, progress: State | None) -> State:
-    history = loader._engine.membership.history
-    rank, world_size = sampling.shard(loader)
-    generator = sampling.random_states(loader).get("own")
-    state = {
-        "format": FORMAT,
-        "dataset": dataset,
-        "order": order,
-        "rank": rank,
-        "world_size": world_size,
-        "epoch": number,
-        "generator": generator and pack(generator),
-        "progress": progress,
-        "cursor": history.cursor,
-        # The pass that is under way will be begun again.
-        "feed_passes": max(0, history.passes - bool(progress)),
-    }
-    # Through JSON, so that it is a copy, and of plain types alone.
-    plain: State = json.loads(json.dumps(state, default=int))
+def sealed(fields: State) -> State:
+    # A trip through JSON makes a copy, and one of plain types alone.
+    plain: State = json.loads(json.dumps({"format": FORMAT, **fields}, default=int))
     return {**plain, "checksum": _checksum(plain)}
 
 
-def read(stored: Any, loader: Any, order: str, dataset: State) -> State:
+def read(stored: Any, shard: tuple[int, int], order: str, dataset: State) -> State:
     """Check one state or all ranks' states, and return the state for this loader."""
     if isinstance(stored, Mapping) and set(stored) == {"ranks"}:
         stored = stored["ranks"]
-    states = list(stored) if isinstance(stored, list | tuple) and stored else [stored]
-    for state in states:
+    stored_states = list(stored) if isinstance(stored, list | tuple) and stored else [stored]
+    for state in stored_states:
         _check_intact(state)
         _check_dataset(state["dataset"], dataset)
+    states = list(map(_migrated, stored_states))
     first = states[0]
+    own = next((state for state in states if (state["rank"], state["world_size"]) == shard), None)
+    # In a world of another size a rank keeps its generator, and a new one takes the first rank's.
+    successor = own or next((state for state in states if state["rank"] == shard[0]), first)
     if any(state["progress"] is None for state in states):
         if any(state["progress"] for state in states):
             raise InvalidArgument("the ranks' states were not taken at the same step")
-        return dict(first)
+        return successor
     if first["order"] != order:
         raise InvalidArgument(
             f"the state was taken within a pass under order={first['order']!r}, and this loader "
             f"has order={order!r}"
         )
+    return own or {**successor, "progress": _reshard(states, *shard)}
 
-    rank, world_size = sampling.shard(loader)
-    for state in states:
-        if (state["rank"], state["world_size"]) == (rank, world_size):
-            return dict(state)
-    return {**first, "progress": _reshard(states, rank, world_size)}
+
+def _migrated(state: Mapping[str, Any]) -> State:
+    if state["format"] == FORMAT:
+        return dict(state)
+    # Format 1 did not count the pass that was under way.
+    passes = state["feed_passes"] + bool(state["progress"])
+    return {**state, **_ADDED_IN_FORMAT_2, "feed_passes": passes}
 
 
 def _check_intact(state: Any) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise InvalidArgument(f"this is not the state of a Potluck loader: {state!r:.80}")
-    if state["format"] != FORMAT:
+    if state["format"] not in (1, FORMAT):
         raise InvalidArgument(
             f"the state has format {state['format']!r:.20}, and this release reads up to {FORMAT}"
         )
@@ -129,9 +122,9 @@ def _reshard(states: list[State], rank: int, world_size: int) -> State:
     )
     seed = min(state["progress"]["seed"] for state in states)
     padded = base.count_batches(len(left), world_size, drop_last=False) * world_size
-    share = pack(to_bitmap(np.resize(sampling.shuffled(left, seed), padded)[rank::world_size]))
+    share = pack(to_bitmap(np.resize(shuffled(left, seed), padded)[rank::world_size]))
     return {
-        "seed": sampling.mix(seed, rank, world_size),
+        "seed": mix(seed, rank, world_size),
         "sampler_epoch": first["progress"]["sampler_epoch"],
         "undelivered": share,
         **(

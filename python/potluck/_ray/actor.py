@@ -1,4 +1,4 @@
-"""What runs in an actor: a worker whose answers are recorded, to be replayed in the trainer."""
+"""What runs in an actor: a worker whose answers are kept, for the trainer to pass on."""
 
 import dataclasses
 import importlib
@@ -6,15 +6,17 @@ import itertools
 import multiprocessing
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from potluck._ray.parcel import unpack
-from potluck._workers.child import Badge, take_post
+from potluck._messages import Collate, Reserved, Task
+from potluck._ray.pickled_recipe import unpack
+from potluck._workers.child import WorkerConfig, set_up
 from potluck._workers.failure import Failure
-from potluck._workers.probe import Proof, probe
+from potluck._workers.probe import Findings, probe
 from potluck._workers.recipe import Recipe, describe
 from potluck._workers.tasks import Link, Tasks
 from potluck.errors import InvalidArgument
@@ -26,18 +28,18 @@ _ALIGNMENT = 64
 class Answer:
     layout: tuple[int, bytes, list[int | list[int]]] | None = None
     columns: list[Any] = field(default_factory=list)
-    failed: list[tuple[int, bytes]] = field(default_factory=list)
+    failed: dict[int, bytes] = field(default_factory=dict)
     error: bytes | None = None
 
-    def replay(self, link: Link) -> None:
+    def pass_on(self, link: Link) -> None:
         if self.layout and not self.error and (reserved := link.reserve(*self.layout)):
-            block = np.asarray(reserved[0])
-            for column, start in zip(self.columns, reserved[1], strict=True):
+            block = np.asarray(reserved.memory)
+            for column, start in zip(self.columns, reserved.starts, strict=True):
                 block[start : start + len(column)] = column
         link.finish(self.failed, self.error)
 
 
-class _Recorder:
+class _Collector:
     """A link that has no hub behind it."""
 
     def __init__(self) -> None:
@@ -46,17 +48,15 @@ class _Recorder:
     def progress(self) -> None:
         return None
 
-    def reserve(
-        self, rows: int, schema: bytes, columns: list[int | list[int]]
-    ) -> tuple[Any, list[int]]:
+    def reserve(self, rows: int, schema: bytes, columns: list[int | list[int]]) -> Reserved:
         sizes = [width * rows if isinstance(width, int) else sum(width) for width in columns]
         *starts, end = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
         block = np.empty(end, np.uint8)
         self.answer.layout = rows, schema, columns
         self.answer.columns = [block[at : at + n] for at, n in zip(starts, sizes, strict=True)]
-        return block, starts
+        return Reserved(block, starts)
 
-    def finish(self, failed: list[tuple[int, bytes]], error: bytes | None) -> None:
+    def finish(self, failed: dict[int, bytes], error: bytes | None) -> None:
         self.answer.failed, self.answer.error = failed, error
 
 
@@ -66,56 +66,49 @@ class _Column(np.ndarray[Any, Any]):
     lender = None
 
 
-def portable(task: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A task as it can be sent to an actor."""
-    return _with_columns(task, np.asarray)
-
-
-def _with_columns(task: tuple[Any, ...], change: Any) -> tuple[Any, ...]:
-    if task[0] != "collate":
+def with_columns(task: Task, change: Callable[[Any], Any]) -> Task:
+    if not isinstance(task, Collate):
         return task
-    kind, pieces, seed = task
-    changed = [
-        (schema, rows, [(change(memory), lengths) for memory, lengths in columns])
-        for schema, rows, columns in pieces
-    ]
-    return kind, changed, seed
+    pieces = [piece._replace(columns=list(map(change, piece.columns))) for piece in task.pieces]
+    return task._replace(pieces=pieces)
 
 
 class PotluckWorker:
     """Ray shows this name before each line that the dataset prints."""
 
-    def start(self, parcel: bytes, badge: Badge, proof: Proof | None) -> Failure | None:
+    def start(
+        self, pickled_recipe: bytes, config: WorkerConfig, expected: Findings | None
+    ) -> Failure | None:
         try:
-            recipe = unpack(parcel)
-            if proof:
-                _prove(recipe, badge, proof)
-            self._recorder = _Recorder()
-            self._tasks = Tasks(recipe, take_post(recipe, badge), self._recorder, badge.drop_last)
+            recipe = unpack(pickled_recipe)
+            if expected and expected.keys:
+                _prove(recipe, config, expected)
+            self._collector = _Collector()
+            self._tasks = Tasks(recipe, set_up(recipe, config), self._collector)
         except Exception as error:
-            return Failure.of(error, f"starting worker {badge.number} on {socket.gethostname()}")
+            return Failure.of(error, f"starting worker {config.number} on {socket.gethostname()}")
         return None
 
     def ping(self) -> None:
         pass
 
-    def do(self, task: tuple[Any, ...]) -> Answer:
+    def do(self, task: Task) -> Answer:
         # A copy, since Ray's arrays are read-only and a collate_fn may change its samples.
-        self._tasks.do(_with_columns(task, lambda column: column.copy().view(_Column)))
-        answer, self._recorder.answer = self._recorder.answer, Answer()
+        self._tasks.do(with_columns(task, lambda column: column.copy().view(_Column)))
+        answer, self._collector.answer = self._collector.answer, Answer()
         return answer
 
 
-def _prove(recipe: Recipe, badge: Badge, proof: Proof) -> None:
-    if badge.uses_torch:
+def _prove(recipe: Recipe, config: WorkerConfig, expected: Findings) -> None:
+    if config.uses_torch:
         # Before the fork, so that it is imported once.
         importlib.import_module("torch")
-    prober = dataclasses.replace(badge, number=0, num_workers=1, seed=0, trainer_pid=os.getpid())
-    found = probe(multiprocessing.get_context("fork"), recipe, prober, proof.keys, timeout=0)
-    if found.digest != proof.digest:
+    prober = dataclasses.replace(config, trainer_pid=os.getpid())
+    found = probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, timeout=0)
+    if found.digest != expected.digest:
         raise InvalidArgument(
             f"the Ray node {socket.gethostname()} prepares other samples than the trainer's host "
-            f"(tried: {', '.join(map(describe, proof.keys))}), so it may not serve a shared feed. "
-            "Give every node the same files, under the same absolute paths, and the same "
+            f"(tried: {', '.join(map(describe, expected.keys))}), so it may not serve a shared "
+            "feed. Give every node the same files, under the same absolute paths, and the same "
             "libraries; or, if the difference is harmless, vouch for that with fingerprint="
         )

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from potluck._ray import cluster
-from potluck._ray.deputy import Deputy
+from potluck._ray.proxy import ActorProxy
 from potluck._task_pool import TaskPool
 from potluck.errors import Cancelled
 
@@ -20,24 +20,24 @@ _CHECK_MILLISECONDS = 1000
 _END_SECONDS = 5.0
 
 
-class _Bell:
-    """Closed only when nobody can ring it any more: Ray's callbacks may come late."""
+class _Wakeup:
+    """Closed only when nobody can notify it any more: Ray's callbacks may come late."""
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0)
         weakref.finalize(self, os.close, self.fd).atexit = False
 
-    def ring(self, *_: object) -> None:
+    def notify(self, *_: object) -> None:
         os.eventfd_write(self.fd, 1)
 
 
 class Dispatcher:
     def __init__(self) -> None:
         self._connection = cluster.connection()
-        self._bell = _Bell()
-        self._newcomers: collections.deque[Deputy] = collections.deque()
-        self._living: set[Deputy] = set()
-        self._idle: set[Deputy] = set()
+        self._wakeup = _Wakeup()
+        self._added: collections.deque[ActorProxy] = collections.deque()
+        self._living: set[ActorProxy] = set()
+        self._idle: set[ActorProxy] = set()
         self._calls = TaskPool()
         self._is_ending = False
         self._thread = threading.Thread(target=self._run, name="potluck-ray", daemon=True)
@@ -47,13 +47,13 @@ class Dispatcher:
         """Ask before each use of Ray, which would otherwise start a cluster of its own accord."""
         return cluster.connection() == self._connection
 
-    def add(self, deputy: Deputy) -> None:
-        self._newcomers.append(deputy)
-        self._bell.ring()
+    def add(self, proxy: ActorProxy) -> None:
+        self._added.append(proxy)
+        self._wakeup.notify()
 
     def end(self) -> None:
         self._is_ending = True
-        self._bell.ring()
+        self._wakeup.notify()
         # The garbage collector may end a loader on any thread.
         if threading.current_thread() is not self._thread:
             self._thread.join(_END_SECONDS)
@@ -63,57 +63,57 @@ class Dispatcher:
             try:
                 self._serve(self._sleep())
             except Exception as error:
-                for deputy in list(self._living):
-                    deputy.give_up(error)
-                    self._dismiss(deputy)
-        for deputy in (*self._living, *self._newcomers):
-            self._dismiss(deputy)
+                for proxy in list(self._living):
+                    proxy.give_up(error)
+                    self._dismiss(proxy)
+        for proxy in (*self._living, *self._added):
+            self._dismiss(proxy)
 
-    def _serve(self, woken: set[Deputy]) -> None:
-        while self._newcomers:
-            woken.add(self._newcomers.popleft())
+    def _serve(self, woken: set[ActorProxy]) -> None:
+        while self._added:
+            woken.add(self._added.popleft())
         self._living |= woken
         if not self.is_connected():
             raise shut_down()
-        for deputy, (arrival, _) in self._calls.completed():
-            self._advance(deputy, arrival)
-        for deputy in woken:
-            self._advance(deputy, None)
+        for proxy, (arrival, _) in self._calls.completed():
+            self._advance(proxy, arrival)
+        for proxy in woken:
+            self._advance(proxy, None)
 
-    def _sleep(self) -> set[Deputy]:
-        """Wait for the hub or the bell. Returns the idle deputies that have mail."""
-        owners = {fd: deputy for deputy in self._idle for fd in deputy.sockets()}
+    def _sleep(self) -> set[ActorProxy]:
+        """Wait for the hub or the wakeup. Returns the idle proxies that have mail."""
+        owners = {fd: proxy for proxy in self._idle for fd in proxy.sockets()}
         poller = select.poll()
-        for fd in (self._bell.fd, *owners):
+        for fd in (self._wakeup.fd, *owners):
             poller.register(fd, select.POLLIN)
         ready = dict(poller.poll(_CHECK_MILLISECONDS if self._calls.count else None))
-        if ready.pop(self._bell.fd, None):
-            os.eventfd_read(self._bell.fd)
+        if ready.pop(self._wakeup.fd, None):
+            os.eventfd_read(self._wakeup.fd)
         return {owners[fd] for fd in ready}
 
-    def _advance(self, deputy: Deputy, arrival: Any) -> None:
-        self._idle.discard(deputy)
+    def _advance(self, proxy: ActorProxy, arrival: Any) -> None:
+        self._idle.discard(proxy)
         try:
-            ref = deputy.steps.send(arrival)
+            ref = proxy.steps.send(arrival)
         except StopIteration:
-            return self._dismiss(deputy)
+            return self._dismiss(proxy)
         if ref is None:
-            return self._idle.add(deputy)
+            return self._idle.add(proxy)
         # A ref is ready while its value is on another node, and fetching that from a lost one
         # would hold up every actor. The future is done when the value is here.
         arrival = ref.future()
-        self._calls.add(deputy, [arrival, ref])
-        arrival.add_done_callback(self._bell.ring)
+        self._calls.add(proxy, [arrival, ref])
+        arrival.add_done_callback(self._wakeup.notify)
 
-    def _dismiss(self, deputy: Deputy) -> None:
-        self._living.discard(deputy)
-        self._idle.discard(deputy)
+    def _dismiss(self, proxy: ActorProxy) -> None:
+        self._living.discard(proxy)
+        self._idle.discard(proxy)
         self._calls.reset_workers(self._living)
-        deputy.hang_up()
+        proxy.hang_up()
         if self.is_connected():
             # Also one that counts as dead, which may only be out of reach.
             with contextlib.suppress(Exception):
-                ray.kill(deputy.actor)
+                ray.kill(proxy.actor)
 
 
 def shut_down() -> Cancelled:

@@ -1,50 +1,44 @@
 """Reads gathered columns, as samples or as a collated batch. Nothing is copied again."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from potluck._messages import Piece
 from potluck._native import Memory
 from potluck._samples.output import Output
 from potluck._samples.pickling import loads, tensor_over
 from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors, load_schema
 
-_Column: TypeAlias = tuple[Memory, list[int] | None]
-Piece: TypeAlias = tuple[bytes, int, list[_Column]]
-"""A schema, a number of rows, and their columns."""
-
 
 def samples_of(pieces: list[Piece], plain_only: bool) -> list[Any]:
     """The samples, as the dataset returned them."""
-    return [
-        sample
-        for schema, rows, columns in pieces
-        for sample in _Columns(rows, columns, plain_only).samples(load_schema(schema, plain_only))
-    ]
+    readers = [_Columns(piece, plain_only) for piece in pieces]
+    return [sample for columns in readers for sample in columns.samples(columns.schema)]
 
 
 def batch_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
     """What default collation makes of the samples."""
     if len(pieces) != 1:
         return output.collate(samples_of(pieces, plain_only))
-    schema, rows, columns = pieces[0]
-    return _Columns(rows, columns, plain_only).batch(load_schema(schema, plain_only), output, list)
+    columns = _Columns(pieces[0], plain_only)
+    return columns.batch(columns.schema, output, list)
 
 
 def sample_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
     """What `batch_size=None` makes of the one sample."""
-    ((schema, rows, columns),) = pieces
-    return _Columns(rows, columns, plain_only).sample(load_schema(schema, plain_only), output)
+    columns = _Columns(pieces[0], plain_only)
+    return columns.sample(columns.schema, output)
 
 
 class _Columns:
     """Hands out one piece's columns as a walk of its schema comes to their leaves."""
 
-    def __init__(self, rows: int, columns: list[_Column], plain_only: bool) -> None:
-        self._rows, self._plain_only = rows, plain_only
-        self._columns: Iterator[_Column] = iter(columns)
+    def __init__(self, piece: Piece, plain_only: bool) -> None:
+        self.schema = load_schema(piece.schema, plain_only)
+        self._rows, self._plain_only = piece.rows, plain_only
+        self._columns = zip(piece.columns, piece.lengths, strict=True)
 
     def samples(self, schema: Schema) -> list[Any]:
         rows = self._rows

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from potluck import _native, _worker_info
+from potluck._messages import Dismissed
 from potluck._seeding import Seeder
 from potluck._workers.failure import Failure
 from potluck._workers.recipe import Recipe
@@ -17,28 +18,26 @@ from potluck._workers.tasks import Tasks
 
 
 @dataclass(frozen=True)
-class Badge:
-    """Who a worker is."""
-
+class WorkerConfig:
     number: int
     num_workers: int
+    """0 in the helper process of a trainer without workers, which has no worker info."""
     seed: int
     trainer_pid: int
     uses_torch: bool
     is_endless: bool
     """Only then are the dataset's own generators seeded at the start. Those of a finite stream
     may have to shuffle alike in every worker, and a map-style dataset is seeded for each task."""
-    drop_last: bool
 
 
-def work(control: Connection, recipe: Recipe, badge: Badge) -> None:
+def work(control: Connection, recipe: Recipe, config: WorkerConfig) -> None:
     """Do tasks until dismissed. `control` is told None once ready, or the fatal failure."""
-    with reporting(control, f"starting worker {badge.number}"):
-        seeder, link = settle_in(recipe, badge), _native.Worker(control.fileno())
-        tasks = Tasks(recipe, seeder, link, badge.drop_last)
+    with reporting(control, f"starting worker {config.number}"):
+        seeder, link = become_worker(recipe, config), _native.Worker(control.fileno())
+        tasks = Tasks(recipe, seeder, link)
         control.send(None)
-    with reporting(control, f"worker {badge.number}"):
-        while (task := link.next(wait=True)) != ("dismissed",):
+    with reporting(control, f"worker {config.number}"):
+        while not isinstance(task := link.next(wait=True), Dismissed):
             if task:
                 tasks.do(task)
 
@@ -53,30 +52,30 @@ def reporting(control: Connection, doing: str) -> Iterator[None]:
         sys.exit(1)
 
 
-def settle_in(recipe: Recipe, badge: Badge) -> Seeder:
+def become_worker(recipe: Recipe, config: WorkerConfig) -> Seeder:
     """Make a new process a worker, and return the seeder for its tasks."""
     # Ctrl-C reaches the whole process group. The trainer alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    _native.die_with(badge.trainer_pid)
+    _native.die_with(config.trainer_pid)
     # Collecting the trainer's garbage here would run its finalizers twice, and copy its pages.
     gc.freeze()
-    return take_post(recipe, badge)
+    return set_up(recipe, config)
 
 
-def take_post(recipe: Recipe, badge: Badge) -> Seeder:
+def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
     """What every kind of worker does before its first task."""
-    if badge.uses_torch:
+    if config.uses_torch:
         _set_up_torch()
 
-    Seeder(recipe.dataset if badge.is_endless else None).seed(badge.seed)
-    if badge.uses_torch:
-        sys.modules["torch"].default_generator.manual_seed(badge.seed)
-    info = _worker_info.WorkerInfo(badge.number, badge.num_workers, badge.seed, recipe.dataset)
-    _worker_info.set_worker_info(info)
+    Seeder(recipe.dataset if config.is_endless else None).seed(config.seed)
+    if config.uses_torch:
+        sys.modules["torch"].default_generator.manual_seed(config.seed)
+    if config.num_workers:
+        _worker_info.set_worker_info(config.number, config.num_workers, config.seed, recipe.dataset)
     if recipe.worker_init_fn is not None:
-        recipe.worker_init_fn(badge.number)
+        recipe.worker_init_fn(config.number)
     return Seeder(recipe.dataset, recipe.collate_fn)
 
 

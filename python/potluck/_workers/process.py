@@ -36,7 +36,7 @@ class Child:
         self._process = process
         self.pid: int = process.pid
 
-    def said(self) -> list[Any]:
+    def messages(self) -> list[Any]:
         """What it has sent. Raises its failure, if it has reported one."""
         messages = []
         try:

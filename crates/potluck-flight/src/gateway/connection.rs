@@ -164,7 +164,7 @@ impl GatewayConnection<'_> {
                 return self.peers.link(id)?.introduce(&message, &[]);
             }
             ToHub::Status => self.peers.insert(id, self.sharing.connect()?.link)?,
-            ToHub::Ping(_) => self.unanswered += u32::from(self.peers.contains(id)),
+            ToHub::Ping => self.unanswered += u32::from(self.peers.contains(id)),
             ToHub::Done(task, outcome, _) => self.store(id, *task, outcome.bytes, body)?,
             ToHub::Lend(_) | ToHub::Enlarge(_) => return Err(out_of_turn()),
             _ => {}

@@ -57,6 +57,7 @@ impl Gateway {
             directory: RuntimeDir::default_path(),
             hub_command: self.hub_command.clone(),
             lends_only: false,
+            job: rand::random(),
         }
     }
 }

@@ -69,7 +69,7 @@ fn read_pass(
                 return Err(Error::internal("the dataset failed on a sample"));
             }
             Some(_) => {}
-            None => session.wait(std::iter::empty(), Duration::from_secs(1))?,
+            None => session.wait(Duration::from_secs(1))?,
         }
     }
     Ok(())

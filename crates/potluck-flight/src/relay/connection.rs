@@ -136,7 +136,7 @@ impl RelayConnection<'_> {
                 trainer.collated.clear();
             }
             (ToHub::Release(batch), Some(trainer)) => drop(trainer.reading.remove(batch)),
-            (ToHub::Ping(_), Some(trainer)) => {
+            (ToHub::Ping, Some(trainer)) => {
                 self.peers.link(id)?.queue(&ToTrainer::Pong(trainer.pong.clone()))?
             }
             _ => {}

@@ -31,6 +31,8 @@ pub struct Sharing {
     pub window_bytes: u64,
     /// See [`Join::lends_only`].
     pub lends_only: bool,
+    /// See [`Join::job`].
+    pub job: u64,
     pub directory: PathBuf,
     /// The program and arguments that call [`serve`](crate::server::serve) in the background.
     pub hub_command: Vec<OsString>,
@@ -48,10 +50,10 @@ impl Sharing {
     }
 
     fn join(&self) -> Join {
-        let Self { name: share, order, parts, window_bytes, lends_only, .. } = self.clone();
+        let Self { name: share, order, parts, window_bytes, lends_only, job, .. } = self.clone();
         let fingerprint = self.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}"));
         let pipeline = Pipeline { fingerprint: fingerprint.collect(), parts };
-        Join { share, order, pipeline, window_bytes, lends_only, ..Join::default() }
+        Join { share, order, pipeline, window_bytes, lends_only, job, ..Join::default() }
     }
 
     /// How many other feeds have this name.

@@ -105,7 +105,8 @@ impl Receiver {
                 state.cursor = Some((welcome.hub_id, 0));
             }
             state.prepared = (state.prepared.0 + state.prepared.1, 0);
-            (state.unanswered, state.awaited, state.pending_task) = (0, None, None);
+            (state.unanswered, state.pending_task) = (0, None);
+            state.has_had_company |= welcome.has_company;
             state.failed.clear();
             state.reporter.joined();
             state.arrived.retain(|_, event| matches!(event, Event::Batch(..)));
@@ -142,7 +143,7 @@ impl Receiver {
             let link = state.link.as_mut().ok_or_else(closed)?;
             // A hub that hung up may have said why, so reading reports the loss.
             let interest = link.flush().map_or(PollFlags::IN, |()| link.interest());
-            let lent = state.workers.values().filter(|worker| !worker.loan.standby);
+            let lent = state.workers.values();
             let workers: Vec<_> = lent.map(|w| (w.loan.number, w.process.clone())).collect();
             drop(state);
             if is_beat {
@@ -197,6 +198,13 @@ impl Receiver {
                     state.unanswered = state.unanswered.saturating_sub(1);
                     (state.prepared.1, state.pending_task) = (pong.prepared, pong.pending_task);
                 }
+                ToTrainer::Company => state.has_had_company = true,
+                ToTrainer::Seed(agreed) => {
+                    if state.requests.proposal.take_if(|own| own.pass == agreed.pass).is_some() {
+                        state.notices.push_back(Event::Seed(agreed.seed));
+                        self.notify(&mut state);
+                    }
+                }
                 ToTrainer::Refused(error) => return Err(error),
                 ToTrainer::Failed(..) | ToTrainer::Welcome(_) | ToTrainer::Status(_) => {}
             }
@@ -204,7 +212,7 @@ impl Receiver {
     }
 
     fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
-        let Delivery { parts, indices, counts, cursor, prepared, .. } = delivery;
+        let Delivery { parts, indices, origins, counts, cursor, prepared, .. } = delivery;
         let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
         let columns = || pieces.iter().flat_map(|piece| &piece.columns);
         self.shared.buffers.keep_at_least(3 * columns().count());
@@ -217,7 +225,9 @@ impl Receiver {
         }
         state.queue(&ToHub::Release(id))?;
         if state.requests.settle(id, &indices) {
-            state.arrived.insert(id, Event::Batch(id, Received { pieces, indices, counts }));
+            state
+                .arrived
+                .insert(id, Event::Batch(id, Received { pieces, indices, origins, counts }));
             if !is_tiny {
                 self.notify(&mut state);
             }

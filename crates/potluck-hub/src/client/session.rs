@@ -4,7 +4,7 @@
 //! batches as they become ready, and replaces the hub when it must.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -13,14 +13,14 @@ use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Link, Process, Wakeup, socket_pair, wait_for};
 use potluck_shm::{BufferPool, Doing, Piece, Uninherited};
-use rustix::event::{PollFd, PollFlags};
 
 use super::attachment::{Attachment, HubAddress};
 use super::loop_stats::{LoopStats, Reporter};
 use super::receiver::Receiver;
 use crate::OpenRequests;
 use crate::protocol::{
-    BatchId, Failures, Item, Loan, Pass, PendingTask, Request, RowCounts, ToHub, VERSION, Welcome,
+    BatchId, Failures, Item, Loan, Origin, Pass, PassSeed, PendingTask, Request, RowCounts, ToHub,
+    VERSION, Welcome,
 };
 
 /// A batch in the trainer's own memory.
@@ -28,6 +28,7 @@ use crate::protocol::{
 pub struct Received {
     pub pieces: Vec<Piece>,
     pub indices: Vec<u32>,
+    pub origins: Vec<Origin>,
     pub counts: RowCounts,
 }
 
@@ -40,6 +41,8 @@ pub enum Event {
     Batch(BatchId, Received),
     /// Answer with [`Session::substitute`] or [`Session::give_up`].
     Failed(BatchId, Failures),
+    /// The answer to [`Session::propose_seed`].
+    Seed(u64),
     WorkerDied(u32),
 }
 
@@ -53,14 +56,15 @@ pub(super) struct Lent {
 #[derive(Debug, Default)]
 pub(super) struct State {
     pub requests: OpenRequests,
-    /// `None` between two hubs. What is not sent then is replayed from the ledger.
+    /// `None` between two hubs. What is not sent then is replayed from `requests`.
     pub link: Option<Link>,
     pub workers: BTreeMap<u32, Lent>,
     pub notices: VecDeque<Event>,
     pub arrived: BTreeMap<BatchId, Event>,
     /// Batches that the present hub has reported as failed.
     pub failed: Vec<BatchId>,
-    pub awaited: Option<BatchId>,
+    /// Whether a trainer of another job has ever been in the feed with this one.
+    pub has_had_company: bool,
     pub is_listening: bool,
     /// Whether requests are queued that the training loop has yet to send.
     has_requests: bool,
@@ -87,7 +91,7 @@ impl State {
 
     pub fn ping(&mut self) -> Result<()> {
         self.unanswered += 1;
-        self.queue(&ToHub::Ping(self.awaited))
+        self.queue(&ToHub::Ping)
     }
 
     /// Connects a worker to the present hub.
@@ -198,7 +202,19 @@ impl Session {
         })
     }
 
-    /// It is sent by the next [`poll`](Self::poll), so that many requests wake the hub once.
+    pub fn propose_seed(&self, proposal: PassSeed) -> Result<()> {
+        self.act(|state| {
+            state.notices.retain(|notice| !matches!(notice, Event::Seed(_)));
+            state.requests.proposal = Some(proposal);
+            state.queue(&ToHub::ProposeSeed(proposal))
+        })
+    }
+
+    pub fn has_had_company(&self) -> bool {
+        self.shared.lock().has_had_company
+    }
+
+    /// The request is sent by the next [`poll`](Self::poll), so that many requests wake the hub once.
     pub fn request(&self, request: Request) -> Result<BatchId> {
         let mut state = self.shared.lock();
         let (batch, message) = state.requests.request(request);
@@ -236,31 +252,16 @@ impl Session {
             false => state.arrived.pop_first().map(|(_, event)| event),
         });
         state.is_listening = event.is_none();
-        state.awaited = state.awaited.filter(|_| event.is_none());
         match (event, &state.fatal) {
             (None, Some(error)) => Err(error.clone()),
             (event, _) => Ok(event),
         }
     }
 
-    /// Tells the hub that the training loop waits, so that a standby worker gets a task.
-    pub fn announce_wait(&self, batch: BatchId) -> Result<()> {
-        self.act(|state| match state.awaited.replace(batch) {
-            Some(known) if known == batch => Ok(()),
-            _ => state.ping(),
-        })
-    }
-
-    /// After a fruitless [`poll`](Self::poll), sleeps until there is news here or on one of
-    /// `also`, a signal arrives or `timeout` passes.
-    pub fn wait<'a>(
-        &'a self,
-        also: impl Iterator<Item = BorrowedFd<'a>>,
-        timeout: Duration,
-    ) -> Result<()> {
-        let mut fds = vec![self.shared.trainer_wakeup.poll()];
-        fds.extend(also.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-        wait_for(&mut fds, Some(timeout))?;
+    /// After a fruitless [`poll`](Self::poll), sleeps until there is news, a signal arrives or
+    /// `timeout` passes.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        wait_for(&mut [self.shared.trainer_wakeup.poll()], Some(timeout))?;
         self.shared.trainer_wakeup.reset();
         Ok(())
     }

@@ -7,7 +7,7 @@ use potluck_core::{Error, Result};
 use super::PeerId;
 use super::block::{Claim, Job, claims_of};
 use super::store::Store;
-use crate::protocol::{Cause, Failures, Item, RowCounts};
+use crate::protocol::{Cause, Failures, Item, Origin, RowCounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -26,6 +26,8 @@ pub struct Batch {
     pub claims: Vec<Claim>,
     /// The needs that it meets. A substitute stands for the index that failed.
     pub indices: Vec<u32>,
+    /// Noted once its rows are prepared, if the trainer wants them.
+    pub origins: Vec<Origin>,
     pub counts: RowCounts,
     collate_seed: u64,
     round: u32,
@@ -33,8 +35,15 @@ pub struct Batch {
 
 impl Batch {
     pub fn open(rows: usize, collate_seed: u64) -> Self {
-        let (claims, indices, counts, round) = Default::default();
-        Self { stage: Stage::Open(rows), claims, indices, counts, collate_seed, round }
+        Self {
+            stage: Stage::Open(rows),
+            claims: Vec::new(),
+            indices: Vec::new(),
+            origins: Vec::new(),
+            counts: RowCounts::default(),
+            collate_seed,
+            round: 0,
+        }
     }
 
     pub fn fill(&mut self, claims: Vec<Claim>, trainer: PeerId) {
@@ -100,15 +109,16 @@ impl Batch {
         self.round += 1;
         self.counts.skipped += substitutes.len() as u64;
 
-        if let Job::Fetch { items, collate_seed: collate_seed @ Some(_) } = &rows[0].0.job {
+        if let Job::Fetch { items, collate_seed: collate_seed @ Some(_), .. } = &rows[0].0.job {
             // A task that also collates has kept nothing, so all of it is done again.
             let mut items = items.clone();
             substitutes.into_iter().for_each(|(position, item)| items[position as usize] = item);
-            let job = Job::Fetch { items, collate_seed: *collate_seed };
+            let job = Job::Fetch { items, collate_seed: *collate_seed, one_by_one: true };
             self.claims = vec![Claim::all_of(store.plan(job, trainer))];
         } else {
             let (positions, items): (Vec<_>, _) = substitutes.into_iter().unzip();
-            let block = store.plan(Job::Fetch { items, collate_seed: None }, trainer);
+            let job = Job::Fetch { items, collate_seed: None, one_by_one: true };
+            let block = store.plan(job, trainer);
             for (row, position) in (0..).zip(positions) {
                 rows[position as usize] = (block.clone(), row);
             }

@@ -7,13 +7,12 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use potluck_core::window::Cursor;
-use potluck_shm::Part;
+use potluck_shm::{Allocation, Part};
 
 use super::PeerId;
-use crate::protocol::{Cause, Item, Key, TaskId, Work};
-use potluck_shm::Allocation;
+use crate::protocol::{Cause, Item, Key, Origin, TaskId, Work};
 
-/// Rises in the order of planning.
+/// Block ids rise in the order of planning.
 pub type BlockId = u64;
 
 /// The hub's own memory for a block and for each row. It counts against the window, or
@@ -28,6 +27,7 @@ pub enum Job {
     Fetch {
         items: Vec<Item>,
         collate_seed: Option<u64>,
+        one_by_one: bool,
     },
     /// The inputs are let go once the block is prepared.
     Collate {
@@ -67,14 +67,29 @@ pub struct Block {
     /// How often a worker has begun it and not finished in time.
     pub overruns: Cell<u32>,
     pub was_assigned: Cell<bool>,
+    /// How many [`Claim`]s on it exist. A block is prepared only while there is one.
+    claims: Cell<u32>,
     /// The row in hand, if any, at each death of a worker.
     deaths: RefCell<Vec<Option<u32>>>,
 }
 
 impl Block {
     pub fn new(id: BlockId, job: Job, lead: PeerId) -> Rc<Self> {
-        let (place, prepared, overruns, was_assigned, deaths) = Default::default();
-        Rc::new(Self { id, job, lead, place, prepared, overruns, was_assigned, deaths })
+        Rc::new(Self {
+            id,
+            job,
+            lead,
+            place: Cell::new(None),
+            prepared: OnceCell::new(),
+            overruns: Cell::new(0),
+            was_assigned: Cell::new(false),
+            claims: Cell::new(0),
+            deaths: RefCell::default(),
+        })
+    }
+
+    pub fn is_claimed(&self) -> bool {
+        self.claims.get() > 0
     }
 
     pub fn items(&self) -> &[Item] {
@@ -162,19 +177,19 @@ impl Block {
         self.deaths.borrow().iter().filter(|death| **death == row).count()
     }
 
+    fn is_one_by_one(&self) -> bool {
+        matches!(self.job, Job::Fetch { one_by_one: true, .. })
+            || self.deaths_at(None) >= DEATHS_TO_BLAME
+    }
+
     /// What to tell a worker, and the blocks that the worker will read.
     pub fn work(&self) -> (Work, Vec<Claim>) {
         let work = match &self.job {
-            Job::Fetch { items, collate_seed } => {
+            Job::Fetch { items, collate_seed, .. } => {
                 let mut deadly: Vec<u32> = self.deaths.borrow().iter().flatten().copied().collect();
                 deadly.retain(|row| self.deaths_at(Some(*row)) >= DEATHS_TO_BLAME);
-                let one_by_one = self.deaths_at(None) >= DEATHS_TO_BLAME;
-                Work::Fetch {
-                    items: items.clone(),
-                    collate_seed: *collate_seed,
-                    deadly,
-                    one_by_one,
-                }
+                let (items, one_by_one) = (items.clone(), self.is_one_by_one());
+                Work::Fetch { items, collate_seed: *collate_seed, deadly, one_by_one }
             }
             Job::Collate { inputs, seed } => {
                 let inputs = inputs.borrow().clone();
@@ -189,15 +204,46 @@ impl Block {
 }
 
 /// Some planned rows of a block, which one trainer will get.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Claim {
     pub block: Rc<Block>,
     pub rows: Vec<u32>,
 }
 
+impl Clone for Claim {
+    fn clone(&self) -> Self {
+        Self::new(self.block.clone(), self.rows.clone())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.block.claims.update(|claims| claims - 1);
+    }
+}
+
 impl Claim {
+    pub fn new(block: Rc<Block>, rows: Vec<u32>) -> Self {
+        block.claims.update(|claims| claims + 1);
+        Self { block, rows }
+    }
+
     pub fn all_of(block: Rc<Block>) -> Self {
-        Self { rows: (0..block.samples()).collect(), block }
+        let rows = (0..block.samples()).collect();
+        Self::new(block, rows)
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.rows.iter().filter_map(|row| self.block.items().get(*row as usize))
+    }
+
+    /// How the rows were made. A worker fetches a block one by one once any of it has failed.
+    pub fn origin(&self, seeds_together: bool) -> Origin {
+        if seeds_together && !self.block.is_one_by_one() && self.block.failure().is_none() {
+            Origin { items: self.block.items().to_vec(), rows: Some(self.rows.clone()) }
+        } else {
+            Origin { items: self.items().cloned().collect(), rows: None }
+        }
     }
 
     /// Where the rows are, once the block is prepared and if it holds any.
@@ -219,7 +265,7 @@ pub fn claims_of(rows: impl IntoIterator<Item = (Rc<Block>, u32)>) -> Vec<Claim>
     for (block, row) in rows {
         match claims.last_mut() {
             Some(claim) if claim.block.id == block.id => claim.rows.push(row),
-            _ => claims.push(Claim { block, rows: vec![row] }),
+            _ => claims.push(Claim::new(block, vec![row])),
         }
     }
     claims

@@ -10,7 +10,7 @@ mod store;
 mod trainer;
 mod workers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use potluck_core::{Error, Result};
@@ -24,10 +24,13 @@ use self::store::Store;
 use self::trainer::Trainer;
 use self::workers::{ReadProgress, WorkerPool};
 use crate::protocol::{
-    Cause, Join, Loan, MAX_TRAINERS, Outcome, Pong, RowCounts, TaskId, TaskTime, ToHub, ToTrainer,
-    ToWorker, Welcome,
+    Cause, Join, Loan, MAX_TRAINERS, Outcome, PassSeed, Pong, RowCounts, TaskId, TaskTime, ToHub,
+    ToTrainer, ToWorker, Welcome,
 };
 use potluck_shm::Allocator;
+
+/// The seeds of this many passes are remembered, for trainers that lag behind.
+const KEPT_PASS_SEEDS: usize = 4096;
 
 /// One connection. The caller picks the numbers and never reuses one.
 pub type PeerId = u64;
@@ -51,6 +54,7 @@ pub struct Feed {
     memory: Allocator,
     costs: Costs,
     rng: SmallRng,
+    pass_seeds: VecDeque<PassSeed>,
     prepared: u64,
     streamed: u64,
     counts: RowCounts,
@@ -64,24 +68,22 @@ impl Feed {
 
     pub fn new(entropy: u64) -> Self {
         let mut rng = SmallRng::seed_from_u64(entropy);
-        let (founder, trainers, expelled, pool, memory, costs) = Default::default();
-        let (prepared, streamed, counts, counters, outbox) = Default::default();
-        let (id, store) = (rng.random(), Store::new(0));
         Self {
-            id,
-            founder,
-            trainers,
-            expelled,
-            pool,
-            store,
-            memory,
-            costs,
+            id: rng.random(),
+            founder: None,
+            trainers: BTreeMap::new(),
+            expelled: BTreeMap::new(),
+            pool: WorkerPool::default(),
+            store: Store::new(0),
+            memory: Allocator::default(),
+            costs: Costs::default(),
             rng,
-            prepared,
-            streamed,
-            counts,
-            counters,
-            outbox,
+            pass_seeds: VecDeque::new(),
+            prepared: 0,
+            streamed: 0,
+            counts: RowCounts::default(),
+            counters: Counters::default(),
+            outbox: Vec::new(),
         }
     }
 
@@ -98,7 +100,7 @@ impl Feed {
         match message {
             ToHub::Join(join) if trainer.is_err() => self.join(peer, join)?,
             ToHub::Join(_) | ToHub::Lend(_) => return Err(unexpected()),
-            ToHub::Begin(pass) => trainer?.begin(&pass),
+            ToHub::Begin(pass) => trainer?.begin(pass),
             ToHub::Request(id, request) => {
                 trainer?.request(id, request, &mut self.store, &self.costs)?
             }
@@ -107,10 +109,11 @@ impl Feed {
                 batch.substitute(substitutes, &mut self.store, peer)?;
             }
             ToHub::Release(id) => trainer?.release(id),
-            ToHub::Ping(awaited) => {
-                let trainer = trainer?;
-                trainer.awaited = awaited;
-                let unfinished = trainer.claims().find(|claim| !claim.block.is_prepared());
+            ToHub::ProposeSeed(proposal) => {
+                trainer.map(drop).map(|()| self.agree(peer, proposal))?
+            }
+            ToHub::Ping => {
+                let unfinished = trainer?.claims().find(|claim| !claim.block.is_prepared());
                 let pending_task =
                     unfinished.map(|claim| self.pool.pending_task(&claim.block, progress));
                 self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, pending_task }));
@@ -139,16 +142,37 @@ impl Feed {
             self.store = Store::new(join.window_bytes);
             self.founder = Some(join.clone());
         }
+        if self.trainers.is_empty() {
+            // A job that starts alone must not depend on one that has ended.
+            self.pass_seeds.clear();
+        }
+        let is_other_job = |other: &Trainer| !other.lends_only && other.job != join.job;
+        let has_company = !join.lends_only && self.trainers.values().any(is_other_job);
         let welcome = Welcome {
+            has_company,
             hub_id: self.id,
             window_bytes: self.store.window.max_bytes(),
-            company: self.trainers.values().filter(|t| !t.lends_only).map(|t| t.pid).collect(),
+            trainers: self.trainers.values().filter(|t| !t.lends_only).map(|t| t.pid).collect(),
             workers: self.status().workers.len() as u32,
         };
         let cursor = join.cursor.filter(|(hub, _)| *hub == self.id).map_or(0, |(_, cursor)| cursor);
         self.trainers.insert(peer, Trainer::new(peer, &join, cursor.min(self.store.window.end())));
         self.tell(peer, ToTrainer::Welcome(welcome));
+        for (id, trainer) in self.trainers.iter_mut().filter(|_| has_company) {
+            if !std::mem::replace(&mut trainer.has_had_company, true) && *id != peer {
+                self.outbox.push((*id, Outgoing::Trainer(ToTrainer::Company)));
+            }
+        }
         Ok(())
+    }
+
+    fn agree(&mut self, peer: PeerId, proposal: PassSeed) {
+        let known = self.pass_seeds.iter().find(|known| known.pass == proposal.pass).copied();
+        if known.is_none() {
+            self.pass_seeds.truncate(KEPT_PASS_SEEDS);
+            self.pass_seeds.push_front(proposal);
+        }
+        self.tell(peer, ToTrainer::Seed(known.unwrap_or(proposal)));
     }
 
     /// Handles `Lend`: `worker` is the connection that came with it.
@@ -182,6 +206,7 @@ impl Feed {
         let samples = if rows > 0 { block.samples() } else { 0 };
         self.prepared += u64::from(samples);
         if !block.is_prepared() {
+            tracing::debug!(block = block.id, worker = peer, rows, bytes, ?took, "prepared");
             attempt.lease.trim(bytes);
             let rows = rows.min(block.samples().max(1));
             block.finish(Prepared { written: Some((task, attempt.lease)), rows, failure });
@@ -194,7 +219,7 @@ impl Feed {
     /// Stops serving a peer that may still touch its regions. [`leave`](Self::leave) frees them.
     pub fn expel(&mut self, peer: PeerId) {
         if let Some(mut trainer) = self.trainers.remove(&peer) {
-            trainer.begin(&Default::default());
+            trainer.begin(Default::default());
             self.expelled.insert(peer, trainer);
         }
         let involved =

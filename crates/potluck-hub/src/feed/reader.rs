@@ -74,15 +74,15 @@ impl Reader {
             if !rows.is_empty() {
                 self.cursor = self.looked_at;
                 self.claimed_rows += rows.len();
-                self.claims.push_back(Claim { block: block.clone(), rows });
+                self.claims.push_back(Claim::new(block.clone(), rows));
             }
         }
     }
 
-    /// Gives up its share of a block that left the window, rather than keep the block alive,
-    /// unless the share is at least half and begins within the next `soon` rows. So what it
-    /// holds outside the window is at most twice those rows, and a block.
-    pub fn shed(&mut self, evicted: &Block, soon: usize) {
+    /// A claim on one row keeps its whole block in memory. So when a block is evicted, the claim
+    /// on it is released and its rows are needed again, unless it covers half the block and
+    /// begins within the next `soon` rows. That bounds what a trainer holds outside the window.
+    pub fn release_evicted(&mut self, evicted: &Block, soon: usize) {
         let place = self.claims.iter().position(|claim| claim.block.id == evicted.id);
         let Some(place) = place.filter(|_| evicted.id > self.last_of_earlier_needs) else { return };
         let ahead: usize = self.claims.iter().take(place).map(|claim| claim.rows.len()).sum();
@@ -105,7 +105,7 @@ impl Reader {
             let mut claim = self.claims.pop_front()?;
             if claim.rows.len() > lacking {
                 let rest = claim.rows.split_off(lacking);
-                self.claims.push_front(Claim { block: claim.block.clone(), rows: rest });
+                self.claims.push_front(Claim::new(claim.block.clone(), rest));
             }
             if let Job::Endless { first_row, .. } = claim.block.job {
                 let start = first_row + u64::from(claim.rows[0]);

@@ -29,17 +29,10 @@ impl Feed {
             }
         }
         while let Some(worker) = self.free_worker()
-            && let Some(lead) = self.neediest()
+            && let Some(lead) = self.next_lead()
         {
             let block = self.plan_for(lead);
             self.assign(worker, &block, now)?;
-        }
-        if self.pool.has_no_workers() {
-            for (worker, trainer) in self.pool.standbys() {
-                if let Some(block) = self.chore_for(trainer) {
-                    self.assign(worker, &block, now)?;
-                }
-            }
         }
         Ok(())
     }
@@ -53,6 +46,7 @@ impl Feed {
         // A worker that woke up may be offered the very task that it is late with.
         if !self.pool.has_attempt(worker, block) {
             let task = self.pool.assign(worker, block, now, &self.costs, &self.memory)?;
+            tracing::debug!(block = block.id, worker, "assigned");
             self.counters.assigned(block);
             self.outbox.push((worker, Outgoing::Worker(ToWorker::Task(task))));
         }
@@ -76,7 +70,7 @@ impl Feed {
             let high = low + (2 * trainer.batch_rows.max(2 * block_rows)).min(affordable / 2);
             if trainer.batches.is_empty() {
                 (0, high as isize)
-            } else if trainer.is_well_fed() {
+            } else if trainer.never_waits() {
                 (low as isize / 2, high as isize)
             } else {
                 (low as isize, high as isize)
@@ -88,7 +82,7 @@ impl Feed {
         let (evicted, margins) = (std::mem::take(&mut self.store.evicted), self.margins());
         for trainer in self.trainers.values_mut() {
             let soon = trainer.open_rows + 2 * trainer.batch_rows;
-            evicted.iter().for_each(|block| trainer.reader.shed(block, soon));
+            evicted.iter().for_each(|block| trainer.reader.release_evicted(block, soon));
             let (_, high) = margins(trainer);
             trainer.read(&self.store, high as usize);
         }
@@ -102,7 +96,7 @@ impl Feed {
     }
 
     /// Of the trainers that run short, the one that has waited longest for a row.
-    fn neediest(&self) -> Option<PeerId> {
+    fn next_lead(&self) -> Option<PeerId> {
         let margins = self.margins();
         let short = self
             .trainers
@@ -126,19 +120,15 @@ impl Feed {
             let company: Vec<_> = company.iter().map(|trainer| &trainer.reader.needs).collect();
             let indices = planner::draw(&lead.reader.needs, &company, rows, &mut self.rng);
             let item = |index: u32| Item { key: Key::Index(index.into()), seed: self.rng.random() };
-            Job::Fetch { items: indices.into_iter().map(item).collect(), collate_seed: None }
+            Job::Fetch {
+                items: indices.into_iter().map(item).collect(),
+                collate_seed: None,
+                one_by_one: false,
+            }
         };
         let block = self.store.plan(job, lead_id);
         self.store.publish(&block, self.costs.bytes(block.samples()));
         self.read_window();
         block
-    }
-
-    /// A task for a trainer that waits: only ever one that it needs itself.
-    fn chore_for(&mut self, id: PeerId) -> Option<Rc<Block>> {
-        let trainer = self.trainers.get(&id).filter(|trainer| trainer.is_waiting())?;
-        let is_short = trainer.reader.lacks_rows() && trainer.surplus() < 0;
-        let claimed = self.store.wanted().into_iter().find(|block| trainer.has_claim_on(block));
-        claimed.or_else(|| is_short.then(|| self.plan_for(id)))
     }
 }

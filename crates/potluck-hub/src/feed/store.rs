@@ -30,14 +30,22 @@ pub struct Store {
 
 impl Store {
     pub fn new(window_bytes: u64) -> Self {
-        let (by_seed, unassigned, evicted, last_id) = Default::default();
-        Self { window: Window::new(window_bytes), by_seed, unassigned, evicted, last_id }
+        Self {
+            window: Window::new(window_bytes),
+            by_seed: FxHashMap::default(),
+            unassigned: VecDeque::new(),
+            evicted: Vec::new(),
+            last_id: 0,
+        }
     }
 
     /// Plans a block that stays out of the window.
     pub fn plan(&mut self, job: Job, lead: PeerId) -> Rc<Block> {
         self.last_id += 1;
         let block = Block::new(self.last_id, job, lead);
+        for Item { key, seed } in block.items() {
+            tracing::trace!(block = block.id, lead, ?key, seed, "planned");
+        }
         self.unassigned.push_back(Rc::downgrade(&block));
         block
     }
@@ -99,9 +107,7 @@ impl Store {
     /// The blocks that need a worker and that some trainer has claimed, oldest first.
     pub fn wanted(&mut self) -> Vec<Rc<Block>> {
         self.unassigned.retain(|block| block.upgrade().is_some_and(|block| !block.is_prepared()));
-        let blocks = self.unassigned.iter().filter_map(Weak::upgrade);
-        // One reference is this one, and one may be the window's.
-        blocks.filter(|b| Rc::strong_count(b) > 1 + usize::from(b.place.get().is_some())).collect()
+        self.unassigned.iter().filter_map(Weak::upgrade).filter(|b| b.is_claimed()).collect()
     }
 
     pub fn mark_assigned(&mut self, block: &Rc<Block>) {

@@ -21,7 +21,7 @@ use potluck_shm::{Allocation, Allocator};
 
 /// A worker that has not even begun its task by then is taken to be stopped.
 const PICKUP_DEADLINE: Duration = Duration::from_millis(300);
-/// A worker that is not ready by then no longer keeps trainers from helping themselves.
+/// A worker that is not ready by then no longer keeps standby workers idle.
 const START_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Reads a worker's [`Progress`] from its region.
@@ -97,10 +97,17 @@ impl WorkerPool {
     ) -> Result<Region> {
         let progress = memory.allocate(8)?;
         let region = progress.region;
-        let (ready, stalled, load, since, last_bytes) = Default::default();
-        let owner = Some(owner);
-        self.workers
-            .insert(id, Worker { owner, loan, progress, ready, stalled, load, since, last_bytes });
+        let worker = Worker {
+            owner: Some(owner),
+            loan,
+            progress,
+            ready: false,
+            stalled: false,
+            load: 0,
+            since: Duration::ZERO,
+            last_bytes: [0; 2],
+        };
+        self.workers.insert(id, worker);
         Ok(region)
     }
 
@@ -194,18 +201,20 @@ impl WorkerPool {
         self.workers.values().any(|worker| !worker.stalled && (worker.load > 0 || !worker.ready))
     }
 
-    /// Whether trainers must prepare samples themselves.
-    pub fn has_no_workers(&self) -> bool {
-        !self.workers.values().any(|w| !w.loan.standby && !w.stalled && w.owner.is_some())
-    }
-
+    /// The workers that can take a task from any trainer.
     fn lent(&self) -> impl Iterator<Item = (PeerId, &Worker)> {
+        let works = |w: &Worker| !w.loan.standby && !w.stalled && w.owner.is_some();
+        let uses_standbys = !self.workers.values().any(works);
         let all = self.workers.iter().map(|(id, worker)| (*id, worker));
-        all.filter(|(_, worker)| worker.is_available() && !worker.loan.standby)
+        all.filter(move |(_, w)| w.is_available() && (uses_standbys || !w.loan.standby))
     }
 
     /// For each host, how many of its workers `count`, and how many it takes to fill its CPUs.
-    fn census(&self, costs: &Costs, count: impl Fn(&Worker) -> bool) -> FxHashMap<u32, [usize; 2]> {
+    fn count_by_host(
+        &self,
+        costs: &Costs,
+        count: impl Fn(&Worker) -> bool,
+    ) -> FxHashMap<u32, [usize; 2]> {
         let useful =
             |(host, cpus): (&u32, &BTreeSet<_>)| (*host, [0, costs.useful_workers(cpus.len())]);
         let mut hosts: FxHashMap<_, _> = self.cpus.iter().map(useful).collect();
@@ -217,23 +226,16 @@ impl WorkerPool {
 
     /// How many tasks can usefully be in flight.
     pub fn capacity(&self, costs: &Costs) -> usize {
-        let hosts = self.census(costs, |_| true);
+        let hosts = self.count_by_host(costs, |_| true);
         hosts.values().map(|[lent, useful]| lent.min(useful)).sum::<usize>() * SHORTEST_LINE
-    }
-
-    /// The idle standby workers, with their trainers.
-    pub fn standbys(&self) -> Vec<(PeerId, PeerId)> {
-        let idle =
-            self.workers.iter().filter(|(_, w)| w.loan.standby && w.is_available() && w.load == 0);
-        idle.filter_map(|(id, worker)| Some((*id, worker.owner?))).collect()
     }
 
     /// The worker for a task that anyone can do. Among equals it is the one that worked
     /// last, whose caches are warm and which is surely not stopped.
-    pub fn free_worker(&self, costs: &Costs, thrifty: bool) -> Option<PeerId> {
-        let hosts = self.census(costs, |worker| worker.load > 0);
+    pub fn free_worker(&self, costs: &Costs, spares_cpus: bool) -> Option<PeerId> {
+        let hosts = self.count_by_host(costs, |worker| worker.load > 0);
         let has_room =
-            |host| !thrifty || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
+            |host| !spares_cpus || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
         let free = self.lent().filter(|(_, worker)| match worker.load {
             0 => has_room(&worker.loan.host),
             load => load < costs.line(),

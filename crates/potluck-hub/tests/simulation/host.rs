@@ -37,18 +37,16 @@ pub enum Event {
     Introduced(PeerId),
     ToWorker(PeerId, ToWorker),
     Worked,
-    TrainerWaits,
 }
 
 #[derive(Debug, Default)]
 pub struct Process {
-    /// For a worker, its trainer and whether it is that trainer's standby.
-    pub owner: Option<(Pid, bool)>,
+    /// For a worker, its trainer.
+    pub owner: Option<Pid>,
     pub is_dead: bool,
     pub stops: u32,
     /// What came while it was stopped.
     pub backlog: Vec<Event>,
-    pub is_waiting: bool,
     /// The sample that it is preparing.
     pub in_hand: Option<u32>,
 }
@@ -112,13 +110,13 @@ impl<'a> Host<'a> {
         self.rng.random_range(0..=self.scenario.latency)
     }
 
-    pub fn spawn_worker(&mut self, trainer: Pid, standby: bool) -> Pid {
-        self.processes.push(Process { owner: Some((trainer, standby)), ..Process::default() });
+    pub fn spawn_worker(&mut self, trainer: Pid) -> Pid {
+        self.processes.push(Process { owner: Some(trainer), ..Process::default() });
         self.processes.len() - 1
     }
 
     pub fn workers_of(&self, trainer: Pid) -> Vec<Pid> {
-        let serves = |p: &Process| !p.is_dead && p.owner.is_some_and(|(t, _)| t == trainer);
+        let serves = |p: &Process| !p.is_dead && p.owner == Some(trainer);
         (0..self.processes.len()).filter(|pid| serves(&self.processes[*pid])).collect()
     }
 
@@ -187,12 +185,9 @@ impl<'a> Host<'a> {
                 self.close(peer);
             }
         }
-        if let Some((trainer, standby)) = self.processes[pid].owner {
+        if let Some(trainer) = self.processes[pid].owner {
             self.deaths.push(self.processes[pid].in_hand);
-            match standby {
-                true => self.post(0, KERNEL, Event::Kill(trainer)),
-                false => self.post(MILLISECOND, trainer, Event::WorkerDied(pid)),
-            }
+            self.post(MILLISECOND, trainer, Event::WorkerDied(pid));
         }
         // Orphans go on writing for a moment.
         for worker in self.workers_of(pid) {

@@ -112,16 +112,7 @@ impl Hub {
             feed.handle(peer, message, Duration::ZERO, progress).unwrap();
             feed.step(Duration::ZERO).unwrap();
         };
-        let (feed, (share, order)) = (&mut self.feed, Default::default());
-        let join = Join {
-            share,
-            order,
-            pipeline: Default::default(),
-            lends_only: false,
-            window_bytes: 0,
-            pid: 0,
-            cursor: None,
-        };
+        let (feed, join) = (&mut self.feed, Join::default());
         say(feed, scout, ToHub::Join(join.clone()));
         let Some((_, Outgoing::Trainer(ToTrainer::Welcome(welcome)))) = feed.outgoing().pop()
         else {

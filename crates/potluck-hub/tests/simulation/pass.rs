@@ -75,7 +75,12 @@ impl Pass {
             Order::Any => vec![bitmap(Need::Urgent), bitmap(Need::Ordinary)],
             Order::Fixed | Order::Latest => Vec::new(),
         };
-        protocol::Pass { needs, collation: script.collation, indivisible: scenario.dataset.batched }
+        protocol::Pass {
+            needs,
+            collation: script.collation,
+            seeds_together: scenario.dataset.batched,
+            ..Default::default()
+        }
     }
 
     pub fn next_ticket(&mut self, batch_size: usize, host: &mut Host) -> Option<(Request, Ticket)> {

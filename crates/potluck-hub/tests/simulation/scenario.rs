@@ -57,7 +57,7 @@ impl Dataset {
 #[derive(Clone, Debug)]
 pub struct Script {
     pub start: Micros,
-    /// Without any, it stands by to prepare samples itself.
+    /// Without any, it has one standby worker.
     pub workers: u32,
     pub batch_size: usize,
     /// How many batches it keeps asked for.

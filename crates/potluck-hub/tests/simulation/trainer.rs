@@ -35,7 +35,6 @@ pub struct Trainer<'a> {
     pass: Option<Pass>,
     batches_taken: usize,
     arrived: BTreeMap<BatchId, Result<Vec<u32>, Failures>>,
-    awaited: Option<BatchId>,
     is_training: bool,
     /// The seed of every copy that it has received.
     seen: FxHashSet<u64>,
@@ -43,23 +42,20 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     pub fn new(pid: Pid, script: &'a Script) -> Self {
-        let (record, peer, is_welcome, requests, cursor, workers) = Default::default();
-        let (pass, batches_taken, arrived, awaited, is_training, seen) = Default::default();
         Self {
             pid,
             script,
-            record,
-            peer,
-            is_welcome,
-            requests,
-            cursor,
-            workers,
-            pass,
-            batches_taken,
-            arrived,
-            awaited,
-            is_training,
-            seen,
+            record: Record::default(),
+            peer: None,
+            is_welcome: false,
+            requests: OpenRequests::default(),
+            cursor: None,
+            workers: Vec::new(),
+            pass: None,
+            batches_taken: 0,
+            arrived: BTreeMap::new(),
+            is_training: false,
+            seen: FxHashSet::default(),
         }
     }
 
@@ -75,7 +71,7 @@ impl<'a> Trainer<'a> {
             }
             Event::WorkerDied(pid) => {
                 if let Some(number) = self.workers.iter().position(|worker| *worker == pid) {
-                    self.workers[number] = host.spawn_worker(self.pid, false);
+                    self.workers[number] = host.spawn_worker(self.pid);
                     self.lend(number, host);
                 }
             }
@@ -86,12 +82,9 @@ impl<'a> Trainer<'a> {
     }
 
     fn open_loader(&mut self, host: &mut Host) {
-        // A standby is part of its trainer's process, and stays.
-        if self.script.workers > 0 {
-            self.workers.drain(..).for_each(|worker| host.kill(worker));
-        }
+        self.workers.drain(..).for_each(|worker| host.kill(worker));
         while self.workers.len() < self.script.workers.max(1) as usize {
-            self.workers.push(host.spawn_worker(self.pid, self.script.workers == 0));
+            self.workers.push(host.spawn_worker(self.pid));
         }
         self.join(host);
     }
@@ -101,19 +94,9 @@ impl<'a> Trainer<'a> {
         let peer = host.connect(self.pid);
         (self.peer, self.is_welcome) = (Some(peer), false);
         let (window_bytes, pid) = (host.scenario.window_bytes, self.pid as u32);
-        let (share, order) = Default::default();
-        host.send(
-            peer,
-            ToHub::Join(Join {
-                share,
-                order,
-                pipeline: Default::default(),
-                lends_only: false,
-                window_bytes,
-                pid,
-                cursor: self.cursor,
-            }),
-        );
+        let join =
+            Join { window_bytes, pid, job: pid.into(), cursor: self.cursor, ..Join::default() };
+        host.send(peer, ToHub::Join(join));
     }
 
     /// What is not sent between two hubs is replayed from the ledger.
@@ -135,7 +118,7 @@ impl<'a> Trainer<'a> {
     fn hear(&mut self, peer: PeerId, message: ToTrainer, host: &mut Host) {
         match message {
             ToTrainer::Welcome(welcome) => {
-                (self.is_welcome, self.awaited) = (true, None);
+                self.is_welcome = true;
                 let known = self.cursor.filter(|(hub, _)| *hub == welcome.hub_id);
                 self.cursor = known.or(Some((welcome.hub_id, 0)));
                 self.arrived.retain(|_, arrival| arrival.is_ok());
@@ -197,15 +180,7 @@ impl<'a> Trainer<'a> {
             true => self.arrived.remove_entry(&first),
             false => self.arrived.pop_first(),
         };
-        host.processes[self.pid].is_waiting = arrival.is_none();
-        let Some((batch, arrival)) = arrival else {
-            if script.workers == 0 && self.awaited.replace(first) != Some(first) {
-                self.send(ToHub::Ping(Some(first)), host);
-                host.post(0, self.workers[0], Event::TrainerWaits);
-            }
-            return false;
-        };
-        self.awaited = None;
+        let Some((batch, arrival)) = arrival else { return false };
         match arrival {
             Ok(indices) => {
                 self.pass().tickets.remove(&batch);
@@ -258,7 +233,7 @@ impl<'a> Trainer<'a> {
         self.send(message, host);
         self.arrived.clear();
         self.record.passes.push(Vec::new());
-        (self.pass, self.batches_taken, self.awaited) = (Some(pass), 0, None);
+        (self.pass, self.batches_taken) = (Some(pass), 0);
         true
     }
 }

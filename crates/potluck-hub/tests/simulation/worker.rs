@@ -30,7 +30,6 @@ struct Effect {
 pub struct Worker {
     pid: Pid,
     trainer: Pid,
-    standby: bool,
     /// The connection in use, and the newest that its trainer has sent.
     peer: Option<PeerId>,
     newest: Option<PeerId>,
@@ -41,9 +40,9 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(pid: Pid, trainer: Pid, standby: bool) -> Self {
-        let (peer, newest, progress, tasks, current) = Default::default();
-        Self { pid, trainer, standby, peer, newest, progress, tasks, current }
+    pub fn new(pid: Pid, trainer: Pid) -> Self {
+        let (progress, tasks) = (BTreeMap::new(), VecDeque::new());
+        Self { pid, trainer, peer: None, newest: None, progress, tasks, current: None }
     }
 
     pub fn handle(&mut self, event: Event, host: &mut Host) {
@@ -59,8 +58,7 @@ impl Worker {
             Event::Worked => self.work(host),
             _ => {}
         }
-        let may_work = !self.standby || host.processes[self.trainer].is_waiting;
-        if self.current.is_some() || !may_work {
+        if self.current.is_some() {
             return;
         }
         if self.newest != self.peer {

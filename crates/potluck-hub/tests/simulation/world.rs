@@ -42,8 +42,8 @@ pub fn run(scenario: &Scenario) -> Report {
     for (time, fault) in &scenario.faults {
         host.post(*time, KERNEL, Event::Fault(*fault));
     }
-    let (workers, frozen, last_batch, peak_bytes) = Default::default();
-    let mut world = World { host, hub, trainers, workers, frozen, last_batch, peak_bytes };
+    let (workers, frozen) = (Vec::new(), Vec::new());
+    let mut world = World { host, hub, trainers, workers, frozen, last_batch: 0, peak_bytes: 0 };
 
     while world.has_runners() || !world.frozen.is_empty() {
         if !world.has_runners() {
@@ -101,8 +101,8 @@ impl World<'_> {
             self.trainers[pid - 1].handle(event, &mut self.host);
         } else {
             for pid in first_worker + self.workers.len()..=pid {
-                let (trainer, standby) = self.host.processes[pid].owner.expect("it is a worker");
-                self.workers.push(Worker::new(pid, trainer, standby));
+                let trainer = self.host.processes[pid].owner.expect("it is a worker");
+                self.workers.push(Worker::new(pid, trainer));
             }
             self.workers[pid - first_worker].handle(event, &mut self.host);
         }
@@ -123,11 +123,10 @@ impl World<'_> {
         }
     }
 
-    /// The lent workers of a trainer that are not frozen.
+    /// The workers of a trainer that are not frozen.
     fn workers_of(&self, trainer: usize) -> Vec<Pid> {
         let mut workers = self.host.workers_of(trainer + 1);
-        let lends = self.host.scenario.trainers[trainer].workers > 0;
-        workers.retain(|worker| lends && !self.frozen.contains(worker));
+        workers.retain(|worker| !self.frozen.contains(worker));
         workers
     }
 

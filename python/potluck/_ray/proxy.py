@@ -1,4 +1,4 @@
-"""An actor's stand-in in the trainer, which the hub takes for a worker."""
+"""Represents an actor in the trainer. The hub takes it for a worker."""
 
 import os
 import secrets
@@ -11,20 +11,21 @@ import numpy as np
 from ray.exceptions import RayError, RayTaskError
 
 from potluck import _native
-from potluck._ray.actor import portable
+from potluck._messages import Dismissed, Fetch, Origin
+from potluck._ray.actor import with_columns
 from potluck._workers.failure import Failure
 
 Steps: TypeAlias = Generator[Any, Future[Any], None]
 """Yields an object ref and is sent its finished future, or yields None to wait for the hub."""
 
 
-class Deputy:
+class ActorProxy:
     def __init__(
         self, session: _native.Session, number: int, actor: Any, arguments: tuple[Any, ...]
     ) -> None:
         self.actor = actor
         self.has_started = False
-        self.cause_of_death = ""
+        self.exit_reason = ""
         self.fatal: BaseException | None = None
         """An error that a successor would meet too."""
         self.steps = self._live(arguments)
@@ -52,7 +53,7 @@ class Deputy:
             yield from self._serve()
         except Exception as error:
             if isinstance(error, RayError) and not isinstance(error, RayTaskError):
-                self.cause_of_death = str(error).strip().rpartition("\n")[2][:300]
+                self.exit_reason = str(error).strip().rpartition("\n")[2][:300]
                 self.give_up(None)
             else:
                 self.give_up(Failure.of(error, f"worker {self._number}").exception())
@@ -68,38 +69,35 @@ class Deputy:
 
     def _serve(self) -> Steps:
         has_idled = False
-        while (task := self._link.next(wait=False)) != ("dismissed",):
+        while not isinstance(task := self._link.next(wait=False), Dismissed):
             if task is None:
                 has_idled = True
                 yield None
                 continue
             if has_idled:
                 has_idled = False
-                yield from self._check_pulse()
-            if task[0] == "fetch":
-                yield from self._rehearse(*task[1:])
-            (yield self.actor.do.remote(portable(task))).result().replay(self._link)
+                yield from self._check_alive()
+            if isinstance(task, Fetch) and task.one_by_one:
+                yield from self._try_row_by_row(task)
+            answer = yield self.actor.do.remote(with_columns(task, np.asarray))
+            answer.result().pass_on(self._link)
 
-    def _check_pulse(self) -> Steps:
+    def _check_alive(self) -> Steps:
         """Nobody sees an idle actor die, and the next task must not get the blame for it.
 
-        Or one that was passed along the actors of a lost node would be given up as deadly.
+        Otherwise a task that went from one actor of a lost node to the next would count as deadly.
         """
         pulse = yield self.actor.ping.remote()
         if pulse.exception():
             self._progress()[:] = 0
         pulse.result()
 
-    def _rehearse(
-        self, keys: list[Any], seeds: list[int], _: object, deadly: list[int], is_suspect: bool
-    ) -> Steps:
+    def _try_row_by_row(self, task: Fetch) -> Steps:
         """Try a task that keeps killing workers sample by sample, so that the hub sees which."""
-        if not is_suspect:
-            return
-        for row, (key, seed) in enumerate(zip(keys, seeds, strict=True)):
-            if row not in deadly:
+        for row, (key, seed) in enumerate(zip(task.origin.keys, task.origin.seeds, strict=True)):
+            if row not in task.deadly:
                 self._progress()[0] = row + 1
-                (yield self.actor.do.remote(("fetch", [key], [seed], None, [], True))).result()
+                (yield self.actor.do.remote(Fetch(Origin([key], [seed]), None, [], True))).result()
         self._progress()[0] = 0
 
     def _progress(self) -> Any:

@@ -26,8 +26,8 @@ def pack(recipe: Recipe) -> bytes:
     return file.getvalue()
 
 
-def unpack(parcel: bytes) -> Recipe:
-    unpickler = pickle.Unpickler(io.BytesIO(parcel))
+def unpack(pickled_recipe: bytes) -> Recipe:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled_recipe))
     recipe: Recipe = unpickler.load()
     # The script's classes came as copies. A sample must name them, to arrive as the originals.
     vars(sys.modules["__main__"]).update(unpickler.load())

@@ -10,11 +10,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from potluck import _native
 from potluck._ray import cluster
 from potluck._ray.actor import PotluckWorker
-from potluck._ray.deputy import Deputy
 from potluck._ray.dispatcher import Dispatcher, shut_down
-from potluck._ray.parcel import pack
-from potluck._workers.child import Badge
-from potluck._workers.probe import Proof
+from potluck._ray.pickled_recipe import pack
+from potluck._ray.proxy import ActorProxy
+from potluck._workers.child import WorkerConfig
+from potluck._workers.probe import Findings
 from potluck._workers.recipe import Recipe
 
 # Reserving no CPU, as a worker process reserves none. Trials that hold every CPU of the cluster
@@ -23,41 +23,43 @@ _Actor: Any = ray.remote(num_cpus=0)(PotluckWorker)
 
 
 class Actors:
-    def __init__(self, proof: Proof | None) -> None:
-        self._proof = proof
+    def __init__(self, expected: Findings | None) -> None:
+        self._expected = expected
         self._pid = os.getpid()
-        self._parcel: Any = None
+        self._pickled_recipe: Any = None
         self._dispatcher: Dispatcher | None = None
-        self._posts: dict[int, tuple[Deputy, dict[str, Any]]] = {}
-        """Each worker's deputy, and its node."""
+        self._placed: dict[int, tuple[ActorProxy, dict[str, Any]]] = {}
+        """Each worker's proxy, and its node."""
 
-    def start(self, session: _native.Session, recipe: Recipe, badge: Badge) -> None:
+    def start(self, session: _native.Session, recipe: Recipe, config: WorkerConfig) -> None:
         if self._dispatcher is None:
-            parcel = pack(recipe)
+            pickled_recipe = pack(recipe)
             cluster.connect()
-            self._parcel, self._dispatcher = ray.put(parcel), Dispatcher()
+            self._pickled_recipe, self._dispatcher = ray.put(pickled_recipe), Dispatcher()
             # Registered after Ray's own handler, so that it runs before that one.
             atexit.register(self.end)
         if not self._dispatcher.is_connected():
             session.close()
             raise shut_down()
-        node = cluster.roomiest_node([node["NodeID"] for _, node in self._posts.values()])
+        node = cluster.roomiest_node([node["NodeID"] for _, node in self._placed.values()])
         placement = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         actor = _Actor.options(scheduling_strategy=placement).remote()
-        deputy = Deputy(session, badge.number, actor, (self._parcel, badge, self._proof))
-        self._posts[badge.number] = deputy, node
-        self._dispatcher.add(deputy)
+        proxy = ActorProxy(
+            session, config.number, actor, (self._pickled_recipe, config, self._expected)
+        )
+        self._placed[config.number] = proxy, node
+        self._dispatcher.add(proxy)
 
-    def bury(self, number: int) -> tuple[str, bool]:
-        deputy, node = self._posts.pop(number)
-        if deputy.fatal:
-            raise deputy.fatal
+    def reap(self, number: int) -> tuple[str, bool]:
+        proxy, node = self._placed.pop(number)
+        if proxy.fatal:
+            raise proxy.fatal
         who = f"worker {number} (a Ray actor on {node['NodeManagerAddress']})"
-        return f"{who} was lost ({deputy.cause_of_death})", deputy.has_started
+        return f"{who} was lost ({proxy.exit_reason})", proxy.has_started
 
     def end(self) -> None:
         atexit.unregister(self.end)
         if self._dispatcher and os.getpid() == self._pid:
             self._dispatcher.end()
-            self._posts.clear()
-            self._parcel = None
+            self._placed.clear()
+            self._pickled_recipe = None

@@ -1,0 +1,121 @@
+"""The iterator that a training loop holds."""
+
+from typing import Any, Protocol
+
+from potluck._loader import pinning
+from potluck._loader.engine import Engine
+from potluck._loader.feed import DatasetChanged, Feed
+from potluck._loader.feed_reader import FeedReader
+from potluck._loader.inline_reader import InlineReader
+from potluck._loader.orders.base import Delivery, Pass
+from potluck._loader.plan import Plan
+from potluck._samples.output import OUTPUTS
+from potluck.errors import InvalidArgument
+
+
+class Reader(Protocol):
+    def next(self) -> Delivery | None:
+        """The next batch of a pass, or None at its end. A batch that raises has been settled."""
+
+
+class Batches:
+    """The iterator of one pass. The pass begins with the first `next()`."""
+
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self._engine, self._plan, self._output = engine, plan, OUTPUTS[plan.output]
+        self._pass: Pass | None = None
+        self._reader: Reader | None = None
+        self._feed: Feed | None = None
+        self._turn = 0
+        self._pins = self._is_over = False
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __len__(self) -> int:
+        return self._plan.count_batches()
+
+    def __next__(self) -> Any:
+        if self._is_over:
+            raise StopIteration
+        engine = self._engine
+        engine.loop_stats.enter()
+        try:
+            if self._pass is None:
+                self._pass, self._pins = engine.begin(self._plan), pinning.can_pin(self._plan)
+            return self._advance(self._pass)
+        finally:
+            engine.loop_stats.leave(engine.counts.delivered)
+
+    def _advance(self, current: Pass) -> Any:
+        lost_before, delivery = current.lost_batches, None
+        try:
+            if delivery := self._read(current):
+                batch = self._output.finish(delivery.batch)
+                batch = pinning.pinned(batch) if self._pins else batch
+        except Exception as error:
+            if delivery:
+                current.settle(delivery.ticket, delivery.indices, delivered=False)
+            if self._engine.recorder and current.lost_batches > lost_before:
+                self._engine.recorder.lost(current, error)
+            raise
+        if not delivery:
+            self._end(current)
+            raise StopIteration
+        self._account(current, delivery)
+        return batch
+
+    def _read(self, current: Pass) -> Delivery | None:
+        while True:
+            if self._reader is None:
+                self._reader = self._attach(current, may_keep=True)
+            elif self._feed and self._feed.turn != self._turn:
+                # A later pass has taken the feed, so this one goes on in another.
+                if not current.can_move:
+                    raise InvalidArgument("a later pass has taken this one's persistent workers")
+                current.restart()
+                self._reader = self._attach(current, may_keep=False)
+            try:
+                return self._reader.next()
+            except DatasetChanged:
+                current.restart()
+                self._reader = None
+
+    def _attach(self, current: Pass, may_keep: bool) -> Reader:
+        engine = self._engine
+        feed = engine.membership.feed(self._plan, current.worker_seed, may_keep)
+        if feed:
+            feed.turn += 1
+            engine.loop_stats.begin(current.number, *current.progress())
+            feed.session.report_from(engine.loop_stats)
+            current.attach(feed)
+        self._feed, self._turn = feed, feed.turn if feed else 0
+        if engine.recorder:
+            engine.recorder.began(current, is_shared=bool(feed and feed.sharing))
+        return FeedReader(current, feed, self._pins) if feed else InlineReader(current)
+
+    def _account(self, current: Pass, delivery: Delivery) -> None:
+        engine, counts, feed = self._engine, self._engine.counts, self._feed
+        if engine.recorder:
+            engine.recorder.delivered(current, delivery, is_local=not feed)
+        elif engine.replayer:
+            engine.replayer.delivered(current, delivery)
+        counts.delivered += delivery.hits + delivery.misses
+        counts.hits += delivery.hits
+        counts.misses += delivery.misses
+        counts.skipped += delivery.skipped
+        counts.prepared += feed.newly_prepared() if feed else delivery.misses
+        current.settle(delivery.ticket, delivery.indices, delivered=True)
+        # A sampler may give more than its `len`, so only one that has ended ends the pass.
+        if current.is_complete and current.is_exhausted:
+            self._end(current)
+        elif current.is_complete and engine.recorder:
+            engine.recorder.ended(current)
+
+    def _end(self, current: Pass) -> None:
+        feed, self._feed, self._reader, self._is_over = self._feed, None, None, True
+        if feed and feed is not self._engine.membership.kept:
+            feed.close()
+        if self._engine.recorder:
+            self._engine.recorder.ended(current)
+        self._engine.end(current)

@@ -1,0 +1,137 @@
+"""Where a loader's keys come from: its samplers, and the random generators that they use."""
+
+import copy
+import itertools
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from potluck._loader import base
+from potluck._loader.indices import MAX_SHUFFLED, Indices, shuffled
+
+
+@dataclass(frozen=True)
+class Keys:
+    source: Any
+    """The batch sampler, or without batching the sampler."""
+    is_batched: bool
+    sampler: Any
+    """The sampler of single keys, or None if a batch sampler keeps them to itself."""
+    batch_size: int
+    drop_last: bool
+    generator: Any
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.sampler, base.DistributedSampler)
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """The loader's rank and world size."""
+        return (self.sampler.rank, self.sampler.num_replicas) if self.is_sharded else (0, 1)
+
+    @property
+    def is_plain_random(self) -> bool:
+        return (
+            type(self.sampler) is base.RandomSampler
+            and not self.sampler.replacement
+            and self.sampler.num_samples <= len(self.sampler.data_source) <= MAX_SHUFFLED
+        )
+
+    @property
+    def is_uniform_shuffle(self) -> bool:
+        if type(self.sampler) is base.DistributedSampler:
+            return bool(self.sampler.shuffle) and self.sampler.total_size <= MAX_SHUFFLED
+        return self.is_plain_random
+
+    @property
+    def draws_only_at_first(self) -> bool:
+        """Whether nobody can tell how far ahead the sampler is read."""
+        stock = base.RandomSampler, base.SequentialSampler, base.DistributedSampler
+        return type(self.sampler) in stock and getattr(self.sampler, "generator", None) is None
+
+    def uniform_indices(self) -> Indices:
+        """One pass of a uniform sampler, with the draws that it would make from the trainer."""
+        sampler = self.sampler
+        if not base.HAS_TORCH or not self.is_plain_random or sampler.generator is not None:
+            return np.fromiter(sampler, np.uint32)
+        # A list of Python integers would cost more than all else between two passes.
+        torch = sys.modules["torch"]
+        options = {"generator": torch.Generator().manual_seed(draw_seed(None)), "device": "cpu"}
+        order = torch.randperm(len(sampler.data_source), dtype=torch.int32, **options)
+        indices: Indices = order.numpy().view(np.uint32)
+        return indices[: sampler.num_samples]
+
+    def open(self, steps: list[str], seed: int | None) -> tuple[Iterator[list[Any]], int | None]:
+        """Take torch's `steps` and return the batches, and the base seed if a step drew it."""
+        source = self.source if seed is None else self._seeded(seed)
+        entries: Iterator[Any] = iter(())
+        base_seed = None
+        for step in steps:
+            if step == "iter":
+                entries = iter(source)
+            else:
+                base_seed = draw_seed(self.generator)
+        # Nothing may call `iter()` on it again: a sampler that is its own iterator would restart.
+        entries = map(next, itertools.repeat(entries))
+        # A sampler that is a generator draws its randomness only when it is first read.
+        entries = itertools.chain(list(itertools.islice(entries, 1)), entries)
+        return map(list, entries) if self.is_batched else ([key] for key in entries), base_seed
+
+    def _seeded(self, seed: int) -> Any:
+        """The source, with a stock sampler's own randomness taken from `seed`."""
+        sampler = self.sampler
+        if getattr(sampler, "generator", True) is not None:
+            return self.source
+        if self.is_plain_random:
+            everything = np.arange(len(sampler.data_source), dtype=np.uint32)
+            sampler = shuffled(everything, seed)[: sampler.num_samples].tolist()
+        elif type(sampler).__module__.startswith("torch."):
+            sampler = copy.copy(sampler)
+            sampler.generator = sys.modules["torch"].Generator().manual_seed(seed)
+        if self.is_batched:
+            return base.in_batches(sampler, self.batch_size, self.drop_last)
+        return sampler
+
+    def torch_generators(self) -> dict[str, Any]:
+        """The global one, the one that shuffles, and `generator=` if that is yet another."""
+        if not base.HAS_TORCH:
+            return {}
+        own = getattr(self.sampler, "generator", None) or self.generator
+        loader = None if own is self.generator else self.generator
+        named = {"torch": sys.modules["torch"].default_generator, "own": own, "loader": loader}
+        return {name: held for name, held in named.items() if hasattr(held, "get_state")}
+
+    def random_states(self) -> dict[str, bytes]:
+        """The generators that a sampler may draw from, as plain bytes."""
+        numpy_state = np.random.get_state(legacy=False)
+        states = {"python": np.array(random.getstate()[1], "<u4").tobytes()}
+        if numpy_state["bit_generator"] == "MT19937":
+            words = numpy_state["state"]
+            states["numpy"] = np.append(words["key"], words["pos"]).astype("<u4").tobytes()
+        for name, generator in self.torch_generators().items():
+            states[name] = generator.get_state().numpy().tobytes()
+        return states
+
+    def set_random_states(self, states: dict[str, bytes]) -> None:
+        if "python" in states:
+            random.setstate((3, tuple(np.frombuffer(states["python"], "<u4").tolist()), None))
+        if "numpy" in states:
+            words = np.frombuffer(states["numpy"], "<u4")
+            np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
+        for name, generator in self.torch_generators().items():
+            if name in states:
+                state = np.frombuffer(states[name], np.uint8).copy()
+                generator.set_state(sys.modules["torch"].from_numpy(state))
+
+
+def draw_seed(generator: Any) -> int:
+    """The draw that torch makes from the trainer's generator, for its workers or for a shuffle."""
+    if not base.HAS_TORCH:
+        return int(np.random.randint(2**63 - 1))
+    torch = sys.modules["torch"]
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))

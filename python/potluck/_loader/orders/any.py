@@ -1,0 +1,96 @@
+"""`order="any"`: each index once, in the order that is cheapest for the feed.
+
+A job that has never had company asks for its sampler's order with its own seeds, so that a seeded
+run repeats. From then on the hub chooses both. With its own seeds, the job could make again a copy
+that it got from another job that was seeded alike.
+"""
+
+import array
+import itertools
+
+import numpy as np
+
+from potluck._loader.feed import Feed
+from potluck._loader.indices import Indices, from_bitmap, is_among, shuffled, to_bitmap, without
+from potluck._loader.orders.base import Epochs, Pass, Ticket
+from potluck._loader.plan import Plan
+from potluck._loader.state import State, pack, unpack
+from potluck._seeding import mix
+
+
+class AnyPass(Pass):
+    def __init__(self, plan: Plan, epochs: Epochs) -> None:
+        super().__init__(plan, epochs)
+        self._set_seeds(epochs.draw_base_seed(plan))
+        keys, previous = plan.keys, epochs.current
+        if epochs.resumed:
+            indices = from_bitmap(unpack(epochs.resumed["undelivered"]))
+            # Positions count from 0 again, so the old seed would repeat its augmentations.
+            self.seed = mix(epochs.resumed["seed"], "resumed", len(indices))
+            indices = shuffled(indices, self.seed)
+        else:
+            indices = keys.uniform_indices()
+        if keys.drop_last:
+            indices = indices[: len(indices) - len(indices) % keys.batch_size]
+        self._urgent = 0
+        """How many of the indices an abandoned pass left out. They are served first."""
+        if isinstance(previous, AnyPass) and not previous.is_complete:
+            overdue = is_among(indices, previous._overdue())
+            indices = np.concatenate([indices[overdue], indices[~overdue]])
+            self._urgent = int(overdue.sum())
+        self.spares = indices  # type: ignore[assignment]
+        if epochs.resumed and plan.skips_errors:
+            sampler = keys.sampler
+            self.spares = list(sampler) if keys.is_sharded else range(len(sampler.data_source))
+        self.may_prefetch_more = True
+        self._indices, self._lost = indices, array.array("I")
+        self._numbers = itertools.count()
+        self._feed_picks = False
+        self.restart()
+
+    def restart(self) -> None:
+        self._open.clear()
+        self.is_exhausted = False
+        pending, size = self._pending(self._indices), self.plan.keys.batch_size
+        done = len(self._indices) - len(pending)
+        self._tickets = (
+            Ticket(number, done + start, pending[start : start + size])
+            for start, number in zip(range(0, len(pending), size), self._numbers, strict=False)
+        )
+
+    def attach(self, feed: Feed) -> None:
+        self._feed_picks = feed.has_had_company()
+        stages = np.split(self._indices, [self._urgent]) if self._feed_picks else []
+        feed.begin([to_bitmap(self._pending(stage)) for stage in stages], not self._feed_picks)
+
+    def ticket(self, feed: Feed | None) -> Ticket | None:
+        if feed and not self._feed_picks and feed.has_had_company():
+            # The batches that are under way arrive first, so that none is prepared in vain.
+            if self._open:
+                return None
+            self.attach(feed)
+        return super().ticket(feed)
+
+    def request(self, feed: Feed, ticket: Ticket, collate_seed: int) -> int:
+        if self._feed_picks:
+            return feed.session.request_any(len(ticket.keys), collate_seed)
+        return super().request(feed, ticket, collate_seed)
+
+    def settle(self, ticket: Ticket, indices: bytes, delivered: bool) -> None:
+        (self.log if delivered else self._lost).frombytes(indices or ticket.keys.tobytes())
+        super().settle(ticket, indices, delivered)
+        self.is_complete |= len(self.log) + len(self._lost) == len(self._indices)
+
+    def progress(self) -> tuple[int, int | None]:
+        size = self.plan.keys.batch_size
+        return -(-len(self.log) // size), -(-len(self._indices) // size)
+
+    def saved(self) -> State:
+        return {"seed": self.seed, "undelivered": pack(to_bitmap(without(self._indices, self.log)))}
+
+    def _pending(self, indices: Indices) -> Indices:
+        return without(indices, self.log + self._lost)
+
+    def _overdue(self) -> Indices:
+        urgent = self._pending(self._indices[: self._urgent])
+        return urgent if len(urgent) else self._pending(self._indices)

@@ -1,0 +1,143 @@
+"""What all orders have in common. A batch counts as delivered only when `next()` returns it."""
+
+import array
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from potluck._loader.feed import Feed
+from potluck._loader.keys import draw_seed
+from potluck._loader.plan import Plan
+from potluck._loader.state import State
+from potluck._messages import Origin
+from potluck._seeding import mix
+
+
+@dataclass
+class Ticket:
+    """One batch to ask for."""
+
+    number: int
+    position: int
+    """The place of its first sample in the pass. For a stream, the worker to ask."""
+    keys: Any
+    """What a sampler gave. Where the feed picks the samples, only their count matters."""
+    check: int = 0
+    """A checksum of the sampler's indices up to and including these."""
+
+    def listed(self) -> list[Any]:
+        keys: list[Any] = self.keys.tolist() if isinstance(self.keys, np.ndarray) else self.keys
+        return keys
+
+
+class Delivery(NamedTuple):
+    """The answer to a ticket."""
+
+    batch: Any
+    ticket: Ticket
+    indices: bytes
+    origins: list[Origin]
+    hits: int
+    misses: int
+    skipped: int
+
+
+@dataclass
+class Epochs:
+    """What one pass of a loader leaves to the next."""
+
+    number: int = 0
+    """The number of the next pass."""
+    current: "Pass | None" = None
+    resumed: State | None = None
+    """The progress in a loaded state, which the next pass takes up."""
+    base_seed: int | None = None
+    """What torch draws for its workers: before each pass, or once if they are persistent."""
+    sampler_epoch: int | None = None
+
+    def draw_base_seed(self, plan: Plan) -> int:
+        if self.base_seed is None or not (plan.workers.persistent or self.resumed):
+            self.base_seed = draw_seed(plan.keys.generator)
+        return self.base_seed
+
+
+class Pass:
+    """One epoch of one trainer: which batches to ask for, and which were delivered."""
+
+    can_move = True
+    """Whether the rest of the pass can be read from other workers."""
+
+    def __init__(self, plan: Plan, epochs: Epochs) -> None:
+        self.plan, self.number = plan, epochs.number
+        self.seed = 0
+        """Every seed of the pass that the trainer chooses is derived from this one."""
+        self.worker_seed = 0
+        self.log = array.array("I")
+        """The delivered indices, in order."""
+        self.lost_batches = 0
+        self.may_prefetch_more = plan.keys.draws_only_at_first
+        self.spares: Sequence[Any] = ()
+        """The keys from which substitutes are drawn."""
+        self.is_exhausted = self.is_complete = False
+        self._open: dict[int, Ticket] = {}
+        self._again: collections.deque[Ticket] = collections.deque()
+        self._tickets: Iterator[Ticket] = iter(())
+
+    def _set_seeds(self, base_seed: int) -> None:
+        """Workers get the seeds that torch would give them, unless the user has set `seed`."""
+        root = base_seed if self.plan.seed is None else self.plan.seed
+        self.seed = mix(root, self.number, self.plan.keys.shard[0])
+        self.worker_seed = base_seed if self.plan.seed is None else self.seed
+
+    def seed_for(self, *purpose: int | str) -> int:
+        return mix(self.seed, *purpose)
+
+    def attach(self, feed: Feed) -> None:
+        """Tell the hub of the pass, or of what is left of it."""
+        feed.begin()
+
+    def ticket(self, feed: Feed | None) -> Ticket | None:
+        """The next batch to ask for, or None if there is none for now."""
+        ticket = self._again.popleft() if self._again else next(self._tickets, None)
+        if ticket is None:
+            self.is_exhausted = True
+            self._check_complete()
+        else:
+            self._open[ticket.number] = ticket
+        return ticket
+
+    def request(self, feed: Feed, ticket: Ticket, collate_seed: int) -> int:
+        """Ask the hub for a ticket's batch, and return the id that its answer will have."""
+        keys, together = ticket.listed(), feed.recipe.seeds_together
+        return feed.session.request_fixed(
+            keys, feed.dump_key, self.seed, ticket.position, together, collate_seed
+        )
+
+    def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
+        """Whether an answer is for the training loop. If it is not, its ticket is closed."""
+        return True
+
+    def settle(self, ticket: Ticket, indices: bytes, delivered: bool) -> None:
+        """Close a ticket. `indices` are those that the feed picked, if it did."""
+        self.lost_batches += not delivered
+        self._open.pop(ticket.number, None)
+        self._check_complete()
+
+    def restart(self) -> None:
+        """Hand out the open tickets again, for another feed."""
+        self._again = collections.deque([*self._open.values(), *self._again])
+        self._open.clear()
+
+    def progress(self) -> tuple[int, int | None]:
+        """How many batches were delivered, and how many there are if that is known."""
+        raise NotImplementedError
+
+    def saved(self) -> State | None:
+        """What a pass of this order needs to deliver the rest of this one."""
+        raise NotImplementedError
+
+    def _check_complete(self) -> None:
+        self.is_complete = self.is_exhausted and not self._open and not self._again

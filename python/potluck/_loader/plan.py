@@ -1,0 +1,72 @@
+"""What a loader does, resolved from its arguments. Nothing below the loader reads anything else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from potluck import _native
+from potluck._loader import base
+from potluck._loader.keys import Keys
+from potluck._workers.recipe import Recipe, has_getitems
+
+
+@dataclass(frozen=True)
+class Share:
+    name: str
+    window_bytes: int
+    endpoint: _native.Endpoint | None
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    executor: str | None
+    context: Any
+    """The user's `multiprocessing` context, or that module itself."""
+    persistent: bool
+    prefetch_factor: int
+    in_order: bool
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    dataset: Any
+    is_stream: bool
+    keys: Keys
+    order: str
+    seed: int | None
+    skips_errors: bool
+    collate_fn: Callable[[Any], Any] | None
+    worker_init_fn: Callable[[int], object] | None
+    workers: Workers
+    share: Share | None
+    vouched: str | None
+    """The text of `fingerprint=`."""
+    output: str
+    pin_memory: bool
+    pin_memory_device: str
+    record: Path | None
+    replay: Path | None
+
+    def recipe(self, is_shared: bool) -> Recipe:
+        fetches_batches = self.keys.is_batched and has_getitems(self.dataset)
+        # Seeding a batch once costs less, and will do if no row has to be made again alone.
+        seeds_rows = is_shared or self.seed is not None or self.record or self.replay
+        endpoint = self.share.endpoint if is_shared and self.share else None
+        return Recipe(
+            dataset=self.dataset,
+            collate_fn=self.collate_fn,
+            worker_init_fn=self.worker_init_fn,
+            batched=self.keys.is_batched,
+            drop_last=self.keys.drop_last,
+            fetches_batches=fetches_batches,
+            seeds_together=fetches_batches or not seeds_rows,
+            plain_only=endpoint is not None and not endpoint.allow_pickle,
+        )
+
+    def count_batches(self) -> int:
+        if self.is_stream:
+            return base.count_batches(len(self.dataset), self.keys.batch_size, self.keys.drop_last)
+        return len(self.keys.source)

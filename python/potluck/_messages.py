@@ -1,0 +1,135 @@
+"""The named types that cross between Python and Rust.
+
+A key that Rust hands over is an integer, or else the bytes of its pickle.
+"""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Collation: TypeAlias = Literal["rows", "separate", "fused"]
+Parts: TypeAlias = list[tuple[str, str]]
+"""The names and values of what went into a fingerprint."""
+
+
+class Piece(NamedTuple):
+    """Consecutive rows with one schema. NumPy can view each column's memory."""
+
+    schema: bytes
+    rows: int
+    columns: list[Any]
+    lengths: list[list[int] | None]
+    """For each ragged column, the length of each row."""
+
+
+class Origin(NamedTuple):
+    """The keys and seeds from which some rows are made."""
+
+    keys: list[Any]
+    seeds: list[int]
+    rows: list[int] | None = None
+    """If the keys were seeded together, the ones that a batch took. Otherwise it took all."""
+
+
+class Listing(NamedTuple):
+    name: str
+    order: str
+    fingerprint: bytes
+    window_bytes: int
+    parts: Parts
+
+
+class Sharing(NamedTuple):
+    """Which feed to join, and as whom."""
+
+    name: str
+    order: str
+    fingerprint: bytes
+    window_bytes: int
+    parts: Parts
+    samples: int | None
+    endpoint: object
+    job: int
+    lends_only: bool = False
+
+
+class PassSettings(NamedTuple):
+    needs: list[bytes]
+    collation: Collation
+    seeds_together: bool
+    own_order: bool
+    wants_origins: bool
+
+
+class Joined(NamedTuple):
+    window_bytes: int
+    trainers: list[int]
+    workers: int
+
+
+class CutOff(NamedTuple):
+    why: str
+
+
+class SeedAgreed(NamedTuple):
+    seed: int
+
+
+class WorkerDied(NamedTuple):
+    number: int
+
+
+class Received(NamedTuple):
+    batch: int
+    pieces: list[Piece]
+    indices: bytes
+    """The indices that the hub chose, if it did, as 32-bit integers."""
+    origins: list[Origin]
+    hits: int
+    misses: int
+    skipped: int
+
+
+class Failed(NamedTuple):
+    batch: int
+    attempt: int
+    indices: list[int]
+    samples: dict[int, bytes]
+    """The packed exception at each position that failed."""
+    error: bytes | None
+    """An exception that no one sample is to blame for. With neither, workers keep dying."""
+
+
+class PendingTask(NamedTuple):
+    worker_pid: int | None
+    keys: list[Any]
+
+
+class Fetch(NamedTuple):
+    origin: Origin
+    collate_seed: int | None
+    deadly: list[int]
+    one_by_one: bool
+
+
+class Collate(NamedTuple):
+    pieces: list[Piece]
+    seed: int
+
+
+class Draw(NamedTuple):
+    rows: int
+    collate: bool
+    stream: int
+    """The worker's iterator starts anew when this changes. Stream 0 is the endless one."""
+
+
+class Dismissed(NamedTuple):
+    """The trainer has no more use for this worker."""
+
+
+class Reserved(NamedTuple):
+    memory: Any
+    starts: list[int]
+
+
+Event: TypeAlias = Joined | CutOff | SeedAgreed | WorkerDied | Received | Failed
+Task: TypeAlias = Fetch | Collate | Draw

@@ -1,0 +1,1 @@
+"""Records of what a job received, for `record=` and `replay=`."""

@@ -1,0 +1,71 @@
+"""Calls a map-style dataset. Every row is made here, from a key and a seed."""
+
+from collections.abc import Collection, MutableSequence
+from typing import Any
+
+from potluck._messages import Origin
+from potluck._seeding import Seeder
+from potluck._workers.recipe import Recipe, describe
+from potluck.errors import Internal
+
+Errors = dict[int, Exception]
+
+
+class Fetcher:
+    """Without a seeder, it leaves the random generators alone."""
+
+    def __init__(self, recipe: Recipe, seeder: Seeder | None) -> None:
+        self._recipe, self._seeder = recipe, seeder
+        self._ignores_seed = recipe.ignores_seed
+        self.progress: MutableSequence[int] = [0]
+        """Its first entry is kept at 1 plus the row in hand."""
+
+    def fetch(
+        self, origin: Origin, deadly: Collection[int] = (), one_by_one: bool = False
+    ) -> tuple[Any, Errors]:
+        """Return the samples that could be prepared, and the exception of each other row."""
+        recipe, seeder = self._recipe, self._seeder
+        if recipe.seeds_together and not (one_by_one or deadly):
+            if seeder and origin.keys:
+                seeder.seed(origin.seeds[0])
+            if not recipe.fetches_batches:
+                return self._fetch_rows(origin, (), None)
+            try:
+                return recipe.dataset.__getitems__(origin.keys), {}
+            except Exception:
+                # Find the samples to blame. If there are none, the batch as a whole is.
+                samples, errors = self._fetch_rows(origin, (), seeder)
+                if not errors:
+                    raise
+                return samples, errors
+        if seeder and self._ignores_seed and len(origin.keys) > 1:
+            # Seeding takes longer than a tiny sample does, and changes nothing if none draws.
+            with seeder.watching() as has_drawn:
+                fetched = self._fetch_rows(origin, deadly, None)
+            if not has_drawn:
+                return fetched
+            self._ignores_seed = False
+        return self._fetch_rows(origin, deadly, seeder)
+
+    def _batch_of_one(self, key: Any) -> Any:
+        fetched = self._recipe.dataset.__getitems__([key])
+        return fetched[0] if isinstance(fetched, list) else fetched
+
+    def _fetch_rows(
+        self, origin: Origin, deadly: Collection[int], seeder: Seeder | None
+    ) -> tuple[list[Any], Errors]:
+        recipe, progress = self._recipe, self.progress
+        get = self._batch_of_one if recipe.fetches_batches else recipe.dataset.__getitem__
+        samples, errors = [], {}
+        for row, key in enumerate(origin.keys):
+            progress[0] = row + 1
+            try:
+                if row in deadly:
+                    raise Internal(f"{describe(key)} killed its worker three times")
+                if seeder:
+                    seeder.seed(origin.seeds[row])
+                samples.append(get(key))
+            except Exception as error:
+                errors[row] = error
+        progress[0] = 0
+        return samples, errors

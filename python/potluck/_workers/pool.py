@@ -1,0 +1,40 @@
+"""The interface of an executor, and the usual one: child processes."""
+
+from typing import Any, Protocol
+
+from potluck import _native
+from potluck._workers.child import WorkerConfig, work
+from potluck._workers.process import Child, end_all
+from potluck._workers.recipe import Recipe
+
+
+class WorkerPool(Protocol):
+    def start(self, session: _native.Session, recipe: Recipe, config: WorkerConfig) -> None:
+        """Start a worker and lend it. The session reports its death, whenever that comes."""
+
+    def reap(self, number: int) -> tuple[str, bool]:
+        """How a dead worker ended, and whether it had started. Raises if another would die too."""
+
+    def end(self) -> None:
+        """End every worker."""
+
+
+class Processes:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._children: dict[int, Child] = {}
+
+    def start(self, session: _native.Session, recipe: Recipe, config: WorkerConfig) -> None:
+        child = self._children[config.number] = Child(self._context, work, recipe, config)
+        session.lend(config.number, child.pid, child.pipe.fileno(), not config.num_workers, 0)
+
+    def reap(self, number: int) -> tuple[str, bool]:
+        child = self._children.pop(number)
+        try:
+            has_started = bool(child.messages())
+        finally:
+            exit_reason = f"worker {number} (pid {child.pid}) {child.end()}"
+        return exit_reason, has_started
+
+    def end(self) -> None:
+        end_all(self._children.values())

@@ -1,0 +1,97 @@
+"""A job that is seeded and alone gets the same batches every time."""
+
+import ast
+import graphlib
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import data
+
+import potluck
+from potluck import DataLoader
+from samples import Samples, assert_exact, indices_of, one_pass, stack
+
+
+class Jittery(Samples):
+    """Takes another time in every run, which no seed controls."""
+
+    def __getitem__(self, index):
+        time.sleep(os.urandom(1)[0] / 200_000)
+        return super().__getitem__(index)
+
+
+class JitteryBatches(Jittery):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def stack_shuffled(samples):
+    return stack(random.sample(samples, len(samples)))
+
+
+def run(make, dataset, seed=3, **options):
+    torch.manual_seed(seed)
+    loader = make(dataset, 8, **{"shuffle": True, "num_workers": 2, **options})
+    return [one_pass(loader) for _ in range(2)], torch.rand(1).item()
+
+
+@pytest.mark.parametrize("dataset", [Jittery(100), JitteryBatches(100)], ids=["rows", "batches"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"shuffle": False}, {"num_workers": 0}, {"persistent_workers": True}, {"order": "fixed"}],
+    ids=str,
+)
+def test_a_seeded_run_repeats_with_torchs_indices_and_draws(dataset, options):
+    passes, draw = run(DataLoader, dataset, share="first", **options)
+    assert_exact(passes, 100)
+    assert run(DataLoader, dataset, share="second", **options) == (passes, draw)
+    assert run(DataLoader, dataset, 4, share="third", **options)[0] != passes
+
+    for_torch = {name: value for name, value in options.items() if name != "order"}
+    expected, expected_draw = run(data.DataLoader, dataset, **for_torch)
+    assert list(map(indices_of, passes)) == list(map(indices_of, expected))
+    # Without workers, torch's dataset draws from the trainer's generators, though not this one's.
+    assert draw == expected_draw
+
+
+@pytest.mark.parametrize("share", [None, "a"])
+def test_collate_fn_repeats_and_the_worker_count_does_not_matter(share):
+    def with_workers(count):
+        name, options = share and f"{share}{count}", {"collate_fn": stack_shuffled}
+        return run(DataLoader, Jittery(100), share=name, order="any", num_workers=count, **options)
+
+    assert with_workers(1) == with_workers(3)
+
+
+def test_jobs_that_were_seeded_alike_never_repeat_a_copy_once_they_have_met(start):
+    trainers = [start(), start()]
+    for trainer in trainers:
+        trainer.call("samples.np.random.seed(0)")
+    trainers[0].call("finish(2)")
+    trainers[1].call("finish(1)")
+    trainers[0].quit()
+    assert_exact(trainers[1].call("finish(4)"), 200)
+
+
+def test_no_modules_import_each_other():
+    root = Path(potluck.__file__).parent
+    paths = {
+        ".".join(("potluck", *path.relative_to(root).with_suffix("").parts)): path
+        for path in root.rglob("*.py*")
+        if path.suffix in (".py", ".pyi")
+    }
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+
+    def imports(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    inner = f"{node.module}.{alias.name}"
+                    yield inner if inner in paths else node.module
+
+    graph = {name: set(imports(path)) & paths.keys() - {name} for name, path in paths.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
