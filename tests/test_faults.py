@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -216,3 +217,60 @@ def test_ctrl_c_exits_with_one_traceback(start, tmp_path):
 def test_a_short_chaos_run(tmp_path):
     report = chaos.run(faults=40, seed=0, folder=tmp_path)
     assert sum(report.faults.values()) == 40
+
+
+CRASHING_HUB = """
+import ctypes, os, runpy, sys, threading, time
+
+def crash():
+    while {has_trainer} and not any("pidfd" in target for target in descriptors()):
+        time.sleep(0.001)
+    time.sleep(0.02 * {has_trainer})
+    {fault}
+
+def descriptors():
+    return [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
+
+def change_directory(_):
+    threading.Thread(target=crash).start() if {has_trainer} else crash()
+
+os.chdir = change_directory
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("has_trainer", "fault", "cause"),
+    [
+        (False, "raise MemoryError('at the start')", "MemoryError: at the start"),
+        (True, "ctypes.string_at(0)", "Segmentation fault"),
+        (True, "os.kill(os.getpid(), 9)", "killed or stopped from outside"),
+    ],
+)
+def test_a_hub_that_keeps_crashing_ends_in_an_error_with_the_cause(
+    start, has_trainer, fault, cause
+):
+    trainer = start({"delay": 0.05}, batch_size=32)
+    script = CRASHING_HUB.format(has_trainer=has_trainer, fault=fault)
+    trainer.call("(hub := sys.modules['potluck._hub']) and (real := hub.command())")
+    trainer.call(f"setattr(hub, 'command', lambda: [*real[:3], '-c', {script!r}, *real[3:]])")
+    with pytest.raises(TrainerError, match=f"(?s)Internal: .* hub was lost .* in a row.*{cause}"):
+        trainer.call("finish()")
+    leave([trainer])
+
+
+def test_the_hub_returns_memory_that_it_no_longer_needs(start):
+    def resident_mebibytes():
+        files = Path(f"/proc/{hub}/fd").iterdir()
+        return sum(f.stat().st_blocks for f in files if "memfd:potluck" in os.readlink(f)) >> 11
+
+    dataset = {"length": 256, "width": 1 << 17}
+    small, large = start(dataset, batch_size=1, window="4MiB"), start(dataset, batch_size=128)
+    small.call("read()")
+    large.call("read()")
+    (hub,) = hubs()
+    assert resident_mebibytes() >= 128
+    large.quit()
+    wait_until(lambda: resident_mebibytes() < 64)
+    assert_exact(small.call("finish(2)"), 256)

@@ -1,14 +1,23 @@
 """Puts a server in the background. Servers load it by its path, before any slow import."""
 
+import contextlib
 import os
 
 
-def detach(output_path: str | None = None) -> None:
-    """Ends this process, which tells its starter that all is well, and continues in a child."""
+def detach(output_path: str | None = None, *, keeps_stderr: bool = False) -> None:
+    """Ends this process, which tells its starter that all is well, and continues in a child.
+
+    Standard error is a file in memory, in which the starter looks for the cause of a crash.
+    """
     output = os.open(output_path or os.devnull, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     os.setsid()
     if os.fork():
         os._exit(0)
     os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    if not keeps_stderr:
+        os.dup2(output, 2)
+    # Some builds of Python close a range number by number, and a container's limit may be 2**30.
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)

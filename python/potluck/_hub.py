@@ -1,5 +1,6 @@
 """The script that becomes a hub: it detaches itself and runs Rust. It imports no user code."""
 
+import faulthandler
 import importlib.util
 import os
 import signal
@@ -25,7 +26,9 @@ def _load(name: str, path: str) -> ModuleType:
 
 def main() -> None:
     serve = _load("_native", sys.argv[1]).serve_hub
-    _load("_daemon", os.path.join(os.path.dirname(__file__), "_daemon.py")).detach()
+    daemon = _load("_daemon", os.path.join(os.path.dirname(__file__), "_daemon.py"))
+    daemon.detach(keeps_stderr=True)
+    faulthandler.enable()
     os.chdir("/")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     serve(sys.argv[2:])

@@ -94,9 +94,9 @@ class Host:
             **variables,
         }
 
-    def trainer(self, dataset, **options):
+    def trainer(self, dataset, prefix=(), **options):
         options = {"endpoint": "auto", **options}
-        trainer = Trainer(dataset, self._entrance, self.variables, **options)
+        trainer = Trainer(dataset, [*self._entrance, *prefix], self.variables, **options)
         self._network.callback(trainer.discard)
         return trainer
 

@@ -50,6 +50,16 @@ with socket.create_connection(("n1", 29600), timeout=30) as connection:
     except ConnectionError:
         pass
 """
+IDLERS = """
+import contextlib, socket, sys
+connections = [socket.create_connection(("n1", 29600), timeout=60) for _ in range(400)]
+connections[-1].sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n")
+print("connected", flush=True)
+for connection in connections:
+    with contextlib.suppress(ConnectionError):
+        while connection.recv(4096):
+            pass
+"""
 
 
 def certificate(folder, name):
@@ -114,6 +124,20 @@ def test_the_gateway_refuses_another_version_and_garbage_and_goes_on(hosts):
     finish(hosts[1].start(sys.executable, "-c", GARBAGE))
     assert_exact(hosts[1].trainer({}).call("finish()"), 200)
     assert len(hosts[0].feeds()[0]["trainers"]) == 2
+
+
+def test_idle_connections_lock_nobody_out_and_are_closed(hosts):
+    hosts[0].trainer({}, prefix=["prlimit", "--nofile=256"]).call("read()")
+    early = hosts[1].trainer({})
+    early.call("read()")
+    idlers = hosts[2].start(sys.executable, "-c", IDLERS)
+    assert idlers.stdout.readline() == "connected\n"
+    late = hosts[2].trainer({})
+    assert_exact(late.call("finish()"), 200)
+    finish(idlers)
+    assert_exact(early.call("finish(2)"), 200)
+    assert len(hosts[0].feeds()[0]["trainers"]) == 3
+    assert "cannot reach" not in late.log() and "was lost" not in early.log()
 
 
 def test_tls(hosts, tmp_path):

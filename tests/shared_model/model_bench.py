@@ -13,8 +13,8 @@ import numpy as np
 
 from potluck.batching import SharedModel
 
-# A batch with one of these values waits for the gate, raises, or kills its process.
-BLOCK, RAISE, CRASH = -1, -2, -3
+# A batch with one of these values waits for the gate, raises, kills its process, or is slow.
+BLOCK, RAISE, CRASH, SLOW = -1, -2, -3, -4
 
 
 def load_doubler(folder):
@@ -28,6 +28,8 @@ def load_doubler(folder):
             raise KeyError("bad row")
         if CRASH in batch:
             os.kill(os.getpid(), signal.SIGKILL)
+        if SLOW in batch:
+            time.sleep(0.02)
         while BLOCK in batch and not os.path.exists(f"{folder}/gate"):
             time.sleep(0.005)
         return batch * 2

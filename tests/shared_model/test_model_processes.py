@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from model_bench import BLOCK, CRASH, RAISE, is_running, load_doubler, rows, wait_until
+from model_bench import BLOCK, CRASH, RAISE, SLOW, is_running, load_doubler, rows, wait_until
 
 from potluck.batching import _shared_model
 from potluck.errors import Internal, InvalidArgument
@@ -127,6 +127,16 @@ def test_an_input_that_kills_the_process_fails_only_its_own_caller(bench):
     with pytest.raises(Internal, match="died 3 times while it ran this input alone"):
         culprit.result()
     assert (before.result().item(), after.result().item(), model(rows(3)).item()) == (2, 4, 6)
+
+
+def test_a_deadly_input_between_the_pieces_of_a_split_call_is_not_blamed_on_it(bench):
+    model = bench.model(max_batch_size=2, max_enqueued_batches=50)
+    bench.occupy(model)
+    innocent, culprit = bench.enqueue(model, rows(*[SLOW] * 60), rows(CRASH, width=2))
+    bench.release()
+    with pytest.raises(Internal, match="died 3 times while it ran this input alone"):
+        culprit.result()
+    assert innocent.result().ravel().tolist() == [2 * SLOW] * 60
 
 
 def test_a_broken_cuda_context_gets_a_new_process(bench):

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, future};
+use potluck_link::chunks;
 use potluck_shm::{BufferPool, View};
 
 use crate::tunnel::FRAME_BYTES;
@@ -102,7 +103,7 @@ impl ReadState {
         // Asked after the read: if the queue is still there, the region was held throughout.
         fence(Ordering::SeqCst);
         let is_intact = !self.is_abandoned.load(Ordering::SeqCst);
-        let data_header = Bytes::copy_from_slice(&(body.len() as u64).to_le_bytes());
+        let data_header = Bytes::copy_from_slice(&chunks::header(body.len()));
         let data_body = Bytes::from_owner(chunk);
         is_intact.then(|| FlightData { data_header, data_body, ..FlightData::default() })
     }

@@ -1,8 +1,8 @@
 //! One end of a Flight exchange, for a thread that waits in a [`Peers`] loop.
 //!
-//! A message is a `FlightData`'s `app_metadata`. Its body goes ahead of it in chunks, so that a
-//! slow network still shows signs of life; each has the body's length as its `data_header`. An
-//! empty `FlightData` is a heartbeat.
+//! A message is a `FlightData`'s `app_metadata`. Its body goes ahead of it in
+//! [chunks](potluck_link::chunks), each a `data_header` and a `data_body`. An empty `FlightData` is
+//! a heartbeat.
 //!
 //! Sending never blocks, so the two ends cannot deadlock. The queues are bounded all the same:
 //! by each trainer's prefetch, and each worker's tasks.
@@ -10,7 +10,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arrow_flight::FlightData;
 use bytes::Bytes;
@@ -19,9 +19,10 @@ use futures::{FutureExt, Stream, StreamExt};
 use potluck_cluster::rendezvous::PeriodicTimer;
 use potluck_core::{Error, Result};
 use potluck_hub::client::BEAT;
+use potluck_link::chunks::{Assembler, Body};
 use potluck_link::frame::MAX_MESSAGE_BYTES;
 use potluck_link::{Patience, Peers, Wakeup, Watchdog};
-use potluck_shm::{Allocation, Allocator, OwnedArena, View};
+use potluck_shm::{Allocator, OwnedArena, View};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
@@ -33,13 +34,6 @@ pub const MAX_PACKET_BYTES: usize = MAX_MESSAGE_BYTES + 1024;
 /// HTTP/2's defaults suit small requests, and would keep a fast link idle.
 pub const FRAME_BYTES: u32 = 1 << 20;
 pub const FLOW_WINDOW_BYTES: u32 = 32 << 20;
-
-/// A block that has arrived, in the tunnel's arena.
-pub struct Body {
-    pub allocation: Allocation,
-    pub bytes: View,
-    filled: usize,
-}
 
 type Arrival = Result<(Bytes, Option<Body>)>;
 
@@ -63,8 +57,7 @@ struct Signals {
 /// Carries what the network brings into a [`Tunnel`].
 pub struct Inlet {
     arrivals: UnboundedSender<Arrival>,
-    arena: OwnedArena,
-    body: Option<Body>,
+    assembler: Assembler,
     signals: Arc<Signals>,
 }
 
@@ -91,7 +84,7 @@ impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
             watchdog: Watchdog::new(patience, None),
             messages: PhantomData,
         };
-        Ok((tunnel, packets, Inlet { arrivals, arena, body: None, signals }))
+        Ok((tunnel, packets, Inlet { arrivals, assembler: Assembler::new(arena), signals }))
     }
 
     pub fn send(&self, message: &Out) -> Result<()> {
@@ -115,7 +108,8 @@ impl<Out: Serialize, In: DeserializeOwned> Tunnel<Out, In> {
     /// Waits for the tunnel or a peer. Says whether a beat has passed, and fails after too much
     /// silence from the other host.
     pub fn wait(&mut self, peers: &mut Peers) -> Result<bool> {
-        peers.wait(self.watchdog.until_beat())?;
+        peers.flush();
+        peers.wait(self.watchdog.until_beat().min(self.arena.release_unused(Instant::now())))?;
         if !self.watchdog.until_beat().is_zero() {
             return Ok(false);
         }
@@ -159,25 +153,11 @@ impl Inlet {
 
     /// Keeps no part of the packet: while any is held, tonic copies each next one to new memory.
     fn take(&mut self, packet: &FlightData) -> Result<()> {
-        let malformed = || Error::invalid("a block is not of its stated length");
         if !packet.data_body.is_empty() {
-            let body = match &mut self.body {
-                Some(body) => body,
-                none => {
-                    let len = packet.data_header[..].try_into().map_err(|_| malformed())?;
-                    let (allocation, bytes) =
-                        self.arena.allocate_mapped(u64::from_le_bytes(len))?;
-                    none.insert(Body { allocation, bytes, filled: 0 })
-                }
-            };
-            body.bytes.write(body.filled, &packet.data_body)?;
-            body.filled += packet.data_body.len();
+            self.assembler.push(&packet.data_header, &packet.data_body)?;
         }
         if !packet.app_metadata.is_empty() {
-            let body = self.body.take();
-            if body.as_ref().is_some_and(|body| body.filled < body.bytes.len()) {
-                return Err(malformed());
-            }
+            let body = self.assembler.finish()?;
             self.deliver(Ok((Bytes::copy_from_slice(&packet.app_metadata), body)));
         }
         Ok(())

@@ -70,7 +70,9 @@ impl Server {
             Some(owner) => self.peers.contains(owner),
             None => !self.peers.should_exit(self.feed.has_trainers()),
         } {
-            self.peers.wait(if self.feed.is_busy() { Feed::TICK } else { Duration::MAX })?;
+            let until_tick = if self.feed.is_busy() { Feed::TICK } else { Duration::MAX };
+            self.peers.flush();
+            self.peers.wait(until_tick.min(self.arena.release_unused(Instant::now())))?;
             while let Some((id, message)) = self.peers.pop() {
                 if let Err(error) = message.and_then(|message| self.handle(id, message)) {
                     self.disconnect(id, error);

@@ -118,6 +118,7 @@ impl Listener {
             directory: directory.into(),
             file: file.to_str().ok_or_else(by_hand)?.into(),
             inode: inode.to_str().and_then(|inode| inode.parse().ok()).ok_or_else(by_hand)?,
+            stderr: None,
         };
         let socket = Uninherited::duplicate(std::io::stdin()).doing("take the socket")?;
         let null = std::fs::File::open("/dev/null").doing("open /dev/null")?;

@@ -8,18 +8,23 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, Result};
 use potluck_shm::{Doing, Uninherited};
-use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::Location;
 
 pub(crate) const SUFFIX: &str = ".potluck";
 /// Only a stopped process holds the lock this long. Going on without it risks a second
 /// server, which then finds that it has lost its address and exits.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+const MAX_OUTPUT_BYTES: usize = 2000;
 
 /// One particular socket at an address. Its successor has another inode.
 #[derive(Clone, Debug)]
@@ -27,12 +32,21 @@ pub struct SocketClaim {
     pub(crate) directory: PathBuf,
     pub(crate) file: String,
     pub(crate) inode: u64,
+    /// The server's standard error, in the client that started it.
+    pub(crate) stderr: Option<Arc<Uninherited>>,
 }
 
 impl SocketClaim {
     /// Whether new clients still reach this socket.
     pub fn is_held(&self) -> bool {
         rustix::fs::lstat(self.directory.join(&self.file)).is_ok_and(|s| s.st_ino == self.inode)
+    }
+
+    /// The start of what the server has written to standard error, if this client started it.
+    pub fn output(&self) -> Option<String> {
+        let mut bytes = [0; MAX_OUTPUT_BYTES];
+        let len = rustix::io::pread(self.stderr.as_ref()?, &mut bytes, 0).ok()?;
+        Some(String::from_utf8_lossy(&bytes[..len]).trim().into())
     }
 
     /// Removes the socket, unless another has replaced it.
@@ -51,14 +65,9 @@ pub struct RuntimeDir {
 }
 
 impl RuntimeDir {
-    /// `POTLUCK_DIR`, or `/tmp/potluck-UID`. Not `XDG_RUNTIME_DIR` or `TMPDIR`: those differ
-    /// between a login shell, cron and a batch job, whose trainers should still meet.
+    /// See [`Location`].
     pub fn default_path() -> PathBuf {
-        let path = match std::env::var_os("POTLUCK_DIR").filter(|path| !path.is_empty()) {
-            Some(path) => PathBuf::from(path),
-            None => format!("/tmp/potluck-{}", rustix::process::geteuid().as_raw()).into(),
-        };
-        std::path::absolute(&path).unwrap_or(path)
+        Location::find().path
     }
 
     /// Opens the directory, and refuses it if another user could tamper with it.
@@ -128,12 +137,12 @@ impl RuntimeDir {
         drop(lock);
 
         let replaced = || Error::unavailable("the socket was replaced");
-        let (socket, claim) = self.connect(file)?.ok_or_else(replaced)?;
+        let (socket, mut claim) = self.connect(file)?.ok_or_else(replaced)?;
         tracing::info!(socket = file, "starting a server");
         let mut command = Command::new(program);
         command.args(arguments).arg(&self.path).arg(file).arg(claim.inode.to_string());
         command.envs(crate::log::PATH.get().map(|path| ("POTLUCK_LOG", path)));
-        run_starter(command, listener).inspect_err(|_| claim.release())?;
+        run_starter(command, listener, &mut claim).inspect_err(|_| claim.release())?;
         Ok((socket, claim))
     }
 
@@ -158,6 +167,7 @@ impl RuntimeDir {
             directory: self.path.clone(),
             file: file.into(),
             inode: stat.st_ino,
+            stderr: None,
         })
     }
 
@@ -201,9 +211,12 @@ fn new_socket() -> Result<Uninherited> {
     .doing("create a socket")
 }
 
-fn run_starter(mut command: Command, listener: Uninherited) -> Result<()> {
-    let stdin = listener.as_fd().try_clone_to_owned().doing("start a server")?;
-    let child = command.stdin(stdin).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+fn run_starter(mut command: Command, listener: Uninherited, claim: &mut SocketClaim) -> Result<()> {
+    // Unlike a pipe, a file never blocks the server, and does not break when this process ends.
+    let stderr = Uninherited::open(|| rustix::fs::memfd_create("stderr", MemfdFlags::CLOEXEC));
+    let stderr = claim.stderr.insert(stderr.doing("start a server")?.into());
+    let copy = |fd: &Uninherited| fd.as_fd().try_clone_to_owned().doing("start a server");
+    let child = command.stdin(copy(&listener)?).stdout(Stdio::null()).stderr(copy(stderr)?).spawn();
     // While this process holds the socket, a dead server would seem to be listening.
     drop((command, listener));
     let mut child = child.doing("start a server")?;
@@ -212,8 +225,7 @@ fn run_starter(mut command: Command, listener: Uninherited) -> Result<()> {
         None | Some(Some(0)) => Ok(()),
         Some(None) => Err(Error::unavailable("the server was killed while it started")),
         Some(Some(code)) => {
-            let said = child.stderr.take().and_then(|pipe| std::io::read_to_string(pipe).ok());
-            let said = said.unwrap_or_default();
+            let said = claim.output().unwrap_or_default();
             Err(Error::internal(format!("the server failed to start (status {code}): {said}")))
         }
     }

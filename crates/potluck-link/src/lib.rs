@@ -5,9 +5,11 @@
 //! server keeps its links in [`Peers`], and a client guards its server with a [`Watchdog`].
 
 mod address;
+pub mod chunks;
 mod directory;
 pub mod frame;
 mod link;
+mod location;
 pub mod log;
 mod peers;
 mod process;
@@ -19,6 +21,7 @@ pub use address::{Address, Connection, Listener};
 pub use directory::{RuntimeDir, SocketClaim};
 pub use frame::ProtocolVersion;
 pub use link::{Link, socket_pair, wait_for};
+pub use location::Location;
 pub use peers::{PeerId, Peers, out_of_turn};
 pub use process::Process;
 pub use token::Token;

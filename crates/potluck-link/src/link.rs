@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, Result};
-use potluck_shm::{Doing, Uninherited, no_fork};
+use potluck_shm::{Doing, Uninherited, no_fork, peer_uid};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{
@@ -61,9 +61,8 @@ fn gone() -> Error {
 impl Link {
     /// Takes a connected socket, provided that this user is at its other end.
     pub fn new(socket: Uninherited, version: ProtocolVersion) -> Result<Self> {
-        let peer = rustix::net::sockopt::socket_peercred(&socket).doing("identify a peer")?;
-        if peer.uid != rustix::process::geteuid() {
-            let uid = peer.uid.as_raw();
+        let uid = peer_uid(socket.as_fd()).doing("identify a peer")?;
+        if uid != rustix::process::geteuid().as_raw() {
             return Err(Error::invalid(format!("the socket belongs to another user (uid {uid})")));
         }
         Ok(Self {

@@ -140,7 +140,7 @@ impl Peers {
         if self.is_identified(id) {
             return Err(Error::invalid("a peer introduced itself twice"));
         }
-        self.watch(&process, 2 * id + 1, EventFlags::empty())?;
+        process.poll().map_or(Ok(()), |fd| self.watch(fd, 2 * id + 1, EventFlags::empty()))?;
         self.processes.insert(id, PeerProcess { process: process.into(), parent });
         Ok(())
     }
@@ -239,9 +239,7 @@ impl Peers {
                 LISTENER => self.accept(),
                 WAKEUP => {}
                 _ if token % 2 == 0 => self.read(token / 2),
-                _ => {
-                    self.ready.push_back((token / 2, Err(Error::unavailable("its process ended"))))
-                }
+                _ => self.ready.push_back((token / 2, Err(ended()))),
             }
         }
         Ok(())
@@ -266,6 +264,11 @@ impl Peers {
 
     fn keep_house(&mut self) {
         self.last_housekeeping = Instant::now();
+        for (id, PeerProcess { process, .. }) in &self.processes {
+            if process.poll().is_none() && process.has_ended() {
+                self.ready.push_back((*id, Err(ended())));
+            }
+        }
         let Some(listener) = &self.listener else { return };
         self.is_replaced = !listener.claim.is_held();
         for (id, peer) in self.peers.iter_mut().filter(|(id, _)| !self.processes.contains_key(id)) {
@@ -349,6 +352,10 @@ impl Peers {
     pub fn should_exit(&mut self, is_in_use: bool) -> bool {
         self.idle_time(is_in_use) >= LINGER || self.is_replaced
     }
+}
+
+fn ended() -> Error {
+    Error::unavailable("its process ended")
 }
 
 /// The error for a message that the protocol does not allow at this point.

@@ -25,7 +25,7 @@ pub struct Patience {
 #[derive(Debug)]
 pub struct Watchdog {
     patience: Patience,
-    claim: Option<SocketClaim>,
+    pub claim: Option<SocketClaim>,
     /// The server's process, once it has introduced itself.
     pub process: Option<Process>,
     last_beat: Instant,

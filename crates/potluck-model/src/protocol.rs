@@ -50,8 +50,8 @@ pub enum Reply {
     /// Calls may follow.
     Loaded,
     LoadFailed(Failure),
-    /// The model is about to run this call alone.
-    RunningAlone(CallId),
+    /// The model is about to run this call alone, or with `None` has survived a piece of it.
+    RunningAlone(Option<CallId>),
     /// The call was not queued.
     Refused(CallId, Error),
     Answer(CallId, Result<Region, Failure>),

@@ -2,11 +2,14 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use potluck_core::{Error, Result};
 use range_alloc::RangeAllocator;
+use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::unused::UnusedPages;
 use crate::{Arena, Uninherited, View};
 
 /// Regions and columns start on a cache line, which suits every dtype.
@@ -34,6 +37,7 @@ struct Usage {
     free: RangeAllocator<u64>,
     extent: u64,
     in_use: u64,
+    unused: UnusedPages,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -43,7 +47,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Default for Allocator {
     fn default() -> Self {
         let free = RangeAllocator::new(0..ADDRESSES);
-        Self(Arc::new(Usage { free, extent: 0, in_use: 0 }.into()))
+        Self(Arc::new(Usage { free, extent: 0, in_use: 0, unused: UnusedPages::default() }.into()))
     }
 }
 
@@ -57,6 +61,7 @@ impl Allocator {
         let region = Region { offset: range.start, len: range.end - range.start };
         usage.extent = usage.extent.max(range.end);
         usage.in_use += region.len;
+        usage.unused.allocated(range);
         Ok(Allocation { region, allocator: self.clone() })
     }
 
@@ -127,6 +132,18 @@ impl OwnedArena {
     /// Makes room for the regions that were taken from the allocator directly.
     pub fn grow(&self) -> Result<()> {
         lock(&self.arena).grow(self.allocator.extent())
+    }
+
+    /// Returns to the system some of the pages that have been free for a few seconds. Call it in
+    /// every round of an event loop, and again within the time that it returns.
+    pub fn release_unused(&self, now: Instant) -> Duration {
+        // The lock is held throughout, so that no region is handed out of a range that is going.
+        let Usage { free, unused, .. } = &mut *lock(&self.allocator.0);
+        unused.release(now, free.allocated_ranges(), |range| {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // If this fails the pages stay, and are reused as before.
+            let _ = rustix::fs::fallocate(&*self.file, flags, range.start, range.end - range.start);
+        })
     }
 
     pub fn view(&self, region: Region) -> Result<View> {

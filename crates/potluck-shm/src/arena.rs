@@ -1,4 +1,4 @@
-//! Anonymous shared memory that grows and never shrinks.
+//! Anonymous shared memory. Its length never shrinks, but unused pages may be taken out of it.
 //!
 //! No Rust reference ever points into it: a faulty peer may write at any time, and
 //! then the worst outcome must be wrong bytes.
@@ -176,13 +176,20 @@ impl View {
 
     /// Maps the pages in one call instead of one fault each. Best effort.
     pub fn prepare_for_writing(&self) {
-        let chunks = self.offset.div_ceil(CHUNK)..(self.offset + self.len) / CHUNK;
+        self.prepare_part(0, self.len);
+    }
+
+    /// Like [`prepare_for_writing`](Self::prepare_for_writing), for `len` bytes at `at`.
+    pub fn prepare_part(&self, at: usize, len: usize) {
+        let start = self.offset + at.min(self.len);
+        let end = start.saturating_add(len).min(self.offset + self.len);
+        let chunks = start.div_ceil(CHUNK)..end / CHUNK;
         if !chunks.is_empty()
             && let Ok(mut prepared) = self.mapping.prepared.try_lock()
             && !prepared.contains_all_in_range(chunks.clone())
         {
             prepared.insert_range(chunks);
-            let _ = self.mapping.raw.advise_range(Advice::PopulateWrite, self.offset, self.len);
+            let _ = self.mapping.raw.advise_range(Advice::PopulateWrite, start, end - start);
         }
     }
 }

@@ -11,14 +11,17 @@ mod arena;
 pub mod block;
 mod buffer;
 mod bulk;
+mod credentials;
 mod fork;
 mod gather;
 mod os_error;
+mod unused;
 
 pub use allocator::{Allocation, Allocator, OwnedArena, Region};
 pub use arena::{Arena, View};
 pub use buffer::{Buffer, BufferPool, keep_freed_memory};
 pub use bulk::{BULK_BYTES, copy_part};
+pub use credentials::peer_uid;
 pub use fork::{Uninherited, generation, no_fork};
 pub use gather::{Gathered, Part, Piece, gather};
 pub use os_error::{Doing, spawn};

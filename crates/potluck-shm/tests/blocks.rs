@@ -108,9 +108,9 @@ proptest! {
         blocks in vec((vec(vec(any::<u8>(), 0..20), 6), vec(0..6_u32, 0..10)), 1..4),
     ) {
         let (mut stored, mut parts, mut chosen) = (Blocks::new(), Vec::new(), Vec::new());
-        for (stored, rows) in blocks {
-            chosen.extend(rows.iter().map(|row| stored[*row as usize].clone()));
-            parts.push(Part { block: stored.store("alike", &stored), serial: 0, rows });
+        for (contents, rows) in blocks {
+            chosen.extend(rows.iter().map(|row| contents[*row as usize].clone()));
+            parts.push(Part { block: stored.store("alike", &contents), serial: 0, rows });
         }
         let mut pieces = gather(&mut stored.arena, &parts, &BufferPool::default()).unwrap();
         prop_assert_eq!((pieces.len(), pieces[0].rows), (1, chosen.len()));

@@ -1,6 +1,12 @@
 //! Regions of the arena, and the buffers that batches live in.
 
-use potluck_shm::{Allocation, Allocator, Arena, BULK_BYTES, BufferPool, Region, Uninherited};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use potluck_shm::{
+    Allocation, Allocator, Arena, BULK_BYTES, BufferPool, OwnedArena, Region, Uninherited, View,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -120,4 +126,58 @@ fn a_buffer_outlives_its_pool() {
 #[test]
 fn a_buffer_that_cannot_be_allocated_is_an_error() {
     assert!(BufferPool::default().take(usize::MAX).is_err());
+}
+
+fn resident_bytes(arena: &OwnedArena) -> u64 {
+    std::fs::File::from(arena.as_fd().try_clone_to_owned().unwrap()).metadata().unwrap().blocks()
+        * 512
+}
+
+fn filled(arena: &OwnedArena, len: usize, byte: u8) -> (Allocation, View) {
+    let (allocation, view) = arena.allocate_mapped(len as u64).unwrap();
+    view.write(0, &vec![byte; len]).unwrap();
+    (allocation, view)
+}
+
+#[test]
+fn pages_go_back_once_they_have_stayed_unused_and_not_while_they_are_reused() {
+    let (arena, start) = (OwnedArena::new(Allocator::default()).unwrap(), Instant::now());
+    let at = |tenths: u32| start + Duration::from_millis(100) * tenths;
+    drop(filled(&arena, 20 * LARGE, 1));
+    for tenths in 0..100 {
+        arena.release_unused(at(tenths));
+        let resident = resident_bytes(&arena) as usize;
+        assert!(resident >= if tenths < 20 { 20 * LARGE } else { 2 * LARGE });
+        drop(filled(&arena, 2 * LARGE, 2));
+    }
+    assert_eq!(resident_bytes(&arena) as usize, 2 * LARGE);
+    let mut now = at(100);
+    while now < at(150) {
+        now += arena.release_unused(now);
+    }
+    assert_eq!(resident_bytes(&arena), 0);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(32))]
+    #[test]
+    fn releasing_pages_spares_every_live_byte(
+        steps in vec((0..3, 1..LARGE / 2, 0..100_usize, 0..1_500_u64), 0..40),
+    ) {
+        let (arena, mut now) = (OwnedArena::new(Allocator::default()).unwrap(), Instant::now());
+        let mut live = Vec::new();
+        for (action, len, which, pause) in steps {
+            match (action, which.checked_rem(live.len())) {
+                (0, Some(which)) => drop(live.remove(which)),
+                _ => live.push(filled(&arena, len, 7)),
+            }
+            now += Duration::from_millis(pause);
+            arena.release_unused(now);
+        }
+        for (_, view) in live {
+            let mut bytes = vec![0; view.len()];
+            view.read(0, &mut bytes).unwrap();
+            prop_assert!(bytes == vec![7; view.len()]);
+        }
+    }
 }

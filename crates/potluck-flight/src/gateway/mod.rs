@@ -1,5 +1,6 @@
 //! The process that listens on an endpoint, for all the feeds that name it.
 
+mod admission;
 mod arrow;
 mod connection;
 mod mirror;

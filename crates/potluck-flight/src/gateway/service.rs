@@ -17,10 +17,9 @@ use potluck_core::{Error, ErrorKind, Result};
 use potluck_shm::{Doing, spawn};
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Gateway, connection, reader};
+use super::{Gateway, admission, connection, reader};
 use crate::dial::Network;
 use crate::tunnel::{FLOW_WINDOW_BYTES, FRAME_BYTES, MAX_PACKET_BYTES, Tunnel};
 use crate::{Endpoint, Listing, trust};
@@ -48,8 +47,10 @@ pub fn listen(network: &Network, gateway: &Arc<Gateway>) -> Result<()> {
     let token = gateway.token.clone();
     let service = FlightServiceServer::new(Service(gateway.clone()));
     let service = service.max_decoding_message_size(MAX_PACKET_BYTES);
-    let service = InterceptedService::new(service, move |request| trust::admit(&token, request));
-    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let service = InterceptedService::new(service, move |request| {
+        trust::admit(&token, request).inspect(admission::keep)
+    });
+    let connections = admission::accept(listener, endpoint.read_timeout);
     tokio::spawn(server.serve_with_incoming(service, connections));
     Ok(())
 }

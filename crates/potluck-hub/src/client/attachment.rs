@@ -10,6 +10,7 @@ use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Address, Connection, Link, Patience, Watchdog};
 use potluck_shm::Arena;
 
+use super::losses::Losses;
 use crate::protocol::{FEED, Join, Pipeline, ToHub, ToTrainer, VERSION, Welcome};
 use crate::server::serve_privately;
 
@@ -18,7 +19,8 @@ pub const BEAT: Duration = Duration::from_millis(200);
 /// A hub that is booting on a crowded machine needs longer than one that runs.
 pub const HUB_PATIENCE: Patience =
     Patience { subject: "the hub", beat: BEAT, first_beats: 15, later_beats: 4 };
-const ATTEMPTS: u32 = 40;
+/// How often a hub may fail to welcome a trainer.
+pub(super) const ATTEMPTS: u32 = 40;
 
 /// Which feed to join, and how to start its hub.
 #[derive(Clone, Debug, Default)]
@@ -102,20 +104,16 @@ impl HubAddress {
     }
 
     /// Joins the feed, starting its hub if need be. Gives up early once `cancelled`.
-    pub fn attach(
+    pub(super) fn attach(
         &self,
         cursor: Option<(u64, Cursor)>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Attachment> {
-        let mut attempts = 0;
+        let losses = Losses::new(ATTEMPTS);
         loop {
-            attempts += 1;
-            match self.try_attach(cursor, cancelled) {
-                Err(error)
-                    if error.kind == ErrorKind::Unavailable
-                        && attempts < ATTEMPTS
-                        && !cancelled() =>
-                {
+            match self.try_attach(cursor, cancelled, &losses) {
+                Err(error) if error.kind == ErrorKind::Unavailable && !cancelled() => {
+                    let attempts = losses.count(&error)?;
                     delay(Duration::ZERO, Duration::from_millis(5) * attempts);
                 }
                 outcome => return outcome,
@@ -127,6 +125,7 @@ impl HubAddress {
         &self,
         cursor: Option<(u64, Cursor)>,
         cancelled: &dyn Fn() -> bool,
+        losses: &Losses,
     ) -> Result<Attachment> {
         let mut patience = HUB_PATIENCE;
         if let Self::Remote { read_timeout, .. } = self {
@@ -147,7 +146,7 @@ impl HubAddress {
         };
         link.introduce(&ToHub::Join(Join { pid: std::process::id(), cursor, ..join }), &[])?;
         let mut watchdog = Watchdog::new(patience, claim);
-        match watchdog.receive(&mut link, cancelled)? {
+        match watchdog.receive(&mut link, cancelled).inspect_err(|_| losses.look_at(&watchdog))? {
             ToTrainer::Welcome(welcome) => {
                 watchdog.process = Some(link.process()?);
                 let arena = Arena::attach(link.descriptor()?)?;

@@ -2,6 +2,7 @@
 
 mod attachment;
 mod loop_stats;
+mod losses;
 mod receiver;
 mod reconnect;
 mod session;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::wait_for;
+use potluck_link::{Link, wait_for};
 use potluck_shm::{Doing, Uninherited, gather};
 use rustix::event::{PollFd, PollFlags};
 
 use super::attachment::{Attachment, BEAT, Hub, HubAddress};
+use super::losses::Losses;
 use super::reconnect;
 use super::session::{Event, Received, Shared, State};
-use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer};
+use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer, Welcome};
 
 /// How long a trainer waits for a remote feed that it has lost: enough for a restart.
 const REJOIN_PATIENCE: Duration = Duration::from_millis(1500);
@@ -20,20 +21,24 @@ const REJOIN_PATIENCE: Duration = Duration::from_millis(1500);
 const CUT_OFF_WINDOW_BYTES: u64 = 64 << 20;
 /// Smaller batches that come together are all copied before the training loop is woken.
 const TINY_BYTES: usize = 64 << 10;
+/// How many hubs in a row may be lost before they have answered a request.
+const MAX_LOST_HUBS: u32 = 20;
 
 pub struct Receiver {
     shared: Arc<Shared>,
     address: HubAddress,
+    losses: Losses,
 }
 
 impl Receiver {
     pub fn new(shared: Arc<Shared>, address: HubAddress) -> Self {
-        Self { shared, address }
+        Self { shared, address, losses: Losses::new(MAX_LOST_HUBS) }
     }
 
     pub fn run(self) {
         let mut is_first = true;
         let error = loop {
+            let began = Instant::now();
             let error = match self.attach(std::mem::take(&mut is_first)) {
                 Ok(attachment) => self.serve(attachment, None),
                 Err(error) => break error,
@@ -42,6 +47,12 @@ impl Receiver {
                 || self.shared.lock().closing
                 || self.address.sharing().is_none()
             {
+                break error;
+            }
+            // A trainer that wants nothing cannot tell whether hubs work, so it only slows down.
+            if !self.shared.lock().requests.is_waiting() {
+                std::thread::sleep(BEAT.saturating_sub(began.elapsed()));
+            } else if let Err(error) = self.losses.count(&error) {
                 break error;
             }
         };
@@ -85,14 +96,18 @@ impl Receiver {
 
     /// Works with one hub until that ends. `cut_off` is why it stands in for a remote one.
     fn serve(&self, attachment: Attachment, cut_off: Option<Error>) -> Error {
-        let Err(error) = self.work_with(attachment, cut_off);
+        let Attachment { link, mut hub, welcome } = attachment;
+        let Err(error) = self.work_with(link, &mut hub, welcome, cut_off);
+        self.losses.look_at(&hub.watchdog);
         self.shared.lock().link = None;
         error
     }
 
     fn work_with(
         &self,
-        Attachment { link, mut hub, welcome }: Attachment,
+        link: Link,
+        hub: &mut Hub,
+        welcome: Welcome,
         cut_off: Option<Error>,
     ) -> Result<std::convert::Infallible> {
         // A copy to wait on without the lock.
@@ -151,14 +166,13 @@ impl Receiver {
             }
 
             let mut fds = vec![PollFd::new(&socket, interest), self.shared.receiver_wakeup.poll()];
-            fds.extend(workers.iter().map(|(_, process)| PollFd::new(&**process, PollFlags::IN)));
+            fds.extend(workers.iter().filter_map(|(_, process)| process.poll()));
             wait_for(&mut fds, Some(BEAT))?;
             if !fds[1].revents().is_empty() {
                 self.shared.receiver_wakeup.reset();
             }
-            for ((number, _), _) in
-                workers.iter().zip(&fds[2..]).filter(|(_, fd)| !fd.revents().is_empty())
-            {
+            let may_have_died = is_beat || fds[2..].iter().any(|fd| !fd.revents().is_empty());
+            for (number, _) in workers.iter().filter(|(_, it)| may_have_died && it.has_ended()) {
                 let mut state = self.shared.lock();
                 state.workers.remove(number);
                 state.notices.push_back(Event::WorkerDied(*number));
@@ -166,7 +180,7 @@ impl Receiver {
             }
             if !fds[0].revents().is_empty() {
                 hub.watchdog.heard();
-                self.read(&mut hub)?;
+                self.read(hub)?;
             }
         }
     }
@@ -181,6 +195,9 @@ impl Receiver {
                 }
                 return Ok(());
             };
+            if matches!(message, ToTrainer::Batch(..) | ToTrainer::Failed(..)) {
+                self.losses.forget();
+            }
             match message {
                 ToTrainer::Batch(id, _) if state.closing || !state.requests.is_open(id) => {
                     state.queue(&ToHub::Release(id))?;

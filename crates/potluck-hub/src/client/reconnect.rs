@@ -7,7 +7,8 @@ use potluck_cluster::rendezvous::delay;
 use potluck_core::{ErrorKind, Result};
 use potluck_shm::spawn;
 
-use super::attachment::HubAddress;
+use super::attachment::{ATTEMPTS, HubAddress};
+use super::losses::Losses;
 use super::session::{Event, Shared};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -26,7 +27,7 @@ fn reconnect(shared: &Weak<Shared>, address: &HubAddress) -> Option<()> {
     let (mut pause, mut reported) = (FIRST_PAUSE, None);
     while !is_over() {
         let cursor = shared.upgrade()?.lock().cursor;
-        let outcome = address.try_attach(cursor, &is_over);
+        let outcome = address.try_attach(cursor, &is_over, &Losses::new(ATTEMPTS));
         let (failure, shared) = (outcome.as_ref().err().cloned(), shared.upgrade()?);
         let mut state = shared.lock();
         state.reconnected = Some(outcome).filter(|_| state.fatal.is_none());

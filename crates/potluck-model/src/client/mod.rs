@@ -21,6 +21,9 @@ use session::Session;
 /// How many processes may die while loading, or while running one call alone, before
 /// that counts as the cause.
 const MAX_DEATHS: u32 = 3;
+/// How many processes in a row may end before they have greeted a client that did not start them.
+/// Such a process may well have loaded the model, and been killed by another client's input.
+const MAX_MISSED: u32 = 50;
 const EXIT_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
@@ -43,6 +46,7 @@ pub struct Client {
     buffers: BufferPool,
     session: Option<Session>,
     failed_starts: u32,
+    missed: u32,
     calls: BTreeMap<CallId, Call>,
     next_call: CallId,
     /// The calls that the model's process does not have, and when to send each.
@@ -60,6 +64,7 @@ impl Client {
             buffers: BufferPool::default(),
             session: None,
             failed_starts: 0,
+            missed: 0,
             calls: BTreeMap::new(),
             next_call: 0,
             unsent: VecDeque::new(),
@@ -164,7 +169,9 @@ impl Client {
         match reply {
             Reply::LoadFailed(failure) => return Err(failure),
             Reply::RunningAlone(id) => {
-                self.calls.iter_mut().for_each(|(other, call)| call.running_alone = *other == id);
+                for (other, call) in &mut self.calls {
+                    call.running_alone = Some(*other) == id;
+                }
             }
             Reply::Refused(id, error) => self.retry(id, error),
             Reply::Answer(id, answer) => {
@@ -199,8 +206,11 @@ impl Client {
         tracing::warn!(model = self.model.name, cause = ?cause.message, "lost the model's process");
         // A process that is dying may still have its socket, and would count as a failed start.
         lost.iter().for_each(|session| _ = session.wait_for_exit(EXIT_WAIT));
-        let was_loaded = lost.is_some_and(|session| session.loaded);
-        self.failed_starts = if was_loaded { 0 } else { self.failed_starts + 1 };
+        match lost {
+            Some(session) if session.loaded => (self.failed_starts, self.missed) = (0, 0),
+            Some(session) if session.saw_it_start() => self.failed_starts += 1,
+            _ => self.missed += 1,
+        }
         let model = self.model.clone();
         let died = |doing: &str| {
             Failure::from(Error::internal(format!(
@@ -209,7 +219,7 @@ impl Client {
                 model.name
             )))
         };
-        if self.failed_starts == MAX_DEATHS {
+        if self.failed_starts == MAX_DEATHS || self.missed == MAX_MISSED {
             return self.fail_all(&died("loading"));
         }
         self.unsent.clear();
@@ -228,7 +238,7 @@ impl Client {
     }
 
     fn fail_all(&mut self, failure: &Failure) {
-        (self.session, self.failed_starts) = (None, 0);
+        (self.session, self.failed_starts, self.missed) = (None, 0, 0);
         self.unsent.clear();
         while let Some((&id, _)) = self.calls.first_key_value() {
             self.settle(id, Err(failure.clone()));

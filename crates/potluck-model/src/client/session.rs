@@ -47,13 +47,18 @@ impl Session {
     pub fn exchange(&mut self, timeout: Duration) -> Result<()> {
         if self.link.exchange(Some(timeout))? {
             self.watchdog.heard();
-        } else if self.wait_for_exit(Duration::ZERO) {
+        } else if self.wait_for_exit(Duration::ZERO) && !self.link.exchange(Some(Duration::ZERO))? {
             return Err(Error::unavailable("its process ended"));
         } else if self.watchdog.until_beat().is_zero() {
             self.watchdog.beat(true)?;
             self.link.queue(&Request::Ping)?;
         }
         Ok(())
+    }
+
+    /// Whether this client would have heard of it, had the process loaded the model.
+    pub fn saw_it_start(&self) -> bool {
+        self.answers.is_some() || self.watchdog.claim.iter().any(|c| c.output().is_some())
     }
 
     /// Says whether the model's process has ended.

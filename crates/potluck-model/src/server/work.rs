@@ -150,7 +150,7 @@ impl Work {
             let Some(first) = self.running.first() else { continue };
             let first = &self.calls[&first.task];
             if first.alone {
-                self.replies.push((first.peer, Reply::RunningAlone(first.id)));
+                self.replies.push((first.peer, Reply::RunningAlone(Some(first.id))));
             }
             match self.gather(&first.input) {
                 Ok(batch) => return Some(batch),
@@ -215,7 +215,11 @@ impl Work {
         let mut first = 0;
         for piece in batch {
             match self.write(piece, outputs, first) {
-                Ok(()) if !piece.is_last => {}
+                // Another call may run before its next piece, and kill the process.
+                Ok(()) if !piece.is_last => {
+                    let call = self.calls.get(&piece.task).filter(|call| call.alone);
+                    self.replies.extend(call.map(|call| (call.peer, Reply::RunningAlone(None))));
+                }
                 written => self.settle(piece.task, written.err().map(Failure::from)),
             }
             first += piece.rows.end - piece.rows.start;
