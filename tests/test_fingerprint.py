@@ -7,7 +7,6 @@ import multiprocessing
 import random
 import socket
 import sys
-import textwrap
 import threading
 import weakref
 from pathlib import Path
@@ -16,21 +15,8 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from potluck._fingerprint import Tables, fingerprint, sample_digest
-
-
-def digest(value):
-    result = fingerprint(value)
-    assert result.opaque is None
-    assert len(result.digest) == 16
-    return result.digest
-
-
-def script(source, file="script.py", **variables):
-    """The `dataset` that a script defines."""
-    namespace = {"__name__": "__main__", **variables}
-    exec(compile(textwrap.dedent(source), file, "exec"), namespace)
-    return namespace["dataset"]
+from fingerprints import digest, script
+from potluck._fingerprint import fingerprint, sample_digest
 
 
 def test_values_that_differ_have_different_digests():
@@ -263,7 +249,7 @@ def test_shared_and_unreadable_state_is_opaque():
             lambda name: globals()[name],
         ]
         for value in values:
-            assert fingerprint({"it": value}, "collate").opaque.startswith("collate['it'] is a ")
+            assert fingerprint({"it": value}, "collate").opaque.startswith('collate["it"] is a ')
 
 
 def test_an_object_may_say_what_stands_for_it():
@@ -295,24 +281,3 @@ def test_strange_objects_raise_nothing():
 
     for value in [Hostile(), Hostile, Agreeable(), sys._getframe(), sys.stdin, weakref.proxy(Meta)]:
         assert len(fingerprint([value]).digest) == 16
-
-
-def test_a_long_table_that_is_remembered_still_shows_every_change(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "images").mkdir()
-    rows = [(f"images/{index}.jpg", 1) for index in range(20_000)]
-    dataset, tables, seen = SimpleNamespace(rows=rows), Tables(), set()
-    changes = [
-        lambda: None,
-        lambda: rows.__setitem__(7, ("images/7.jpg", 1.0)),
-        rows.reverse,
-        rows.pop,
-        lambda: setattr(dataset, "rows", tuple(rows)),
-        lambda: setattr(dataset, "rows", [*rows, ("labels", [1])]),
-        lambda: dataset.rows[-1][1].append(2),
-    ]
-    for change in changes:
-        change()
-        seen.add(fresh := digest(dataset))
-        assert [fingerprint(dataset, tables=tables).digest for _ in range(2)] == [fresh] * 2
-    assert len(seen) == len(changes)

@@ -9,10 +9,12 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 
 import fingerprint_datasets as examples
-from potluck._fingerprint import fingerprint, sample_digest
+from fingerprints import digest
+from potluck._fingerprint import fingerprint, only_seeds, sample_digest
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +85,30 @@ def test_shared_tensors_are_opaque_unless_first_seen_private():
     assert fingerprint(moved.share_memory_()) == before
 
 
+def test_tensors_count_as_rows_of_a_table():
+    def last_rows():
+        grid = torch.arange(4.0).reshape(2, 2)
+        marked = grid.clone()
+        marked.note = 1
+        complex_grid = grid * 1j
+        return [
+            *(grid, grid.T, grid + 1, grid.double(), grid.bfloat16(), grid.to_sparse(), marked),
+            *(grid.clone().numpy(), grid.to("meta"), complex_grid, complex_grid.conj()),
+            *(complex_grid.conj().imag, (grid + 2).requires_grad_(), torch.zeros(20_000)),
+        ]
+
+    def digests():
+        return [digest([*torch.ones(40), last]) for last in last_rows()]
+
+    assert digests() == digests()
+    assert len(set(digests())) == len(last_rows())
+    rows = [torch.ones(2) for _ in range(40)]
+    before = fingerprint(rows)
+    rows[3].share_memory_()
+    assert fingerprint(rows) == before
+    assert fingerprint([*rows, torch.ones(2).share_memory_()]).opaque
+
+
 def test_samples_count_by_content():
     def samples():
         grid = torch.arange(6).reshape(2, 3)
@@ -105,9 +131,86 @@ def test_samples_count_by_content():
 
 
 def test_an_undecoded_image_counts_as_a_sample_by_its_pixels(tmp_path):
-    def digest(colour):
+    def saved(colour):
         Image.new("L", (2, 2), colour).save(tmp_path / "image.png")
         with Image.open(tmp_path / "image.png") as image:
             return sample_digest(image)
 
-    assert digest(0) == digest(0) != digest(1)
+    assert saved(0) == saved(0) != saved(1)
+
+
+class Configured:
+    def __init__(self, config):
+        self.config = config
+
+    def __getitem__(self, index):
+        return self.config.crop, self.config.flips[0].p
+
+
+def test_an_omegaconf_node_counts_by_the_values_that_are_read():
+    def run(audited=True, size=8, p=0.5, lr=0.1):
+        data = {"crop": "${size}", "flips": [{"p": p}], "name": "${lr}", "later": "???"}
+        config = OmegaConf.create({"lr": lr, "size": size, "data": data})
+        return digest(Configured(config.data), audited=audited)
+
+    assert run() == run(lr=0.2)
+    assert len({run(), run(size=9), run(p=1.0)}) == 3
+    assert run(False) == run(False) != run(False, lr=0.2)
+
+
+def test_monai_counts_by_its_settings_and_not_its_draws(monkeypatch):
+    # MONAI decorates its networks with these on import, and the newest torch lacks some of them.
+    for name in ("script", "interface", "script_if_tracing", "export", "unused"):
+        if not hasattr(torch.jit, name):
+            monkeypatch.setattr(torch.jit, name, lambda decorated: decorated, raising=False)
+    from monai import data, transforms
+
+    def pipeline(seed, size=2, prob=0.9):
+        steps = [
+            transforms.RandFlipd("image", prob, 0),
+            transforms.RandSpatialCropd("image", (size, size)),
+            transforms.RandRotate90d("image", prob),
+            transforms.RandGaussianNoised("image", prob),
+            transforms.RandScaleIntensityd("image", 0.1, prob),
+        ]
+        return transforms.Compose(steps).set_random_state(seed)
+
+    for audited in (False, True):
+        changes = [{"seed": 2}, {"seed": 1, "size": 3}, {"seed": 1, "prob": 0.5}]
+        others = [digest(pipeline(**change), audited=audited) for change in changes]
+        first = digest(pipeline(1), audited=audited)
+        assert [other == first for other in others] == [True, False, False]
+    used = pipeline(2)
+    used({"image": torch.ones(1, 4, 4)})
+    assert digest(used, audited=True) == first
+
+    def cached(axis):
+        steps = transforms.Compose([transforms.EnsureType(), transforms.Flip(axis)])
+        return data.CacheDataset([torch.ones(1, 2, 2)], steps, progress=False)
+
+    same, again, other = cached(0), cached(0), cached(1)
+    assert digest(same) == digest(again) != digest(other)
+
+
+def test_the_usual_ways_to_seed_a_torch_worker_only_seed():
+    def from_the_initial_seed(worker):
+        np.random.seed(torch.initial_seed() % 2**32)
+
+    def from_the_worker_info(worker):
+        info = torch.utils.data.get_worker_info()
+        torch.manual_seed(info.seed + info.id)
+
+    def shard(worker):
+        torch.utils.data.get_worker_info().dataset.start = worker
+
+    functions = [from_the_initial_seed, from_the_worker_info, shard]
+    assert list(map(only_seeds, functions)) == [True, True, False]
+
+
+def test_torchs_default_dtype_counts():
+    before = fingerprint(Configured(None))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert fingerprint(Configured(None)) != before
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -151,7 +151,9 @@ def test_doctor_says_what_sharing_saves_and_what_keeps_feeds_apart(start):
         start(**options).call("read()")
     report = doctor()
     assert "Sharing saves" in report and "Idle: no trainer asked" in report
-    assert "they differ in dataset.width." in report and "they differ in order=." in report
+    status = potluck("status")
+    for text in (report, status):
+        assert "dataset.width: 17 against" in text and 'order=: "fixed" against "any"' in text
     assert "only the name differs" in report and "\x1b" not in report
 
 

@@ -5,6 +5,7 @@ mod doctor;
 mod launch;
 mod metrics;
 mod model_status;
+mod neighbours;
 mod rates;
 mod snapshot;
 mod status;

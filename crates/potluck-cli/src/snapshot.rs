@@ -55,3 +55,10 @@ pub fn short(name: &str) -> String {
         None => format!("{name:?}"),
     }
 }
+
+/// Names a feed as a trainer's log does. The name is escaped, as it could carry terminal commands.
+pub fn title(feed: &FeedStatus) -> String {
+    let (fingerprint, order) =
+        (feed.pipeline.fingerprint.escape_debug(), feed.order.escape_debug());
+    format!("{:?} ({fingerprint}, order {order})", feed.name)
+}

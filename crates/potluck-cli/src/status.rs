@@ -6,6 +6,7 @@ use potluck_core::Result;
 use potluck_hub::protocol::{FeedStatus, TrainerStatus, WorkerState};
 use serde_json::json;
 
+use crate::neighbours;
 use crate::snapshot::{Snapshot, workers_in};
 
 pub fn report(json: bool) -> Result<String> {
@@ -16,8 +17,11 @@ pub fn report(json: bool) -> Result<String> {
         return Ok(format!("{all:#}"));
     }
     let models = models.iter().map(crate::model_status::describe);
-    let sections: Vec<_> =
-        feeds.iter().map(describe).chain(models).chain(snapshot.complaints()).collect();
+    let feeds = feeds.iter().map(|feed| {
+        let reasons = neighbours::reasons(feed, feeds).into_iter();
+        reasons.fold(describe(feed), |text, reason| format!("{text}\n  {reason}"))
+    });
+    let sections: Vec<_> = feeds.chain(models).chain(snapshot.complaints()).collect();
     Ok(if sections.is_empty() { "No feeds are running.".into() } else { sections.join("\n\n") })
 }
 

@@ -8,6 +8,7 @@
 
 pub mod batching;
 mod error;
+pub mod outline;
 pub mod planner;
 pub mod retrier;
 pub mod shared_window;

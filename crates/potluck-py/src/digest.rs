@@ -1,16 +1,20 @@
-//! The fast paths of the fingerprint: plain Python data and raw bytes, hashed with XXH3-128.
+//! The fast paths of the fingerprint: plain Python data, long tables and raw bytes, hashed with
+//! XXH3-128.
+
+mod encoder;
+mod record;
+mod strings;
 
 use std::collections::HashSet;
 
 use numpy::PyReadonlyArray1;
+use potluck_core::outline;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
+use pyo3::types::{PyList, PyTuple};
+use xxhash_rust::xxh3::xxh3_128;
 
-/// Deeper data, and so any cycle, is left to the Python walk, which does not recurse.
-const MAX_DEPTH: usize = 6;
-/// Small writes are gathered up to this size, because XXH3 is fastest on long input.
-const CHUNK: usize = 1 << 16;
+use self::encoder::{Encoder, Stop};
+use self::strings::Strings;
 
 /// The digest of a byte string.
 #[pyfunction]
@@ -23,6 +27,12 @@ pub fn digest_bytes(data: &[u8]) -> [u8; 16] {
 pub fn digest_array(py: Python<'_>, data: PyReadonlyArray1<'_, u8>) -> PyResult<[u8; 16]> {
     let bytes = data.as_slice()?;
     Ok(py.detach(|| digest_bytes(bytes)))
+}
+
+/// See [`outline::first_difference`].
+#[pyfunction]
+pub fn first_difference(ours: Vec<outline::Entry>, theirs: Vec<outline::Entry>) -> Option<String> {
+    outline::first_difference(&ours, &theirs)
 }
 
 /// Whether a list or tuple holds the very objects that `earlier` does. It reads none of them.
@@ -38,143 +48,68 @@ pub fn holds_same(table: &Bound<'_, PyAny>, earlier: &Bound<'_, PyTuple>) -> boo
     list.len() == earlier.len() && (0..).zip(earlier.iter_borrowed()).all(is_same)
 }
 
+/// An object that a table holds and that Python must describe, with the first row that holds it.
+type Deferred = (usize, Py<PyAny>);
+
 /// Hashes scalars, strings, and tuples, lists and dicts of them, by value alone.
 #[pyclass(module = "potluck._native")]
 pub struct PlainHasher {
-    local_names: HashSet<String>,
+    strings: Strings,
     simplify: Py<PyAny>,
-    /// Whether a string's first path component was one of `local_names`.
-    #[pyo3(get, set)]
-    saw_local_path: bool,
-    /// Whether the last value held a list or a dict.
-    #[pyo3(get)]
-    saw_mutable_part: bool,
+    max_length: usize,
 }
 
 #[pymethods]
 impl PlainHasher {
     /// `simplify` turns an immutable object into plain data that stands for it, and any other
-    /// into `None`.
+    /// into `None`. A container with more than `max_length` items is a table, and is not plain.
     #[new]
-    fn new(local_names: HashSet<String>, simplify: Py<PyAny>) -> Self {
-        Self { local_names, simplify, saw_local_path: false, saw_mutable_part: false }
+    fn new(local_names: HashSet<String>, simplify: Py<PyAny>, max_length: usize) -> Self {
+        Self { strings: Strings::new(local_names), simplify, max_length }
+    }
+
+    /// Whether a string's first path component was one of `local_names`.
+    #[getter]
+    fn saw_local_path(&self) -> bool {
+        self.strings.saw_local_path
+    }
+
+    #[setter]
+    fn set_saw_local_path(&mut self, seen: bool) {
+        self.strings.saw_local_path = seen;
+    }
+
+    /// The short strings that were seen outside tables.
+    #[getter]
+    fn short_strings(&self) -> HashSet<String> {
+        self.strings.short.clone()
     }
 
     /// The digest of `value`, or `None` if some part of it is not plain.
     fn digest(&mut self, value: &Bound<'_, PyAny>) -> PyResult<Option<[u8; 16]>> {
-        let mut stream = Stream::default();
-        self.saw_mutable_part = false;
-        match self.write(&mut stream, value, 0) {
-            Ok(()) => Ok(Some(stream.finish())),
+        let simplify = self.simplify.bind(value.py()).clone();
+        match Encoder::for_plain_data(&mut self.strings, simplify, self.max_length).digest(value) {
+            Ok(digest) => Ok(Some(digest)),
             Err(Stop::NotPlain) => Ok(None),
             Err(Stop::Raised(error)) => Err(error),
         }
     }
-}
 
-enum Stop {
-    NotPlain,
-    Raised(PyErr),
-}
-
-impl PlainHasher {
-    fn write(
+    /// Hashes a list, tuple or dict of any length, with the instances in it.
+    ///
+    /// `layout_of` is given the first instance of each class. It returns a `RowLayout`, or a
+    /// function like `simplify`, or `None` if such objects cannot be read here. The result is the
+    /// digest, the objects that it does not cover, and whether any row could change in place.
+    fn digest_table(
         &mut self,
-        out: &mut Stream,
-        value: &Bound<'_, PyAny>,
-        depth: usize,
-    ) -> Result<(), Stop> {
-        if let Some(text) = value.cast_exact::<PyString>().ok().and_then(|text| text.to_str().ok())
-        {
-            self.note_path(text);
-            out.bytes(b's', text.as_bytes());
-        } else if let Some(number) =
-            value.cast_exact::<PyInt>().ok().and_then(|int| int.extract::<i64>().ok())
-        {
-            out.word(b'i', number as u64);
-        } else if let Ok(number) = value.cast_exact::<PyFloat>() {
-            out.word(b'f', number.value().to_bits());
-        } else if let Ok(flag) = value.cast_exact::<PyBool>() {
-            out.word(b'?', flag.is_true().into());
-        } else if value.is_none() {
-            out.word(b'n', 0);
-        } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
-            if let Ok(text) = str::from_utf8(bytes.as_bytes()) {
-                self.note_path(text);
-            }
-            out.bytes(b'b', bytes.as_bytes());
-        } else if depth >= MAX_DEPTH {
-            return Err(Stop::NotPlain);
-        } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
-            out.word(b'(', tuple.len() as u64);
-            tuple.iter_borrowed().try_for_each(|item| self.write(out, &item, depth + 1))?;
-        } else if let Ok(list) = value.cast_exact::<PyList>() {
-            self.saw_mutable_part |= depth > 0;
-            out.word(b'[', list.len() as u64);
-            list.iter().try_for_each(|item| self.write(out, &item, depth + 1))?;
-        } else if let Ok(dict) = value.cast_exact::<PyDict>() {
-            self.saw_mutable_part |= depth > 0;
-            out.word(b'{', dict.len() as u64);
-            // A copy, because another thread may resize the dict while `simplify` runs.
-            for (key, item) in dict.copy().map_err(Stop::Raised)? {
-                self.write(out, &key, depth + 1)?;
-                self.write(out, &item, depth + 1)?;
-            }
-        } else {
-            let simple = self.simplify.bind(value.py()).call1((value,)).map_err(Stop::Raised)?;
-            if simple.is_none() {
-                return Err(Stop::NotPlain);
-            }
-            out.word(b'o', 0);
-            self.write(out, &simple, 0)?;
-        }
-        Ok(())
-    }
-
-    fn note_path(&mut self, text: &str) {
-        if !self.saw_local_path && !text.starts_with('/') {
-            let first = text.split_once('/').map_or(text, |(first, _)| first);
-            self.saw_local_path = self.local_names.contains(first);
-        }
-    }
-}
-
-/// Tagged, length-prefixed values on their way into one digest.
-#[derive(Default)]
-struct Stream {
-    pending: Vec<u8>,
-    long: Option<Box<Xxh3Default>>,
-}
-
-impl Stream {
-    fn word(&mut self, tag: u8, word: u64) {
-        if self.pending.len() >= CHUNK {
-            self.flush();
-        }
-        self.pending.push(tag);
-        self.pending.extend_from_slice(&word.to_le_bytes());
-    }
-
-    fn bytes(&mut self, tag: u8, bytes: &[u8]) {
-        self.word(tag, bytes.len() as u64);
-        if bytes.len() < CHUNK {
-            self.pending.extend_from_slice(bytes);
-        } else {
-            self.flush().update(bytes);
-        }
-    }
-
-    fn flush(&mut self) -> &mut Xxh3Default {
-        let hasher = self.long.get_or_insert_default();
-        hasher.update(&self.pending);
-        self.pending.clear();
-        hasher
-    }
-
-    fn finish(mut self) -> [u8; 16] {
-        match self.long {
-            Some(_) => self.flush().digest128().to_le_bytes(),
-            None => digest_bytes(&self.pending),
+        table: &Bound<'_, PyAny>,
+        layout_of: Bound<'_, PyAny>,
+    ) -> PyResult<([u8; 16], Vec<Deferred>, bool)> {
+        let mut encoder = Encoder::for_table(&mut self.strings, layout_of);
+        match encoder.digest(table) {
+            Ok(digest) => Ok((digest, encoder.deferred, encoder.saw_mutable_part)),
+            Err(Stop::NotPlain) => unreachable!("a table defers what is not plain"),
+            Err(Stop::Raised(error)) => Err(error),
         }
     }
 }

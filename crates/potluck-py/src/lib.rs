@@ -45,6 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<digest::PlainHasher>()?;
     module.add_function(wrap_pyfunction!(digest::digest_array, module)?)?;
     module.add_function(wrap_pyfunction!(digest::digest_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(digest::first_difference, module)?)?;
     module.add_function(wrap_pyfunction!(digest::holds_same, module)?)?;
     batching::register(module)?;
     cluster::register(module)?;

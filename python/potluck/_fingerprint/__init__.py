@@ -1,16 +1,27 @@
 """Decides whether two datasets prepare the same samples. See docs/fingerprint.md.
 
 A false "same" corrupts an experiment and a false "different" only costs speed, so every doubt
-is settled towards "different". Taking a fingerprint changes nothing and draws no random number.
+is settled towards "different". A fingerprint carries out none of the dataset's imports, and
+draws no random number.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck._fingerprint.outline import first_difference
+from potluck._fingerprint.seeders import only_seeds
 from potluck._fingerprint.tables import Tables
 from potluck._fingerprint.walk import Walk
 
-__all__ = ["Fingerprint", "Tables", "fingerprint", "held_generators", "sample_digest"]
+__all__ = [
+    "Fingerprint",
+    "Tables",
+    "fingerprint",
+    "first_difference",
+    "held_generators",
+    "only_seeds",
+    "sample_digest",
+]
 
 
 @dataclass(frozen=True)
@@ -19,17 +30,23 @@ class Fingerprint:
     """Sixteen bytes that cover everything readable, and the type of everything else."""
     opaque: str | None
     """Why the digest cannot be trusted between processes, or None if it can."""
-    outline: dict[str, bytes] = field(compare=False)
-    """The digests of the value and of its first few parts, by attribute path."""
+    outline: dict[str, str] = field(compare=False)
+    """A short text for each of the first parts, by path. `first_difference` compares two."""
 
 
-def fingerprint(value: object, name: str = "dataset", tables: Tables | None = None) -> Fingerprint:
-    """Digest `value` and the code that it reaches. `name` starts the path in `opaque`."""
+def fingerprint(
+    value: object, name: str = "dataset", tables: Tables | None = None, *, audited: bool = False
+) -> Fingerprint:
+    """Digest `value` and the code that it reaches. `name` starts every path.
+
+    `audited` says that samples will also be compared while they are shared. The fingerprint then
+    leaves out what the code does not seem to read, such as the learning rate in a held config.
+    """
     if tables:
         tables.begin_walk()
-    walk = Walk(tables=tables)
-    digest = walk.digest(value, name)
-    return Fingerprint(digest, walk.opaque, walk.outline | {name: digest})
+    walk = Walk(tables=tables, audited=audited)
+    digest = walk.digest_with_settings(value, name)
+    return Fingerprint(digest, walk.opaque, walk.outline.texts)
 
 
 def sample_digest(sample: object) -> bytes:

@@ -13,10 +13,11 @@ import numpy as np
 from potluck._fingerprint.parts import SHARED, Parts
 from potluck._native import digest_array
 
-# What stands for mapped data: its path or its content. "skip" reads no array at all.
+# Mapped data counts by its path or by its content. With "skip", no array is read at all.
 DataMode = Literal["path", "content", "skip"]
 
 _SLAB_BYTES = 1 << 24
+_MAX_SMALL_BYTES = 1 << 16
 
 # Starting a worker by spawn moves the trainer's tensors to shared memory. That is transport and
 # not a channel of the user's, so a storage that was once seen private is not called shared later.
@@ -51,12 +52,16 @@ class Arrays:
         array = np.ndarray.view(value, np.ndarray)
         yield ".dtype", array.dtype.str if array.dtype.kind in "biufc" else repr(array.dtype)
         yield ".shape", array.shape
-        if array.dtype.hasobject or array.dtype.kind == "T":
+        if self.mode == "skip":
+            # One item at a time, so that the search can stop without touching the others.
+            items = array.flat if array.dtype.hasobject else ()
+            yield from ((".flat", item.item() if array.dtype.names else item) for item in items)
+        elif array.dtype.hasobject or array.dtype.kind == "T":
             yield ".flat", array.ravel().tolist()
-        elif self.mode != "skip" and array.size:
+        elif array.size:
             yield from self._memory(array)
             if array.dtype.kind in "SU":
-                # Lets the walk notice relative paths.
+                # One string lets the walk notice relative paths.
                 yield ".flat[0]", array.flat[0].item()
 
     def buffer(self, value: Any) -> Parts:
@@ -85,13 +90,26 @@ class Arrays:
                 yield SHARED
             flat = tensor.cpu().resolve_conj().resolve_neg().contiguous()
             flat = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-            # Not `.numpy()`, which would forbid resizing the storage from then on.
+            # `.numpy()` would forbid resizing the storage from then on.
             array = np.from_dlpack(flat)
             yield from self._memory(array, may_be_shared=False)
 
+    def simplify_tensor(self, tensor: Any) -> list[object] | None:
+        """Like `simplify_array`, for a tensor that NumPy can view."""
+        try:
+            array = np.from_dlpack(tensor)
+        except (BufferError, RuntimeError, TypeError):
+            return None
+        mapping = self._mapping_at(tensor.data_ptr())
+        is_mapped = mapping and mapping.mirrors_file
+        if is_mapped or tensor.is_neg() or vars(tensor) or _is_shared(tensor.untyped_storage()):
+            return None
+        return _small("tensor", array)
+
     def _memory(self, array: Any, may_be_shared: bool = True) -> Parts:
         address = array.__array_interface__["data"][0]
-        mapping = self._mapping_at(address) if self.mode == "path" and _borrows(array) else None
+        may_be_mapped = self.mode == "path" and _borrows_memory(array)
+        mapping = self._mapping_at(address) if may_be_mapped else None
         if mapping and mapping.mirrors_file:
             offset = mapping.offset + address - mapping.start
             yield ".file", (mapping.path, offset, array.strides)
@@ -123,7 +141,19 @@ def _is_shared(storage: Any) -> bool:
     return id(storage) not in _once_private
 
 
-def _borrows(array: Any) -> bool:
+def simplify_array(array: Any) -> list[object] | None:
+    """Plain data that stands for a small array in a table, or None for any other."""
+    return None if _borrows_memory(array) else _small("array", array)
+
+
+def _small(kind: str, array: Any) -> list[object] | None:
+    if array.dtype.kind not in "biufc" or array.nbytes > _MAX_SMALL_BYTES:
+        return None
+    # Being a list, this tells the hasher that the row can change.
+    return [kind, array.dtype.char, array.dtype.byteorder, array.shape, array.tobytes()]
+
+
+def _borrows_memory(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
     return array is not None
@@ -131,7 +161,7 @@ def _borrows(array: Any) -> bool:
 
 def _content(array: Any) -> list[object]:
     """Digests of the elements in C order, slab by slab, so a strided view is never copied whole."""
-    if array.dtype.names:  # Field by field, as padding holds arbitrary bytes.
+    if array.dtype.names:  # Fields are read one by one, because padding holds arbitrary bytes.
         return [_content(array[name]) for name in array.dtype.names]
     array = np.atleast_1d(array)
     rows = max(1, _SLAB_BYTES * len(array) // max(1, array.nbytes))

@@ -2,26 +2,23 @@
 
 import dis
 import functools
-import inspect
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType, ModuleType, SimpleNamespace
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
-from potluck._fingerprint.origins import is_library_namespace
+from potluck._fingerprint.operations import VARIABLE_LOADS, Operation, blocks, operations
 
-_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
-_PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, type, ModuleType, SimpleNamespace)]
-_MISSING = object()
+ENVIRONMENT_NAMES = frozenset({"environ", "environb", "getenv", "getenvb"})
+_NAMED_LOADS = VARIABLE_LOADS | {"LOAD_ATTR"}
+_LOOKUP_METHODS = ("get", "pop", "setdefault")
 
 # ("." , name) for an attribute, or ("[", key) for a constant subscript.
 Step = tuple[str, Any]
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(NamedTuple):
     """A variable and what is done to it at once, as in `args.sizes["crop"]`."""
 
     is_global: bool
@@ -29,92 +26,115 @@ class Read:
     steps: tuple[Step, ...]
 
 
+class Import(NamedTuple):
+    module: str
+    """The module's name as it is written, with any leading dots, or empty for the code's own."""
+    member: str | None
+    """The name after `from module import`, or None if the module itself is bound."""
+
+
 @dataclass(frozen=True)
 class Usage:
     reads: tuple[Read, ...]
-    imports: tuple[tuple[str, int], ...]
-    """Modules that are imported inside the function, each with its count of leading dots."""
+    imports: tuple[Import, ...]
     names: frozenset[str]
     strings: tuple[str, ...]
+    computes_environment_name: bool
+    """Whether it may read an environment variable whose name is not written in the lookup."""
+    computes_module_name: bool
+    """Whether it may find a module whose name is not written in the lookup."""
 
 
 @functools.lru_cache(maxsize=4096)
 def usage(code: CodeType) -> Usage:
     """Scan `code` and the functions, lambdas and comprehensions inside it."""
-    reads, imports, names, strings = [], [], set[str](), []
-    for block in _blocks(code):
+    reads, imports, names, strings = [], list[Import](), set[str](), []
+    computes_environment_name = computes_module_name = False
+    for block in blocks(code):
         names.update(block.co_names)
-        strings += [constant for constant in constants(block) if isinstance(constant, str)]
-        ops = [op for op in dis.get_instructions(block) if op.opname != "EXTENDED_ARG"]
+        strings += [os.fsdecode(it) for it in constants(block) if isinstance(it, str | bytes)]
+        ops = operations(block)
         for at, op in enumerate(ops):
-            if op.opname in _GLOBAL_LOADS or op.opname in _CELL_LOADS:
-                reads.append(Read(op.opname in _GLOBAL_LOADS, op.argval, _steps(ops, at + 1)))
-            elif op.opname == "IMPORT_NAME":
-                level, members = ops[at - 2].argval, ops[at - 1].argval or ()
-                imports.append((op.argval, level))
-                if not members:  # `import a.b` binds `a`.
-                    imports.append((op.argval.partition(".")[0], level))
-                imports += [(f"{op.argval}.{member}".lstrip("."), level) for member in members]
-    return Usage(tuple(dict.fromkeys(reads)), tuple(imports), frozenset(names), tuple(strings))
+            if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
+            if op.name == "IMPORT_NAME":
+                imports += _imports(ops[at - 2].argument, op.argument, ops[at - 1].argument)
+            elif op.name in _NAMED_LOADS and op.argument in ENVIRONMENT_NAMES:
+                computes_environment_name |= _written_key(ops, at) is None
+            elif op.name in _NAMED_LOADS and _finds_module(ops, at):
+                key = _written_key(ops, at)
+                if key and key.name == "LOAD_CONST" and not key.argument.startswith("."):
+                    imports += _imports(0, key.argument, None)
+                elif key and key.argument == "__name__":
+                    imports.append(Import("", None))
+                else:
+                    computes_module_name = True
+    return Usage(
+        tuple(dict.fromkeys(reads)),
+        tuple(dict.fromkeys(imports)),
+        frozenset(names),
+        # Python 3.10 keeps the name of an inner function among the constants.
+        tuple(text for text in strings if ".<locals>." not in text),
+        computes_environment_name or "expandvars" in names,
+        computes_module_name,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _loaded_constants(code: CodeType) -> frozenset[int | None]:
+    return frozenset(op.arg for op in dis.get_instructions(code) if op.opcode in dis.hasconst)
 
 
 def constants(code: CodeType) -> tuple[object, ...]:
     """The constants that the code loads, which leaves out its docstring."""
-    loaded = {op.arg for op in dis.get_instructions(code) if op.opcode in dis.hasconst}
-    return tuple(value if at in loaded else None for at, value in enumerate(code.co_consts))
+    used = _loaded_constants(code)
+    return tuple(value if at in used else None for at, value in enumerate(code.co_consts))
 
 
-def narrow(value: object, steps: tuple[Step, ...]) -> tuple[str, object]:
-    """Follow `steps` for as long as each is a plain lookup, which can see nothing else.
-
-    Returns the path that was followed and the value at its end.
-    """
-    path = ""
-    for kind, key in steps:
-        if kind == ".":
-            found = _stored_attribute(value, key)
-        else:
-            found = value.get(key, _MISSING) if type(value) is dict else _MISSING
-        if found is _MISSING:
-            break
-        value = found
-        path += f".{key}" if kind == "." else f"[{key!r}]"
-    return path, value
-
-
-def _stored_attribute(owner: object, name: str) -> object:
-    cls = type(owner)
-    # A library's module is not entered: its globals are caches as often as settings.
-    if issubclass(cls, ModuleType) and is_library_namespace(vars(owner)):
-        return _MISSING
-    if inspect.getattr_static(cls, "__potluck_fingerprint__", None):
-        return _MISSING
-    if inspect.getattr_static(cls, "__getattribute__") not in _PLAIN_LOOKUPS:
-        return _MISSING
-    found = inspect.getattr_static(owner, name, _MISSING)
-    on_class = issubclass(cls, type) or any(name in vars(base) for base in cls.__mro__)
-    # A method or a property is handed the whole owner.
-    return _MISSING if on_class and hasattr(type(found), "__get__") else found
-
-
-def _blocks(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _blocks(constant)
-
-
-def _steps(ops: list[dis.Instruction], at: int) -> tuple[Step, ...]:
-    steps: list[Step] = []
+def steps(ops: tuple[Operation, ...], at: int) -> tuple[Step, ...]:
+    """The attributes and constant subscripts that follow one another from `at` on."""
+    found: list[Step] = []
     while at + 1 < len(ops):
-        op, following = ops[at], ops[at + 1]
-        subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
-        if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            steps.append((".", op.argval))
+        op, is_subscript = ops[at], ops[at + 1].name == "BINARY_SUBSCR"
+        if op.name == "LOAD_ATTR":
+            found.append((".", op.argument))
             at += 1
-        elif op.opname in _CONSTANT_LOADS and subscript and type(op.argval) in (str, int):
-            steps.append(("[", op.argval))
+        elif op.name == "LOAD_CONST" and is_subscript and type(op.argument) in (str, int):
+            found.append(("[", op.argument))
             at += 2
         else:
             break
-    return tuple(steps)
+    return tuple(found)
+
+
+def _imports(level: int, name: str, members: tuple[str, ...] | None) -> Iterator[Import]:
+    if members:
+        yield from (Import("." * level + name, None if it == "*" else it) for it in members)
+    else:
+        # `import a.b` binds `a`, through which the code reaches both modules.
+        parts = name.split(".")
+        yield from (Import(".".join(parts[: end + 1]), None) for end in range(len(parts)))
+
+
+def _finds_module(ops: tuple[Operation, ...], at: int) -> bool:
+    if ops[at].argument == "modules":
+        return ops[at - 1].argument == "sys" and ops[at + 1].name != "CONTAINS_OP"
+    return ops[at].argument in ("import_module", "__import__")
+
+
+def _written_key(ops: tuple[Operation, ...], at: int) -> Operation | None:
+    """The string or global variable that is looked up in what `ops[at]` loads, if it is that."""
+    key_at = at + 1
+    if ops[key_at].name == "CONTAINS_OP":
+        key_at, rest = at - 1 - (ops[at].name == "LOAD_ATTR"), [Operation("CALL", (1, ()), -1)]
+    else:
+        key_at += ops[key_at].name == "LOAD_ATTR" and ops[key_at].argument in _LOOKUP_METHODS
+        rest = list(ops[key_at + 1 : key_at + 3])
+    key = ops[key_at]
+    if key.name not in ("LOAD_CONST", "LOAD_GLOBAL") or type(key.argument) is not str or not rest:
+        return None
+    has_default = rest[0].name in VARIABLE_LOADS | {"LOAD_CONST"} and len(rest) == 2
+    end = rest[has_default]
+    if end.name == "CALL":
+        return key if end.argument[0] == 1 + has_default else None
+    return key if end.name == "BINARY_SUBSCR" and not has_default else None

@@ -1,15 +1,19 @@
 """What is known about particular libraries: their handles, and their state that does not count.
 
-Classes are matched by package and name, so no library is imported and modules may move.
+Classes are matched by package and name, as `lineage` gives them, so no library is imported and
+modules may move.
 """
 
+import contextlib
+import inspect
 import json
 import os
 import stat
 from collections.abc import Callable
 from typing import Any
 
-from potluck._fingerprint.parts import SHARED, UNREADABLE, Opaque, Parts
+from potluck._fingerprint.operations import operations
+from potluck._fingerprint.parts import SHARED, UNREADABLE, Opaque, Parts, lineage
 
 
 def _nothing(_: object) -> Parts:
@@ -36,7 +40,7 @@ def _descriptor(descriptor: int) -> Parts:
 def _file(file: Any) -> Parts:
     if file.closed:
         yield ".name", file.name if isinstance(file.name, str | bytes | os.PathLike) else None
-    elif file.readable():  # One that is only written to is a log, and feeds no sample.
+    elif file.readable():  # A file that is only written to is a log, and feeds no sample.
         yield from _descriptor(file.fileno())
 
 
@@ -65,12 +69,18 @@ def _weak_reference(reference: Any) -> Parts:
     yield "()", reference()
 
 
+def _context_variable(variable: Any) -> Parts:
+    yield ".name", variable.name
+    with contextlib.suppress(LookupError):  # It has neither a value nor a default.
+        yield ".get()", variable.get()
+
+
 def _mapping(mapping: Any) -> Parts:
     yield "", dict(mapping)
 
 
 def _hdf5(node: Any) -> Parts:
-    if not node:  # Closed.
+    if not node:  # The file is closed.
         return
     yield ".name", node.name
     if node.file.driver == "sec2":
@@ -85,7 +95,7 @@ def _lmdb(environment: Any) -> Parts:
 
 def _image(image: Any) -> Parts:
     if getattr(image, "tile", None) and getattr(image, "fp", None):
-        # Not decoded yet, and decoding would change it.
+        # The image is not decoded yet, and decoding would change it.
         yield ".fp", (image.fp, image.tell())
     else:
         yield from pixels(image)
@@ -97,7 +107,7 @@ def pixels(image: Any) -> Parts:
 
 
 def _frame(frame: Any) -> Parts:
-    # By column, because pandas regroups its blocks as it pleases.
+    # It is read by column, because pandas regroups its blocks as it pleases.
     yield ".axes", (frame.columns, frame.index, frame.attrs)
     for position, (_, column) in enumerate(frame.items()):
         yield f".iloc[:, {position}]", column.array
@@ -128,6 +138,17 @@ def _first_row(data: Any) -> tuple[str, object]:
 def _fast_tokenizer_state(tokenizer: Any) -> str:
     # transformers sets these two from the arguments of every call.
     return json.dumps(json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None})
+
+
+def _without_addresses(value: Any) -> object:
+    """MONAI's record of an applied transform holds the transform's address, as `id`."""
+    if type(value) is list:
+        return [_without_addresses(item) for item in value]
+    if type(value) is dict:
+        is_record = "class" in value
+        kept = (key for key in value if not (is_record and key == "id"))
+        return {key: _without_addresses(value[key]) for key in kept}
+    return value
 
 
 # Objects of these classes are described by a function, in place of their attributes.
@@ -174,7 +195,7 @@ DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "builtins.member_descriptor": _attributes("__name__"),
     "builtins.getset_descriptor": _attributes("__name__"),
     "builtins.mappingproxy": _mapping,
-    "functools._lru_cache_wrapper": _attributes("__wrapped__"),
+    "_contextvars.ContextVar": _context_variable,
     "functools.partial": _attributes("func", "args", "keywords"),
     "weakref.ReferenceType": _weak_reference,
     "weakref.WeakKeyDictionary": _mapping,
@@ -191,7 +212,7 @@ DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "pyarrow.MemoryMappedFile": lambda file: _descriptor(file.fileno()),
 }
 
-# Seeds, caches, and notes about the last call.
+# These attributes hold seeds, caches, and notes about the last call.
 UNCOUNTED: dict[str, set[str]] = {
     "albumentations.BasicTransform": {"params", "seed"},
     "albumentations.BaseCompose": {"seed", "_base_seed", "_last_torch_seed"},
@@ -200,19 +221,35 @@ UNCOUNTED: dict[str, set[str]] = {
     "gymnasium.Env": {"_np_random", "_np_random_seed"},
     "gymnasium.Space": {"_np_random"},
     "gymnasium.Wrapper": {"_cached_spec"},
+    "monai.Randomizable": {"R"},
+    "monai.TraceableTransform": {"_tracing"},
     "pandas.ExtensionArray": {"_cache"},
     "pandas.ExtensionDtype": {"_cache"},
     "random.Random": {"gauss_next"},
     "transformers.PreTrainedTokenizerBase": {"cache", "deprecation_warnings"},
 }
 
-# Attributes that count by what a function makes of them.
+# These attributes count by what a function makes of them.
 CONVERTED: dict[str, dict[str, Callable[[Any], object]]] = {
     "albumentations.BasicTransform": {"_key2func": lambda methods: sorted(methods.items())},
+    "monai.MetaObj": {"_applied_operations": _without_addresses},
     "transformers.PreTrainedTokenizerBase": {"_tokenizer": _fast_tokenizer_state},
 }
 
 
-def lineage(cls: type) -> list[str]:
-    """The keys of the tables above that could apply to `cls`, most specific first."""
-    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
+def last_draws(cls: type) -> set[str]:
+    """The attributes in which one of MONAI's random transforms keeps what it drew last.
+
+    They are those that MONAI assigns during a call, except for the constructor's arguments.
+    """
+    assigned, settings = set[str](), set[str]()
+    for base in cls.__mro__ if "monai.Randomizable" in lineage(cls) else ():
+        for name, method in vars(base).items():
+            code = getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
+            if code and name == "__init__":
+                settings.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+            elif (
+                code and name in ("randomize", "__call__") and base.__module__.startswith("monai.")
+            ):
+                assigned.update(op.argument for op in operations(code) if op.name == "STORE_ATTR")
+    return {name for name in assigned if name.lstrip("_") not in settings}

@@ -3,17 +3,29 @@
 import contextlib
 import copyreg
 import inspect
-import random
+import os
 import struct
 import types
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint import code, libraries, origins
-from potluck._fingerprint.arrays import Arrays
-from potluck._fingerprint.parts import UNREADABLE, Parts, Uncounted, loaded
+from potluck._fingerprint import caches, code, configs, environment, imports, libraries, origins
+from potluck._fingerprint.arrays import Arrays, simplify_array
+from potluck._fingerprint.parts import (
+    UNREADABLE,
+    Context,
+    Parts,
+    Uncounted,
+    is_generator,
+    key_label,
+    lineage,
+    loaded,
+)
+from potluck._fingerprint.tables import MAX_PLAIN_LENGTH, RowLayout
 
 _BUFFERS = {
     "builtins.bytearray",
@@ -29,80 +41,149 @@ _POINTER = struct.calcsize("P")
 Describe = Callable[[Any], Parts]
 
 
-def is_generator(cls: type) -> bool:
-    kinds = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-    # Through `type`, so that no metaclass of the user's has a say.
-    return any(
-        type.__subclasscheck__(kind, cls) for kind in (*kinds, loaded("torch", "Generator")) if kind
-    )
-
-
 class Describer:
-    def __init__(self, arrays: Arrays, local_names: set[str]) -> None:
+    def __init__(self, arrays: Arrays, context: Context) -> None:
         self._arrays = arrays
-        self._local_extensions = {found for name in local_names if (found := code.extension(name))}
+        self._context = context
         self._by_class: dict[type, Describe] = {}
 
     def parts(self, value: Any) -> Parts:
-        cls = type(value)
+        yield from self._describe(type(value))(value)
+
+    def row_reader(self, first: Any) -> RowLayout | Callable[[Any], object] | None:
+        """How native code can read the instances of a class in a table, given the first one."""
+        cls = type(first)
+        if cls is np.ndarray:
+            return simplify_array
+        if cls is loaded("torch", "Tensor"):
+            return self._arrays.simplify_tensor
+        if cls is types.SimpleNamespace:
+            return RowLayout.of(first, [])
+        describe = self._describe(cls)
+        if isinstance(describe, _Instance) and describe.is_plain_record:
+            return RowLayout.of(first, _slots(cls))
+        return None
+
+    def _describe(self, cls: type) -> Describe:
         if cls not in self._by_class:
             self._by_class[cls] = self._choose(cls)
-        yield from self._by_class[cls](value)
+        return self._by_class[cls]
 
     def _choose(self, cls: type) -> Describe:
+        context = self._context
         if issubclass(cls, type):
-            return _class_name if self._arrays.mode == "content" else code.class_parts
+            is_sample = self._arrays.mode == "content"
+            return _class_name if is_sample else partial(code.class_parts, context)
         if issubclass(cls, types.ModuleType):
-            return code.module_parts
+            return partial(code.module_parts, context)
         if inspect.getattr_static(cls, "__potluck_fingerprint__", None):
-            return _declared
+            return partial(_declared, context)
         if cls is types.FunctionType:
-            return lambda function: code.function_parts(function, self._local_extensions)
+            return partial(code.function_parts, context)
         if cls is types.CodeType:
             return code.code_parts
+        if cls is imports.Imported:
+            return partial(imports.imported_parts, context)
+        if cls is type(os.environ):
+            return partial(environment.held_parts, context)
         if issubclass(cls, types.BuiltinFunctionType):
             return _builtin
-        lineage = libraries.lineage(cls)
-        if "PIL.Image" in lineage and self._arrays.mode == "content":
+        names = lineage(cls)
+        if "functools._lru_cache_wrapper" in names:
+            return partial(caches.lru_cache_parts, context)
+        if configs.WRAPPERS.intersection(names) and not context.is_searching:
+            return partial(configs.wrapper_parts, context)
+        if "PIL.Image" in names and self._arrays.mode == "content":
             return libraries.pixels
-        for name in lineage:
+        instance = partial(_Instance, context, cls)
+        for name in names:
             if describe := libraries.DESCRIBED.get(name):
                 # A subclass of the user's own may add state.
-                return _Instance(cls, describe, not origins.is_library(cls.__module__))
+                return instance(describe, not origins.is_library(cls.__module__))
         if is_generator(cls):
-            return _Instance(cls, _generator, not origins.is_library(cls.__module__))
+            return instance(_generator, not origins.is_library(cls.__module__))
         if issubclass(cls, np.ndarray):
-            return _Instance(cls, self._arrays.ndarray, not issubclass(cls, np.memmap))
-        if "torch.Tensor" in lineage:
-            return _Instance(cls, self._arrays.tensor)
-        if _BUFFERS.intersection(lineage):
-            return _Instance(cls, self._arrays.buffer)
+            return instance(self._arrays.ndarray, not issubclass(cls, np.memmap))
+        if "torch.Tensor" in names:
+            return instance(self._arrays.tensor)
+        if _BUFFERS.intersection(names):
+            return instance(self._arrays.buffer)
         if issubclass(cls, dict):
-            return _Instance(cls, _dict)
+            return instance(self._dict)
         if issubclass(cls, set | frozenset):
-            return _Instance(cls, _set)
-        if issubclass(cls, list | tuple):
-            return _Instance(cls, _sequence)
-        tuned = any(name in libraries.UNCOUNTED for name in lineage)
-        if _has_hidden_state(cls) or (_library_pickles(cls) and not tuned):
-            return _Pickled(cls)
-        return _Instance(cls, None)
+            return instance(self._set)
+        if issubclass(cls, list | tuple | deque):
+            return instance(self._sequence)
+        has_rules = any(name in libraries.UNCOUNTED for name in names)
+        if _has_hidden_state(cls) or (_library_pickles(cls) and not has_rules):
+            return _Pickled(context, cls)
+        return instance(None)
+
+    def _dict(self, mapping: Any) -> Parts:
+        base: Any = OrderedDict if issubclass(type(mapping), OrderedDict) else dict
+        pairs = base.items(mapping)
+        if len(pairs) > MAX_PLAIN_LENGTH and self._context.reads_tables:
+            yield "", dict(iter(pairs))
+            return
+        for key, item in self._snapshot(pairs, len(pairs)):
+            yield ".keys()", key
+            yield key_label(key), item
+
+    def _sequence(self, sequence: Any) -> Parts:
+        base: Any = next(it for it in (list, tuple, deque) if issubclass(type(sequence), it))
+        items, length = base.__iter__(sequence), base.__len__(sequence)
+        if length > MAX_PLAIN_LENGTH and self._context.reads_tables:
+            yield "", list(items)
+            return
+        fields = getattr(type(sequence), "_fields", ())
+        for position, item in enumerate(self._snapshot(items, length)):
+            yield f".{fields[position]}" if len(fields) == length else f"[{position}]", item
+
+    def _set(self, members: Any) -> Parts:
+        is_long = len(members) > MAX_PLAIN_LENGTH and self._context.reads_tables
+        if is_long and set(map(type, members)) in ({str}, {int}):
+            yield "{...}", sorted(members)
+            return
+        # The walk sorts these by digest.
+        for member in self._snapshot(members, len(members)):
+            yield "{...}", member
+
+    def _snapshot(self, items: Iterable[Any], length: int) -> Iterable[Any]:
+        """A copy, which another thread cannot change meanwhile.
+
+        A search gets a long container itself. Copying it would write to every item's reference
+        count, and so a forked worker would copy all the pages that the items lie in.
+        """
+        return items if self._context.is_searching and length > MAX_PLAIN_LENGTH else list(items)
 
 
 class _Instance:
     """Describes objects by their class, their built-in content and their attributes."""
 
-    def __init__(self, cls: type, content: Describe | None, attributes: bool = True) -> None:
-        lineage = libraries.lineage(cls)
+    def __init__(
+        self, context: Context, cls: type, content: Describe | None, attributes: bool = True
+    ) -> None:
+        names = lineage(cls)
+        self._cls = cls
         self._content = content
         self._has_attributes = attributes
         self._slots = _slots(cls)
-        self._uncounted = {key for name in lineage for key in libraries.UNCOUNTED.get(name, ())}
+        self._uncounted = {key for name in names for key in libraries.UNCOUNTED.get(name, ())}
+        if context.is_audited:
+            self._uncounted |= libraries.last_draws(cls)
         self._converted = {
             key: convert
-            for name in lineage
+            for name in names
             for key, convert in libraries.CONVERTED.get(name, {}).items()
+            if not context.is_searching
         }
+        self._may_hold_config = context.is_audited and origins.is_users_class(cls)
+        self.is_plain_record = (
+            (content is None or issubclass(cls, tuple))
+            and attributes
+            and not (self._uncounted or self._converted)
+        )
+        """Whether an instance is no more than its attributes, and its items if it is a tuple."""
 
     def __call__(self, value: Any) -> Parts:
         if self._content:
@@ -126,14 +207,16 @@ class _Instance:
                 item = Uncounted(item)
             elif name in self._converted:
                 item = self._converted[name](item)
+            elif self._may_hold_config:
+                item = configs.as_attribute(self._cls, name, item)
             yield f".{name}", item
 
 
 class _Pickled:
     """Describes objects by what they would hand to pickle, which leaves out their caches."""
 
-    def __init__(self, cls: type) -> None:
-        self._instance = _Instance(cls, None)
+    def __init__(self, context: Context, cls: type) -> None:
+        self._instance = _Instance(context, cls, None)
         self._hidden = _has_hidden_state(cls)
         self._is_library = origins.is_library(cls.__module__)
 
@@ -169,11 +252,11 @@ def _class_name(cls: type) -> Parts:
     yield f"class {cls.__name__}", None
 
 
-def _declared(value: Any) -> Parts:
+def _declared(context: Context, value: Any) -> Parts:
     yield ".__potluck_fingerprint__()", value.__potluck_fingerprint__()
     # Its generators are still seeded.
-    attributes = [item for _, item in _Instance(type(value), None).attributes(value)]
-    yield "", Uncounted([type(value), *attributes])
+    attributes = _Instance(context, type(value), None).attributes(value)
+    yield "", Uncounted([type(value), *(item for _, item in attributes)])
 
 
 def _builtin(function: Any) -> Parts:
@@ -186,26 +269,6 @@ def _builtin(function: Any) -> Parts:
 
 def _generator(generator: Any) -> Parts:
     yield ".bit_generator", type(getattr(generator, "bit_generator", None))
-
-
-def _dict(mapping: Any) -> Parts:
-    ordered = loaded("collections", "OrderedDict")
-    pairs = ordered.items(mapping) if isinstance(mapping, ordered) else dict.items(mapping)
-    for key, item in list(pairs):
-        yield ".keys()", key
-        yield f"[{key!r}]" if type(key) is str else "[...]", item
-
-
-def _sequence(sequence: Any) -> Parts:
-    base: Any = list if issubclass(type(sequence), list) else tuple
-    for position, item in enumerate(list(base.__iter__(sequence))):
-        yield f"[{position}]", item
-
-
-def _set(members: Iterable[object]) -> Parts:
-    # The walk sorts these by digest.
-    for member in list(members):
-        yield "{...}", member
 
 
 def _slots(cls: type) -> list[Any]:

@@ -6,11 +6,14 @@ import os
 import sys
 import sysconfig
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 from potluck._native import digest_bytes
 
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+# Potluck counts as a library even when it runs from a checkout.
+_POTLUCK = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
 _PYTHON = sys.implementation.cache_tag
 
 
@@ -39,7 +42,17 @@ def is_library_namespace(namespace: Mapping[str, Any]) -> bool:
 def is_installed(file: str) -> bool:
     if {"site-packages", "dist-packages"}.intersection(file.split(os.sep)):
         return True
-    return os.path.realpath(file).startswith(_STANDARD_LIBRARY)
+    return os.path.realpath(file).startswith((_STANDARD_LIBRARY, _POTLUCK))
+
+
+def is_users_function(function: FunctionType) -> bool:
+    """Whether the user wrote it. A library's generated code belongs to no module at all."""
+    namespace = function.__globals__
+    return namespace.get("__name__") in sys.modules and not is_library_namespace(namespace)
+
+
+def is_users_class(cls: type) -> bool:
+    return cls.__module__ in sys.modules and not is_library(cls.__module__)
 
 
 def has_library_name(value: Any) -> bool:
@@ -75,6 +88,11 @@ def _version(package: str) -> str | None:
     version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
     if isinstance(version, str):
         return str(version)
+    return installed_version(package)
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except (importlib.metadata.PackageNotFoundError, ValueError):

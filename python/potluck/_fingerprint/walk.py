@@ -5,27 +5,40 @@ parts are one object. The walk keeps its own stack, so depth is no limit.
 """
 
 import os
+import sys
+from collections import deque
 from dataclasses import dataclass, field
-from pathlib import PosixPath, PurePosixPath
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from potluck._fingerprint import environment, imports
 from potluck._fingerprint.arrays import Arrays, DataMode
-from potluck._fingerprint.objects import Describer, is_generator
-from potluck._fingerprint.parts import UNREADABLE, LocalPath, Opaque, Parts, Uncounted, type_name
-from potluck._fingerprint.tables import Tables
+from potluck._fingerprint.config_reads import ConfigReads
+from potluck._fingerprint.objects import Describer
+from potluck._fingerprint.outline import Outline, printable
+from potluck._fingerprint.parts import (
+    UNREADABLE,
+    Context,
+    HeldConfig,
+    LocalPath,
+    Opaque,
+    Parts,
+    Uncounted,
+    is_generator,
+    type_name,
+)
+from potluck._fingerprint.tables import MAX_PLAIN_LENGTH, Tables, is_table, read_table, simplify
 from potluck._native import PlainHasher, digest_bytes
 
 # Properties that invent a new object at each step would otherwise be followed for ever.
 _MAX_DEPTH = 1_000_000
-_MAX_PATH = 200
-# The outline has up to this many parts from each of this many levels.
-_OUTLINE_WIDTH, _OUTLINE_DEPTH = 96, 6
+# A config that lies deeper than this counts in full, because its path would take long to build.
+_MAX_CONFIG_DEPTH = 64
 # Every worker searches for generators, so it reads only this far into a table that shows none.
 _SEARCH_ROWS = 256
-_UNTELLING = (".__code__", ".keys()", "[...]")
-_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
+_SEARCHED = (list, tuple, deque, dict, set, frozenset, np.ndarray)
 
 
 @dataclass(slots=True)
@@ -38,44 +51,61 @@ class _Frame:
 
 
 class Walk:
-    def __init__(self, data: DataMode = "path", tables: Tables | None = None) -> None:
-        self._tables = tables
-        self._name = ""
-        self._searching = data == "skip"
+    def __init__(
+        self, data: DataMode = "path", tables: Tables | None = None, audited: bool = False
+    ) -> None:
         self.opaque: str | None = None
         self.generators: list[Any] = []
-        self.outline: dict[str, bytes] = {}
-        self._outline_room = [_OUTLINE_WIDTH] * (_OUTLINE_DEPTH + 1) if data == "path" else []
         names = _working_directory_names() if data == "path" else set()
-        self._plain = PlainHasher(names, _simplify)
-        self._describer = Describer(Arrays(data), names)
+        self._context = Context(
+            is_searching=data == "skip",
+            reads_tables=data == "path",
+            is_audited=audited,
+            local_extensions={found for name in names if (found := imports.extension(name))},
+        )
+        max_length = sys.maxsize if data == "content" else MAX_PLAIN_LENGTH
+        self._plain = PlainHasher(names, simplify, max_length)
+        self.outline = Outline(self._plain.digest)
+        self._has_outline = data == "path"
+        self._describer = Describer(Arrays(data), self._context)
+        self._tables = tables
+        self._configs = ConfigReads(self._context)
         self._stack: list[_Frame] = []
         self._depths: dict[int, int] = {}
-        # Holds the objects too, so that the id of a temporary is not reused.
+        # This holds the objects too, so that the id of a temporary one is not reused.
         self._finished: dict[int, tuple[object, bytes]] = {}
-        self._generator_ids: set[int] = set()
+
+    def digest_with_settings(self, root: object, name: str) -> bytes:
+        """Digest `root`, and then the settings that the code in it turned out to read."""
+        whole = self.digest(root, name)
+        entries = [
+            _entry(path.removeprefix(name), self.digest(value, path))
+            for path, value in self._configs.parts()
+        ]
+        settings = [
+            *environment.variables(self._context, self._plain.short_strings),
+            *environment.library_settings(),
+        ]
+        if self._plain.saw_local_path:
+            settings.append(("os.getcwd()", os.getcwd()))
+        entries += [_entry(path, self.digest(value, path)) for path, value in settings]
+        digest = digest_bytes(whole + b"".join(sorted(entries)))
+        self.outline.end_with(name, root, digest)
+        return digest
 
     def digest(self, root: object, name: str) -> bytes:
-        top = _Frame(None, "", iter([("", root)]))
-        self._name = name
+        top = _Frame(None, "", iter([(name, root)]))
         self._stack.append(top)
         while self._stack:
             self._step(self._stack[-1])
-        if self._plain.saw_local_path:
-            top.entries.append(os.getcwdb())
-        return digest_bytes(b"".join(top.entries))
+        return top.entries[0][-16:] if top.entries else bytes(16)
 
     def _step(self, frame: _Frame) -> None:
         try:
-            part = next(frame.parts, None)
+            part = None if self._is_search_hopeless(frame) else next(frame.parts, None)
         except Exception:
             part = UNREADABLE
-        is_barren = (
-            len(frame.entries) >= _SEARCH_ROWS
-            and self._is_searched_table(frame.value)
-            and len(self.generators) == frame.generators_before
-        )
-        if part is None or is_barren:
+        if part is None:
             self._leave(frame)
         elif isinstance(part, Opaque):
             self._note_opaque(frame, part)
@@ -84,36 +114,50 @@ class Walk:
         else:
             self._enter(frame, *part)
 
+    def _is_search_hopeless(self, frame: _Frame) -> bool:
+        return (
+            self._context.is_searching
+            and len(frame.entries) >= _SEARCH_ROWS * (1 + issubclass(type(frame.value), dict))
+            and len(self.generators) == frame.generators_before
+            and issubclass(type(frame.value), _SEARCHED)
+        )
+
     def _enter(self, parent: _Frame, label: str, value: Any) -> None:
         if type(value) is Uncounted:
-            if not self._searching:
+            if not self._context.is_searching:
                 return
             value = value.value
-        digest = self._known_digest(value)
-        if digest is not None:
-            self._add(label, digest)
+        if type(value) is HeldConfig:
+            is_near = len(self._stack) < _MAX_CONFIG_DEPTH
+            if is_near and self._configs.postpone("".join(self._steps(label)), value):
+                label, value = f"config{label}", type(value.value)
+            else:
+                value = value.value
+        if finished := self._finished.get(id(value)):
+            self._add(label, value, finished[1])
+        elif depth := self._depths.get(id(value)):
+            self._add(label, value, digest_bytes(b"cycle %d" % (len(self._stack) - depth)))
+        elif digest := self._plain.digest(value):
+            self._add(label, value, digest, is_plain=True)
         elif len(self._stack) > _MAX_DEPTH:
             self._note_opaque(parent, Opaque("which is nested without end"))
         else:
-            if is_generator(type(value)) and id(value) not in self._generator_ids:
-                self._generator_ids.add(id(value))
+            if is_generator(type(value)):
                 self.generators.append(value)
+            is_native = self._context.reads_tables and is_table(value)
+            parts = self._table_parts(value) if is_native else self._describer.parts(value)
             self._depths[id(value)] = len(self._stack)
-            self._stack.append(
-                _Frame(value, label, self._describer.parts(value), len(self.generators))
-            )
+            self._stack.append(_Frame(value, label, parts, len(self.generators)))
 
-    def _known_digest(self, value: object) -> bytes | None:
-        if finished := self._finished.get(id(value)):
-            return finished[1]
-        if depth := self._depths.get(id(value)):
-            return digest_bytes(b"cycle %d" % (len(self._stack) - depth))
-        if self._tables:
-            return self._tables.digest(value, self._plain)
-        return None if self._is_searched_table(value) else self._plain.digest(value)
-
-    def _is_searched_table(self, value: Any) -> bool:
-        return self._searching and type(value) in (list, tuple, dict) and len(value) > _SEARCH_ROWS
+    def _table_parts(self, value: Any) -> Parts:
+        read = partial(read_table, self._plain, self._describer.row_reader)
+        table = self._tables.read(value, read) if self._tables else read(value)
+        if table.has_local_path:
+            yield LocalPath()
+        yield "rows", table.digest
+        for row, held in table.deferred:
+            is_row = type(value) is not dict and row < len(value) and value[row] is held
+            yield f"[{row}]" if is_row else "[...]", held
 
     def _leave(self, frame: _Frame) -> None:
         self._stack.pop()
@@ -124,49 +168,26 @@ class Walk:
         digest = digest_bytes(b"object" + b"".join(frame.entries))
         del self._depths[id(frame.value)]
         self._finished[id(frame.value)] = (frame.value, digest)
-        self._add(frame.label, digest)
+        self._add(frame.label, frame.value, digest)
 
-    def _add(self, label: str, digest: bytes) -> None:
-        self._stack[-1].entries.append(label.encode(errors="backslashreplace") + b"\0" + digest)
-        level = len(self._stack) - 1
-        if level < len(self._outline_room) and self._outline_room[level]:
-            steps = [*(frame.label for frame in self._stack), label][2:]
-            if all(map(_is_telling, steps)):
-                self._outline_room[level] -= 1
-                self.outline[_printable(self._name + "".join(steps))] = digest
+    def _add(self, label: str, value: object, digest: bytes, is_plain: bool = False) -> None:
+        self._stack[-1].entries.append(_entry(label, digest))
+        if self._has_outline and self.outline.has_room(len(self._stack) - 1):
+            self.outline.add(self._steps(label), value, digest, is_plain)
+
+    def _steps(self, last: str) -> list[str]:
+        return [*(frame.label for frame in self._stack[1:]), last]
 
     def _note_opaque(self, frame: _Frame, opaque: Opaque) -> None:
-        kind = type_name(type(frame.value))
         if self.opaque is None:
-            path = _printable(self._name + "".join(step.label for step in self._stack))
-            self.opaque = f"{path} is a {_printable(kind)}, {opaque.cause}"
+            is_module = type(frame.value) is imports.Imported
+            kind = "module" if is_module else type_name(type(frame.value))
+            path = printable("".join(self._steps("")))
+            self.opaque = f"{path} is a {printable(kind)}, {opaque.cause}"
 
 
-def _printable(path: str) -> str:
-    if len(path) > _MAX_PATH:
-        path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 :]}"
-    return path if path.isprintable() else ascii(path)[1:-1]
-
-
-def _is_telling(label: str) -> bool:
-    """Whether a user would know the step, and it leads to one part only."""
-    return label.startswith((".", "[", " -> ")) and label not in _UNTELLING
-
-
-def _simplify(value: Any) -> tuple[object, ...] | None:
-    """Plain data for the small objects that fill long lists, to keep those on the fast path."""
-    cls = type(value)
-    if cls is PosixPath or cls is PurePosixPath:
-        return cls.__name__, str(value)
-    if cls is int:
-        return "int", hex(value)
-    if cls is str:  # A file name that is not valid UTF-8.
-        return "str", value.partition("/")[0].encode(errors="replace"), ascii(value)
-    if cls is np.str_:
-        return "numpy.str_", str(value)
-    if type(cls) is type and cls in _NUMPY_NUMBERS:
-        return value.dtype.str, value.tobytes()
-    return None
+def _entry(label: str, digest: bytes) -> bytes:
+    return label.encode(errors="backslashreplace") + b"\0" + digest
 
 
 def _working_directory_names() -> set[str]:

@@ -6,10 +6,10 @@ mod supply;
 use std::time::Duration;
 
 use potluck_core::Result;
-use potluck_hub::protocol::FeedStatus;
 
+use crate::neighbours;
 use crate::rates::FeedRates;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, title};
 
 /// A trainer that spends this share of its time in `next()` is held back by its input.
 pub const INPUT_BOUND: f64 = 0.1;
@@ -35,7 +35,7 @@ pub fn report(options: &Options) -> Result<String> {
             Some(rates) => [supply::findings(feed, &rates), sharing::within(feed, &rates)].concat(),
             None => vec!["It has only just started. Ask again.".into()],
         };
-        findings.extend(sharing::beside(feed, &now.feeds));
+        findings.extend(neighbours::reasons(feed, &now.feeds));
         let item = textwrap::Options::new(WIDTH).initial_indent("- ").subsequent_indent("  ");
         let items =
             findings.iter().map(|text| textwrap::fill(text, item.clone().break_words(false)));
@@ -48,11 +48,4 @@ pub fn report(options: &Options) -> Result<String> {
         );
     }
     Ok(sections.join("\n\n"))
-}
-
-/// Names a feed as a trainer's log does. `{:?}` escapes the name, which could carry terminal commands.
-fn title(feed: &FeedStatus) -> String {
-    let (fingerprint, order) =
-        (feed.pipeline.fingerprint.escape_debug(), feed.order.escape_debug());
-    format!("{:?} ({fingerprint}, order {order})", feed.name)
 }

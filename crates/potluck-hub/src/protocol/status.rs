@@ -40,7 +40,7 @@ pub struct FeedStatus {
 pub struct Pipeline {
     /// The start of the fingerprint in hex, as in a trainer's log.
     pub fingerprint: String,
-    /// Names and digests of what went into it. The name of a part begins with that of the whole.
+    /// The outline of what went into it. See [`potluck_core::outline`].
     pub parts: Vec<(String, String)>,
 }
 

@@ -1,0 +1,41 @@
+"""What `functools.lru_cache` holds, which is where many programs keep their settings."""
+
+import gc
+from typing import Any
+
+from potluck._fingerprint import configs, origins
+from potluck._fingerprint.parts import UNREADABLE, Context, Parts
+
+
+def lru_cache_parts(context: Context, cached: Any) -> Parts:
+    yield ".__wrapped__", cached.__wrapped__
+    if origins.is_library(getattr(cached.__wrapped__, "__module__", None)):
+        return
+    entries = _entries(cached)
+    if len(entries) != cached.cache_info().currsize:
+        yield UNREADABLE
+    if () in entries:
+        yield "()", entries.pop(())
+    if context.is_audited:
+        # The others are most likely samples that the trainer happened to read.
+        entries = {key: value for key, value in entries.items() if _may_be_settings(value)}
+    if entries:
+        yield "(...)", entries
+
+
+def _may_be_settings(value: object) -> bool:
+    return configs.is_config(value) or origins.is_users_class(type(value))
+
+
+def _entries(cached: Any) -> dict[object, object]:
+    """The results by their arguments. Only the garbage collector is shown them."""
+    referents = gc.get_referents(cached)
+    own = vars(cached)
+    at = max(at for at, each in enumerate(referents) if type(each) is dict and each is not own)
+    if cached.cache_info().maxsize is None:
+        return dict(referents[at])
+    # A cache with a limit first lists each key with its result, between references to classes.
+    order, start = list(referents[at]), int(referents[0] is type(cached))
+    stride = (at - start) // max(1, len(order)) or 1
+    results = {id(referents[key]): referents[key + 1] for key in range(start, at, stride)}
+    return {key: results[id(key)] for key in order}

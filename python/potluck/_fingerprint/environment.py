@@ -1,0 +1,74 @@
+"""The process's settings that can change a sample: environment variables and library defaults."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from potluck._fingerprint import bytecode
+from potluck._fingerprint.parts import Context, Parts, key_label, loaded
+
+# Launchers, schedulers and terminals set these differently for jobs that are otherwise equal.
+_PER_JOB = re.compile(
+    r"(CUDA|NVIDIA|NCCL|GLOO|ROCR|HIP|GPU|SLURMD?|SRUN|SBATCH|PBS|LSB|SGE|OMPI|PMIX?|MASTER|LOCAL"
+    r"|GROUP|ROLE|NODE|TORCHELASTIC|TORCHINDUCTOR|KMP|__KMP|RAY|PL|WANDB|MLFLOW|POTLUCK|PYTEST|SSH"
+    r"|TMUX|TERM|XDG|DBUS|VSCODE|JPY)_.*|.*_NUM_THREADS|RANK|WORLD_SIZE|PYTHONHASHSEED|HOSTNAME"
+    r"|TMPDIR|PWD|OLDPWD|SHLVL|TMUX|STY|WINDOW|WINDOWID|TERM|DISPLAY|COLUMNS|LINES"
+)
+_WORD = re.compile(r"\w+")
+_SHORTEST_FRAGMENT = 3
+# Each of these counts only when it has left its default, so importing the library changes nothing.
+_LIBRARY_DEFAULTS = {
+    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
+    ("torchvision", "_image_backend"): "PIL",
+    ("torchvision", "_video_backend"): "pyav",
+}
+
+
+def held_parts(context: Context, _: object) -> Parts:
+    """Describes `os.environ`. The variables that count are chosen when the walk has ended."""
+    context.holds_environment = True
+    yield "os.environ", None
+
+
+def variables(context: Context, strings: set[str]) -> Iterator[tuple[str, str]]:
+    """The paths and values of the variables that the reached code may read.
+
+    `strings` are those that the walk met, in code or in data.
+    """
+    usages = [bytecode.usage(code) for code in context.code]
+    is_computed = context.holds_environment or any(it.computes_environment_name for it in usages)
+    is_read = is_computed or any(it.names & bytecode.ENVIRONMENT_NAMES for it in usages)
+    strings = strings.union(*(usage.strings for usage in usages))
+    # A library may look up a string for the user, or expand one such as "$DATA/train".
+    named = strings.union(*(_WORD.findall(text) for text in strings if "$" in text))
+    texts = strings.union(*(usage.names for usage in usages)) if is_computed else ()
+    fragments = {word.upper() for text in texts for word in _WORD.findall(text)}
+    for name, value in sorted(os.environ.items()):
+        if _PER_JOB.fullmatch(name):
+            counts = is_read and name in named
+        elif is_computed:
+            counts = not context.is_audited or name in named or _is_made_from(name, fragments)
+        else:
+            counts = name in named
+        # The shell keeps the running program's path in `_`.
+        if counts and name != "_":
+            yield f"os.environ{key_label(name)}", value
+
+
+def _is_made_from(name: str, fragments: set[str]) -> bool:
+    """Whether code could build the name from a fragment, as in f"AUG_{kind.upper()}"."""
+    words = name.upper().split("_")
+    starts = ["_".join(words[:end]) for end in range(1, len(words) + 1)]
+    ends = ["_".join(words[start:]) for start in range(1, len(words))]
+    pieces = {*starts, *ends, *(f"{start}_" for start in starts), *(f"_{end}" for end in ends)}
+    return any(len(piece) >= _SHORTEST_FRAGMENT for piece in pieces & fragments)
+
+
+def library_settings() -> Iterator[tuple[str, object]]:
+    """The global switches of well-known libraries that the program has changed."""
+    default_dtype = loaded("torch", "get_default_dtype")
+    if default_dtype and str(default_dtype()) != "torch.float32":
+        yield "torch.get_default_dtype()", str(default_dtype())
+    for (module, name), default in _LIBRARY_DEFAULTS.items():
+        if loaded(module, name) not in (None, default):
+            yield f"{module}.{name}", loaded(module, name)

@@ -1,0 +1,175 @@
+"""Modules that the user's code imports while it runs.
+
+A module that has been imported counts by the values in it. One that has not counts by its source,
+and by what that source imports in turn.
+"""
+
+import functools
+import importlib.machinery
+import importlib.util
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+from typing import Any
+
+from potluck._fingerprint import bytecode, configs, origins, variables
+from potluck._fingerprint.parts import Context, LocalPath, Opaque, Parts
+from potluck._native import digest_bytes
+
+_EXTENSION = re.compile(r"\.\w+$")
+_READS_COMMAND_LINE = {"argv", "parse_args", "parse_known_args"}
+# Code that uses one of these reaches variables or code that it does not name.
+_READS_ANYTHING = frozenset(
+    {"__globals__", "__subclasses__", "exec_module", "f_globals", "run_module", "run_path"}
+)
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Stands for a module, or for one member of it, that a function imports."""
+
+    module: str
+    member: str | None
+
+
+def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]) -> Parts:
+    """What the user's code takes from outside, other than through its variables."""
+    usage = bytecode.usage(code)
+    context.code.append(code)
+    if usage.computes_module_name:
+        yield Opaque("which finds a module by a computed name and so may read anything")
+    for name in sorted(usage.names & _READS_ANYTHING):
+        yield Opaque(f"which uses {name} and so may read anything")
+    for read in usage.reads:
+        is_builtin = read.is_global and read.name not in namespace
+        if is_builtin and read.name in ("globals", "eval", "exec"):
+            yield Opaque(f"which calls {read.name}() and so may read anything")
+    if usage.names & _READS_COMMAND_LINE:
+        yield " -> sys.argv", sys.argv
+    # A pattern like f"{index}.npy" names files in the working directory without naming any one.
+    if any("/" not in it and extension(it) in context.local_extensions for it in usage.strings):
+        yield LocalPath()
+    for written, member in usage.imports:
+        try:
+            name = importlib.util.resolve_name(
+                written or str(namespace.get("__name__")), namespace.get("__package__")
+            )
+        except ImportError:
+            continue  # The same error awaits the code itself.
+        yield f" -> {name}", _imported(context, name, member)
+        if member is None and origins.is_library(name):
+            yield from _library_settings(context, name, usage.names)
+
+
+def imported_parts(context: Context, imported: Imported) -> Parts:
+    name, member = imported.module, imported.member
+    module, spec = sys.modules.get(name), _find(name)
+    if module is None and spec is None:
+        yield "is missing", None
+        return
+    if origins.is_library(name) if module else spec and _is_library(spec):
+        if not context.is_searching:
+            yield "release", _release(name, spec)
+        if member:
+            yield from _library_settings(context, name, frozenset({member}))
+        return
+    if module:
+        yield from _values(context, module, member)
+    elif spec:
+        yield from _source_parts(context, spec)
+    if member and _find(f"{name}.{member}"):
+        yield f".{member}", _imported(context, f"{name}.{member}", None)
+    parent = name.rpartition(".")[0]
+    if parent and parent not in sys.modules:
+        # Importing a module runs its package's `__init__.py` first.
+        yield f" -> {parent}", _imported(context, parent, None)
+
+
+def public_names(namespace: Mapping[str, object]) -> list[str]:
+    return [name for name in list(namespace) if not name.startswith("__") or name == "__getattr__"]
+
+
+def extension(name: str) -> str | None:
+    match = _EXTENSION.search(name)
+    return match[0] if match else None
+
+
+def _imported(context: Context, name: str, member: str | None) -> object:
+    return context.imports.setdefault((name, member), Imported(name, member))
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Like `importlib.util.find_spec`, which would import the packages above the module."""
+    if name in sys.modules:
+        spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+        return spec if isinstance(spec, ModuleSpec) else None
+    package, _, last = name.rpartition(".")
+    if not package:
+        return importlib.util.find_spec(name) if name else None
+    above = _find(package)
+    folders = list(above.submodule_search_locations or ()) if above else []
+    if not (found := importlib.machinery.PathFinder.find_spec(last, folders)):
+        return None
+    spec = ModuleSpec(name, None, origin=found.origin)
+    if found.submodule_search_locations is not None:
+        spec.submodule_search_locations = list(found.submodule_search_locations)
+    return spec
+
+
+def _is_library(spec: ModuleSpec) -> bool:
+    if spec.origin in ("built-in", "frozen"):
+        return True
+    places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+    return all(map(origins.is_installed, places))
+
+
+def _release(name: str, spec: ModuleSpec | None) -> object:
+    """A library's version and source, found in a way that its import does not change."""
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return None
+    return origins.installed_version(package), origins.source_digest(spec.origin if spec else None)
+
+
+def _library_settings(context: Context, name: str, used: frozenset[str]) -> Parts:
+    if not (module := sys.modules.get(name)):
+        return
+    for member in sorted(used):
+        value = vars(module).get(member, variables.MISSING)
+        # A library's constants are left out, since another job may not have imported it yet.
+        can_change = name == "builtins" or type(value) in (dict, list) or type(value).__dictoffset__
+        if can_change and variables.is_setting(module, member, value, context.is_audited):
+            held = configs.held(member, value) if context.is_audited else value
+            yield f" -> {name}.{member}", held
+
+
+def _values(context: Context, module: ModuleType, member: str | None) -> Parts:
+    namespace = vars(module)
+    if member is None or (member not in namespace and "__getattr__" in namespace):
+        yield from ((f".{name}", namespace[name]) for name in public_names(namespace))
+    elif member in namespace:
+        value = namespace[member]
+        yield f".{member}", configs.held(member, value) if context.is_audited else value
+
+
+def _source_parts(context: Context, spec: ModuleSpec) -> Parts:
+    if spec.origin is None:
+        return  # It is a package without an `__init__.py`.
+    with open(spec.origin, "rb") as file:
+        source = file.read()
+    yield ".__file__", digest_bytes(source)
+    if spec.origin.endswith(".py"):
+        # The whole source counts, so `globals()` can show the module nothing that does not.
+        namespace = {"__name__": spec.name, "__package__": spec.parent, "globals": globals}
+        code = _compiled(source)
+        yield from outside_parts(context, code, namespace)
+        # These show the walk any relative paths.
+        yield ".__file__", [text.partition("/")[0] for text in bytecode.usage(code).strings]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: bytes) -> CodeType:
+    return compile(source, "<module>", "exec", dont_inherit=True)
