@@ -3,10 +3,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Some systems keep `ip` in a folder that only root has on PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin:/sbin
 export VIRTUAL_ENV := $(CURDIR)/.venv
 
-.PHONY: build demo test quick lint chaos bench
+# The tests run these programs.
+TEST_TOOLS := hostname ip mount nsenter openssl prlimit taskset unshare
+
+.PHONY: build wheel demo test-tools test quick test-versions lint chaos bench
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -19,10 +23,19 @@ $(BIN)/uv:
 build: .venv/build.installed
 	$(BIN)/maturin develop --quiet --release --uv
 
+# Zig links against glibc 2.28, whichever this machine has, and maturin checks the result.
+wheel: .venv/wheel.installed
+	$(BIN)/maturin build --quiet --release --zig --compatibility manylinux_2_28 --out dist
+
 demo: build
 	$(BIN)/potluck demo
 
-test: .venv/test.installed build
+test-tools:
+	@missing=; for tool in cargo cc $(TEST_TOOLS); do \
+		command -v $$tool >/dev/null || missing="$$missing $$tool"; done; \
+	test -z "$$missing" || { echo "The tests need programs that are not on PATH:$$missing" >&2; exit 1; }
+
+test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
 	$(BIN)/pytest
@@ -30,6 +43,12 @@ test: .venv/test.installed build
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py --exclude potluck-cluster --exclude potluck-flight
 	$(BIN)/pytest --quiet --numprocesses 4 -m "not slow"
+
+# This wheel is for this machine alone, so it reuses what `make build` has compiled.
+test-versions: .venv/build.installed
+	rm -rf target/wheels
+	$(BIN)/maturin build --quiet --release --compatibility linux
+	tests/versions.sh target/wheels/*.whl
 
 lint: .venv/test.installed
 	cargo fmt --all --check

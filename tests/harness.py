@@ -1,8 +1,10 @@
 """Separately started trainers, and a view of their feeds from outside."""
 
 import contextlib
+import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,23 @@ import pytest
 HERE = Path(__file__).parent
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
+
+# A shell's background job ignores SIGINT, and so would every process that a test starts. A signal
+# that has a handler goes back to its default action in those.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def require_namespaces(*options):
+    """Skip the test unless `unshare` can make a user namespace with these further options."""
+    if refusal := _unshare_refusal(options):
+        pytest.skip(f"it needs user namespaces, which this system refuses: {refusal}")
+
+
+@functools.cache
+def _unshare_refusal(options):
+    done = subprocess.run(["unshare", "-r", *options, "true"], capture_output=True, text=True)
+    return done.returncode and (done.stderr.strip() or f"status {done.returncode}")
 
 
 class TrainerError(Exception):

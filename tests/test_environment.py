@@ -19,12 +19,14 @@ from harness import (
     hubs,
     needs_root,
     potluck,
+    require_namespaces,
     wait_until,
 )
 from samples import assert_exact
 
 
 def test_a_tiny_dev_shm_does_not_matter(start):
+    require_namespaces("--mount")
     mount = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
     prefix = [
         "unshare",

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import require_namespaces
 from potluck import DataLoader
 
 TESTS = Path(__file__).parent
@@ -34,6 +35,7 @@ ISOLATED = [
 
 
 def run_isolated(home, *arguments, seconds=170):
+    require_namespaces("--net", "--pid", "--fork", "--mount-proc")
     # Without this file Ray asks cloud metadata addresses who its provider is.
     Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\nprovider: {type: local}\n")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import pytest
 
+from harness import require_namespaces
 from potluck import TaskPool
 from potluck.errors import InvalidArgument
 
@@ -141,6 +142,7 @@ ray.shutdown()
 
 
 def test_ray_object_refs(tmp_path):
+    require_namespaces("--net")
     # Without this file Ray asks cloud metadata addresses who its provider is.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\nprovider: {type: local}\n")
     env = {**os.environ, "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}

@@ -34,7 +34,7 @@ def _die_of(number: signal.Signals) -> int:
         sys.stdout.flush()
     signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
-    # The first process of a container survives that.
+    # The kernel ignores that signal in the first process of a container, which exits here instead.
     return 128 + number
 
 

@@ -70,13 +70,13 @@ class PeriodicTimer:
         **kwargs: Any,
     ) -> None:
         seconds = interval.total_seconds() if isinstance(interval, timedelta) else interval
-        pulse = _native.PulseCore(nanoseconds("interval", seconds))
+        ticker = _native.TickerCore(nanoseconds("interval", seconds))
         call = functools.partial(function, *args, **kwargs)
         # The thread must not refer to the timer, or that could never be dropped.
         self._thread = threading.Thread(
-            target=_beat, args=(pulse, call), name="PeriodicTimer", daemon=True
+            target=_call_each_interval, args=(ticker, call), name="PeriodicTimer", daemon=True
         )
-        self._stop = functools.partial(_stop, pulse, self._thread, os.getpid())
+        self._stop = functools.partial(_stop, ticker, self._thread, os.getpid())
         weakref.finalize(self, self._stop).atexit = False
 
     @property
@@ -103,14 +103,14 @@ class PeriodicTimer:
             raise RuntimeError("the timer has already started")
 
 
-def _beat(pulse: _native.PulseCore, call: Callable[[], Any]) -> None:
-    while pulse.wait():
+def _call_each_interval(ticker: _native.TickerCore, call: Callable[[], Any]) -> None:
+    while ticker.wait():
         call()
 
 
-def _stop(pulse: _native.PulseCore, thread: threading.Thread, pid: int) -> None:
+def _stop(ticker: _native.TickerCore, thread: threading.Thread, pid: int) -> None:
     # A forked child has no such thread, and may have inherited its lock held.
     if os.getpid() == pid:
-        pulse.cancel()
+        ticker.cancel()
         if thread.is_alive() and thread is not threading.current_thread():
             thread.join()

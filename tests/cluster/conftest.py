@@ -1,9 +1,10 @@
 import os
-import subprocess
 
 import pytest
 from hosts import Network
 from simulated import slurm
+
+from harness import require_namespaces
 
 SCHEDULERS = ("SM_", "SLURM", "PET_", "MASTER_", "TORCHELASTIC_", "TF_CONFIG", "JOB_COMPLETION")
 
@@ -29,8 +30,7 @@ def variables(monkeypatch):
 @pytest.fixture
 def network(tmp_path):
     """A network of its own: torchrun listens on every interface, and on fixed ports."""
-    if subprocess.run(["unshare", "-rnm", "true"]).returncode:
-        pytest.skip("this user cannot make namespaces")
+    require_namespaces("--net", "--mount")
     with Network(tmp_path) as network:
         yield network
 

@@ -74,7 +74,7 @@ class Network(contextlib.ExitStack):
             text=True,
         )
         self.enter_context(process)
-        # Not SIGKILL, which would leave torchrun's ranks behind.
+        # SIGKILL would leave torchrun's ranks behind.
         self.callback(process.terminate)
         return process
 

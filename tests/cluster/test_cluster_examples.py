@@ -7,10 +7,11 @@ import shlex
 import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
 from hosts import TOKEN, finish
 from simulated import potluck, resource_config, slurm, words_of
+
+from harness import require_namespaces
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cluster"
 
@@ -53,8 +54,7 @@ def test_slurm(tmp_path):
 
 
 def test_kubernetes():
-    if subprocess.run(["unshare", "-ru", "true"]).returncode:
-        pytest.skip("this user cannot make namespaces")
+    require_namespaces("--uts")
     service, job = yaml.safe_load_all((EXAMPLES / "kubernetes.yaml").read_text())
     name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
     assert service["spec"]["selector"] == {"job-name": name}

@@ -46,6 +46,20 @@ def test_the_training_group_of_a_sagemaker_job_meets_once_dns_is_ready(network, 
     ]
 
 
+def test_two_slurm_jobs_run_on_the_same_nodes_at_once(network, script):
+    script(
+        "import os, pathlib, time\n"
+        "job, rank = os.environ['SLURM_JOB_ID'], os.environ['RANK']\n"
+        "pathlib.Path(f'started-{job}-{rank}').touch()\n"
+        "while len(list(pathlib.Path().glob('started-*'))) < 4: time.sleep(0.02)\n"
+        "print(job, rank)"
+    )
+    network.name("n1", "n2")
+    places = [(job, node) for job in ("7", "8") for node in range(2)]
+    hosts = [network.launch("train.py", **slurm(node), SLURM_JOB_ID=job) for job, node in places]
+    assert list(map(finish, hosts)) == [f"{job} {node}\n" for job, node in places]
+
+
 def test_a_name_that_never_resolves(network):
     host = network.launch("--dns-timeout", 0, "train.py", **slurm(1))
     assert "the name n1 did not resolve" in host.communicate()[1]

@@ -1,3 +1,7 @@
+import json
+import os
+import re
+
 import pytest
 from simulated import potluck, sagemaker, sagemaker_groups, slurm, torchrun, words_of
 
@@ -27,6 +31,42 @@ def test_the_master_port():
     assert plan("train.py", **slurm(0), MASTER_PORT="5")[1] == static(2, 0, "n1:5")
     command = plan("--master-port", 6, "train.py", **slurm(0), MASTER_PORT="5")[1]
     assert command == static(2, 0, "n1:6")
+
+
+def ports(*arguments, **variables):
+    """torchrun's port and the feeds', in a Slurm step whose last host lends."""
+    options = "--train-hosts", 2, *LEND, *arguments, "train.py"
+    variables, command = plan(*options, **slurm(0, 3) | TOKEN | variables)
+    return re.search(r"n1:(\d+)", command)[1], variables["POTLUCK_ENDPOINT"].removeprefix("n1:")
+
+
+def test_slurm_steps_on_the_same_nodes_get_different_ports():
+    steps = [("7", "0"), ("7", "1"), ("8", "0"), ("67108863", "4294967290")]
+    taken = [port for job, step in steps for port in ports(SLURM_JOB_ID=job, SLURM_STEP_ID=step)]
+    assert len(set(taken)) == 8
+    assert all(20000 <= int(port) <= 28985 for port in taken)
+
+
+def test_a_steps_hosts_and_its_script_agree_on_the_feeds_port():
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "1"}
+    options = "--train-hosts", 2, *LEND, "train.py"
+    first, *others = [plan(*options, **slurm(at, 3) | step | TOKEN)[0] for at in range(3)]
+    assert others == [first, first]
+    found = json.loads(potluck("cluster", "--json", **slurm(0, 3) | step | first).stdout)
+    assert found["endpoint"] == first["POTLUCK_ENDPOINT"] != "n1:29600"
+
+
+def test_ports_that_the_user_chose_win_over_a_steps():
+    assert ports(SLURM_JOB_ID="7", MASTER_PORT="5", POTLUCK_AUTO_PORT="6") == ("5", "6")
+    assert ports("--master-port", 5, "--endpoint", "n1:6", SLURM_JOB_ID="7") == ("5", "6")
+    variables, _ = plan("--endpoint", "auto", "train.py", **slurm(0) | TOKEN, SLURM_JOB_ID="7")
+    assert variables == {"POTLUCK_ENDPOINT": "n1:29600"}
+
+
+def test_one_process_for_each_cpu_that_the_job_may_use():
+    one_cpu = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    _, command = plan("--nproc-per-node", "CPU", "train.py", prefix=one_cpu)
+    assert "--nproc-per-node 1 " in command
 
 
 def test_a_sagemaker_group_lends():
@@ -110,6 +150,8 @@ def test_what_follows_the_script_is_its_own_and_stays_text():
         ([], sagemaker("algo-3"), "not among those in SM_HOSTS"),
         ([], slurm(0) | {"SLURM_STEP_TASKS_PER_NODE": "1,2"}, "once on each host"),
         ([], slurm(0) | {"MASTER_PORT": "x"}, 'MASTER_PORT is "x"'),
+        ([], slurm(0) | {"SLURM_JOB_ID": "x"}, 'SLURM_JOB_ID is "x"'),
+        (["--endpoint", "auto"], TOKEN | {"POTLUCK_AUTO_PORT": "0"}, 'AUTO_PORT is "0"'),
         ([], torchrun(0, 0, "m"), "cannot run inside it"),
     ],
 )

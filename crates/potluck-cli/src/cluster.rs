@@ -1,7 +1,9 @@
 //! `potluck cluster`.
 
 use comfy_table::{Table, presets};
-use potluck_cluster::{Cluster, FEED_PORT, Resolver, Source, TASK_PORT, detect, rendezvous};
+use potluck_cluster::{
+    Cluster, Environment, Resolver, Source, TASK_PORT, auto_port, detect, rendezvous,
+};
 use potluck_core::Result;
 use serde_json::json;
 
@@ -25,7 +27,7 @@ pub fn report(options: &Options) -> Result<String> {
         return Ok(cluster.config.to_json());
     }
     let leader = cluster.leader()?;
-    let endpoint = rendezvous::format_endpoint(leader, FEED_PORT);
+    let endpoint = rendezvous::format_endpoint(leader, auto_port(&Environment::current())?);
     if options.json {
         let found = json!({
             "source": resolver.source.name(),

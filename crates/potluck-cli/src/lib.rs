@@ -29,6 +29,9 @@ enum Command {
     /// Run a small sweep with separate loaders and then shared, and compare the two
     // Python runs it. It is here for `--help`.
     Demo,
+    /// Run an unchanged script with Potluck in place of torch's DataLoader
+    // Python runs it too.
+    Run,
     /// Show this user's feeds and shared models on this host
     Status {
         /// Print JSON instead of tables
@@ -67,7 +70,7 @@ pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
         Command::Metrics(options) => metrics::serve(&options),
         Command::Cluster(options) => cluster::report(&options).map(print),
         Command::Launch(options) => launch::run(&options, python).map(print),
-        Command::Demo | Command::Lend => {
+        Command::Demo | Command::Run | Command::Lend => {
             Err(potluck_core::Error::invalid("the command must be the first word"))
         }
     };

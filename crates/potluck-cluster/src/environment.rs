@@ -7,7 +7,7 @@ use crate::quoted;
 use crate::rendezvous::{Machine, ThisMachine};
 
 /// The variables and the hostname that resolvers read.
-// Not `Debug`: the variables hold secrets.
+// It does not derive `Debug`, because the variables hold secrets.
 #[derive(Clone)]
 pub struct Environment {
     variables: HashMap<String, String>,
@@ -15,7 +15,7 @@ pub struct Environment {
 }
 
 impl Environment {
-    /// This process's, as it is now.
+    /// This process's environment, as it is now.
     pub fn current() -> Self {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
@@ -23,12 +23,12 @@ impl Environment {
         Self { variables: variables.collect(), hostname }
     }
 
-    /// One with no variables.
+    /// An environment with no variables.
     pub fn new(hostname: &str) -> Self {
         Self { variables: HashMap::new(), hostname: hostname.into() }
     }
 
-    /// The same, with a variable set.
+    /// This environment with one variable set.
     pub fn with(mut self, name: &str, value: &str) -> Self {
         self.variables.insert(name.into(), value.into());
         self
@@ -37,6 +37,15 @@ impl Environment {
     /// A variable's trimmed value, unless that is empty.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.even_if_blank(name).filter(|value| !value.is_empty())
+    }
+
+    /// A variable that holds a TCP port, if it has a value.
+    pub fn port(&self, name: &str) -> Result<Option<u16>> {
+        let parse = |text: &str| {
+            let port = text.parse().ok().filter(|&port| port > 0);
+            port.ok_or_else(|| Error::invalid(format!("{name} is {}, not a port", quoted(text))))
+        };
+        self.get(name).map(parse).transpose()
     }
 
     pub(crate) fn even_if_blank(&self, name: &str) -> Option<&str> {

@@ -1,13 +1,14 @@
 //! Finds the hosts of a job, and the place where they meet.
 //!
-//! A [`Resolver`] reads a scheduler's own description of the job into a [`Cluster`]. It asks
-//! nobody: every host works out the same leader from its variables and files alone.
+//! A [`Resolver`] reads a scheduler's own description of the job into a [`Cluster`]. It uses no
+//! network: every host works out the same leader from its variables and files alone.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
 mod cluster;
 mod environment;
+pub mod limits;
 mod node_list;
 pub mod rendezvous;
 mod resolver;
@@ -28,6 +29,13 @@ pub const TASK_PORT: u16 = 2223;
 pub const MAX_TASKS: usize = 1 << 20;
 /// The variable that says which hosts train. See [`Cluster::train_on`].
 pub const TRAIN_HOSTS: &str = "POTLUCK_TRAIN_HOSTS";
+/// The variable that gives the endpoint `auto` another port than [`FEED_PORT`].
+pub const AUTO_PORT: &str = "POTLUCK_AUTO_PORT";
+
+/// The port of the endpoint `auto`.
+pub fn auto_port(environment: &Environment) -> potluck_core::Result<u16> {
+    Ok(environment.port(AUTO_PORT)?.unwrap_or(FEED_PORT))
+}
 
 /// Text for a message: quoted, escaped, and cut short if it is long.
 fn quoted(text: &str) -> String {

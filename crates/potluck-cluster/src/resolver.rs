@@ -18,7 +18,7 @@ pub enum Source {
     TfConfig,
     /// The variables that torchrun gives its workers.
     Torchrun,
-    /// Nobody: the job has one host, `localhost`.
+    /// No scheduler is present, so the job has one host, `localhost`.
     Local,
 }
 
@@ -80,7 +80,7 @@ impl Resolver {
         Self { source, port: TASK_PORT, resource_config: None }
     }
 
-    /// The resolver for the first of [`Source::ALL`] that has left its mark on `environment`.
+    /// The resolver for the first of [`Source::ALL`] whose variables are in `environment`.
     pub fn detect_in(environment: &Environment) -> Self {
         let source = Source::ALL.into_iter().find(|source| source.is_in(environment));
         Self::new(source.unwrap_or(Source::Local))

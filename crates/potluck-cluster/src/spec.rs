@@ -100,7 +100,7 @@ impl TfConfig {
         serde_json::json!(self).to_string()
     }
 
-    /// The same, with the parts of `task` and the layer that are given in place of its own.
+    /// This configuration with the given parts of `task`, and the layer if given, put in.
     pub fn overridden(self, task: Task, rpc_layer: Option<String>) -> Self {
         Self { task: task.or(&self.task), rpc_layer: rpc_layer.or(self.rpc_layer), ..self }
     }

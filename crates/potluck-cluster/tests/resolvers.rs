@@ -36,6 +36,26 @@ fn slurm_prefers_the_step_and_then_the_job() {
     assert_eq!(hosts("", "SLURM_JOB_NODELIST=a,b SLURM_STEP_NODELIST=b SLURMD_NODENAME=b"), "b*");
 }
 
+// These are the variables that Slurm 22.05 sets for such a job.
+#[test]
+fn a_heterogeneous_slurm_job_keeps_its_order() {
+    for kind in ["HET", "PACK"] {
+        let job = format!(
+            "SLURM_JOB_NODELIST_{kind}_GROUP_0=gpu[1-2] SLURM_JOB_NODELIST_{kind}_GROUP_1=cpu[1-2]"
+        );
+        let whole = format!("{job} SLURM_STEP_NODELIST=cpu[1-2],gpu[1-2]");
+        assert_eq!(hosts("", &format!("{whole} SLURMD_NODENAME=cpu1")), "gpu1 gpu2 cpu1* cpu2");
+        assert_eq!(hosts("", &format!("{whole} SLURM_NODEID=1")), "gpu1 gpu2* cpu1 cpu2");
+        assert_eq!(hosts("", &format!("{job} SLURM_STEP_NODELIST=cpu[1-2]")), "cpu1 cpu2");
+
+        let uneven =
+            format!("{job} SLURM_STEP_NODELIST=cpu1,gpu[1-2] SLURM_STEP_TASKS_PER_NODE=1,2,1");
+        let tasks = resolve("", &uneven).unwrap().config.cluster.jobs()["worker"].join(" ");
+        assert_eq!(tasks, "gpu1:2223 gpu1:2224 gpu2:2223 cpu1:2223");
+        assert_eq!(master(&format!("{uneven} SLURM_PROCID=3")), "cpu1:2223");
+    }
+}
+
 #[test]
 fn slurm_has_a_port_for_each_task() {
     let job = "SLURM_JOB_NODELIST=a,b,c,d SLURM_TASKS_PER_NODE=2(x3),1";
@@ -124,6 +144,7 @@ fn every_host_has_the_same_leader_inside_and_outside_torchrun() {
 fn an_error_names_its_cause() {
     for (variables, cause) in [
         ("SLURM_NODELIST=a;b", r#"SLURM_NODELIST: "a;b" is not a host"#),
+        ("SLURM_NODELIST=a SLURM_JOB_NODELIST_HET_GROUP_0=a[", "HET_GROUP_0: the node list"),
         ("SLURM_NODELIST=a SLURM_NODEID=-1", r#"SLURM_NODEID: "-1" is not a number"#),
         ("SLURM_NODELIST=a SLURM_TASKS_PER_NODE=1(x2)", "does not describe 1 nodes"),
         ("SLURM_NODELIST=a SLURM_TASKS_PER_NODE=65000", "do not fit after the port 2223"),

@@ -1,9 +1,9 @@
-//! The native half of `potluck.cluster`.
+//! The native half of `potluck.cluster` and `potluck._limits`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use potluck_cluster::{Cluster, Resolver, Source, Task, TfConfig, detect};
+use potluck_cluster::{Cluster, Resolver, Source, Task, TfConfig, detect, limits};
 use potluck_core::Error;
 use pyo3::prelude::*;
 
@@ -52,7 +52,7 @@ impl ClusterCore {
         self.0.config.master().or_raise()
     }
 
-    /// `(type, index, rpc_layer)`
+    /// This process's task type, its index, and the RPC layer.
     fn task(&self) -> (Option<&str>, Option<usize>, Option<&str>) {
         let TfConfig { task, rpc_layer, .. } = &self.0.config;
         (task.job.as_deref(), task.index, rpc_layer.as_deref())
@@ -85,10 +85,22 @@ fn check_jobs(jobs: Jobs) -> PyResult<Jobs> {
     Ok(potluck_cluster::ClusterSpec::try_from(jobs).or_raise()?.jobs().clone())
 }
 
+#[pyfunction]
+fn cpus() -> usize {
+    limits::cpus()
+}
+
+#[pyfunction]
+fn memory_bytes() -> u64 {
+    limits::memory_bytes()
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("TASK_PORT", potluck_cluster::TASK_PORT)?;
     module.add_class::<ClusterCore>()?;
     module.add_function(wrap_pyfunction!(check_jobs, module)?)?;
+    module.add_function(wrap_pyfunction!(cpus, module)?)?;
+    module.add_function(wrap_pyfunction!(memory_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(detect_source, module)?)?;
     module.add_function(wrap_pyfunction!(read_tf_config, module)?)?;
     module.add_function(wrap_pyfunction!(write_tf_config, module)?)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use potluck_cluster::rendezvous::{self, Machine, Pulse, ThisMachine};
+use potluck_cluster::rendezvous::{self, Machine, ThisMachine, Ticker};
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
@@ -66,13 +66,13 @@ fn jitter(low: u64, high: u64) -> u128 {
 }
 
 #[pyclass(frozen, module = "potluck._native")]
-struct PulseCore(Pulse);
+struct TickerCore(Ticker);
 
 #[pymethods]
-impl PulseCore {
+impl TickerCore {
     #[new]
     fn new(interval: u64) -> PyResult<Self> {
-        Pulse::new(Duration::from_nanos(interval)).map(Self).or_raise()
+        Ticker::new(Duration::from_nanos(interval)).map(Self).or_raise()
     }
 
     fn wait(&self, py: Python<'_>) -> bool {
@@ -85,7 +85,7 @@ impl PulseCore {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PulseCore>()?;
+    module.add_class::<TickerCore>()?;
     module.add_function(wrap_pyfunction!(is_this_host, module)?)?;
     module.add_function(wrap_pyfunction!(jitter, module)?)?;
     module.add_function(wrap_pyfunction!(parse_config, module)?)?;

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
         _require("PIL", "Pillow")
         if options.data is None:
             _require("skimage", "scikit-image")
-        from potluck._demo.sweep import compare  # Imports Pillow.
+        from potluck._demo.sweep import compare  # This imports Pillow.
 
         compare(options.data, options.images, options.trainers, options.epochs)
     except (DemoError, OSError) as error:
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         help="your images, in one subfolder per class (default: cut from scikit-image's photos)",
     )
     for flag, default, meaning in [
-        ("--images", 2000, "use at most this many images"),
+        ("--images", 1000, "use at most this many images"),
         ("--trainers", 6, "trainer processes, one per learning rate"),
         ("--epochs", 3, "passes of each trainer"),
     ]:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
+from potluck import _limits
 from potluck._demo.errors import DemoError
 
-# One class each. They are read as files, because importing scikit-image is slow.
+# Each photograph is one class. They are read as files, because importing scikit-image is slow.
 _PHOTOGRAPHS = [
     "astronaut.png",
     "chelsea.png",
@@ -21,7 +22,7 @@ _PHOTOGRAPHS = [
     "retina.jpg",
     "rocket.jpg",
 ]
-# The size of a typical ImageNet file.
+# This is the size of a typical ImageNet file.
 _WIDTH, _HEIGHT = 500, 375
 _QUALITY = 95
 
@@ -46,7 +47,7 @@ def cut_jpegs(folder: Path, count: int) -> Iterator[Path]:
         crop.save(path, quality=_QUALITY, subsampling=0)
         return path
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(_limits.cpus()) as pool:
         yield from pool.map(cut, range(count))
 
 

@@ -41,7 +41,7 @@ class _Trainer:
     def __init__(self, arguments: list[str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._partial = b""
-        # In a session of its own, so that Ctrl-C reaches only the parent, which then cleans up.
+        # It gets its own session, so that Ctrl-C reaches only the parent, which then cleans up.
         self.process = subprocess.Popen(
             [sys.executable, *arguments],
             stdin=subprocess.PIPE,
@@ -109,7 +109,7 @@ class Trainers:
     def _reports(self, trainers: list[_Trainer]) -> Iterator[tuple[int, Message]]:
         busy = list(trainers)
         while busy:
-            # With a timeout, because a dead trainer's children may keep its pipe open.
+            # The wait has a timeout, because a dead trainer's children may keep its pipe open.
             for trainer in select.select(busy, [], [], 0.5)[0]:
                 for line in trainer.lines():
                     if line:

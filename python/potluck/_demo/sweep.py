@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from potluck import _limits
 from potluck._demo.display import Progress, table
 from potluck._demo.errors import DemoError
 from potluck._demo.images import Example, list_examples, load
@@ -61,7 +62,8 @@ def compare(data: Path | None, images: int, trainers: int, epochs: int) -> None:
 def _split(examples: list[Example], file: Path) -> _Split:
     """Leave out what cannot be decoded, hold out a fifth, and save both parts for the trainers."""
     readable = []
-    with Progress("checking images", len(examples)) as progress, ThreadPoolExecutor() as pool:
+    pool = ThreadPoolExecutor(_limits.cpus())
+    with Progress("checking images", len(examples)) as progress, pool:
         for example, pixels in zip(examples, pool.map(_try_load, examples), strict=True):
             if pixels is not None:
                 readable.append((*example, pixels))
@@ -97,7 +99,7 @@ def _try_load(example: Example) -> Any:
 
 
 def _sweep(split: _Split, rates: list[float], epochs: int, share: str | None) -> _Outcome:
-    workers = min(_MOST_WORKERS, math.ceil(len(os.sched_getaffinity(0)) / len(rates)))
+    workers = min(_MOST_WORKERS, math.ceil(_limits.cpus() / len(rates)))
     common = {"data": str(split.file), "epochs": epochs, "workers": workers, "share": share}
     title = "shared loader" if share else "separate loaders"
     tally = split.file.with_name(title)

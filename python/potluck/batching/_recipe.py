@@ -43,7 +43,7 @@ def _cloudpickle() -> Any:
     try:
         import cloudpickle  # type: ignore[import-untyped]
     except ImportError as error:
-        raise ImportError("SharedModel needs cloudpickle: pip install 'potluck[models]'") from error
+        raise ImportError("SharedModel needs cloudpickle: pip install cloudpickle") from error
     return cloudpickle
 
 

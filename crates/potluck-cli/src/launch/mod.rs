@@ -3,6 +3,7 @@
 mod endpoint;
 mod names;
 mod plan;
+mod ports;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
@@ -25,7 +26,7 @@ pub struct Options {
     /// How often torchrun restarts the script after a failure [default: 0]
     #[arg(long, alias = "max_restarts", value_name = "N")]
     max_restarts: Option<u32>,
-    /// The leader's port for torchrun [default: $MASTER_PORT, or 29500]
+    /// The leader's port for torchrun [default: $MASTER_PORT, the Slurm step's own, or 29500]
     #[arg(long, alias = "master_port", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     master_port: Option<u16>,
     /// The hosts that train: how many, or their names or groups, as in gpu[01-04]

@@ -4,27 +4,26 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use potluck_cluster::rendezvous::format_endpoint;
-use potluck_cluster::{Cluster, Environment, Resolver, TRAIN_HOSTS};
+use potluck_cluster::{Cluster, Environment, Resolver, TRAIN_HOSTS, limits};
 use potluck_core::{Error, Result};
 
-use super::{Options, endpoint};
+use super::{Options, endpoint, ports};
 
 /// torchrun, inside a module that turns its exit status into the script's.
 const TORCHRUN: [&str; 3] = ["-m", "potluck._exit_status", "torch.distributed.run"];
-const MASTER_PORT: u16 = 29500;
 
 #[derive(Default)]
 pub struct Plan {
     pub summary: String,
-    /// The names that must resolve first.
+    /// The host names that must resolve before the command starts.
     pub names: Vec<String>,
     pub variables: Vec<(&'static str, String)>,
-    /// For Python.
+    /// The arguments of the Python interpreter.
     pub arguments: Vec<OsString>,
 }
 
-/// This host's place in the job.
-struct Place<'a> {
+/// What this host does in the job.
+struct HostRole<'a> {
     leader: &'a str,
     name: Option<&'a str>,
     trains: bool,
@@ -43,21 +42,21 @@ impl Plan {
         }
         let mut plan = Self::default();
         let mut environment = environment.clone();
-        // As a variable, so that the script finds the same leader.
+        // The choice is passed on as a variable, so that the script finds the same leader.
         if let Some(hosts) = &options.train_hosts {
             environment = environment.with(TRAIN_HOSTS, hosts);
             plan.variables.push((TRAIN_HOSTS, hosts.clone()));
         }
         let resolver = Resolver::detect_in(&environment);
         let cluster = resolver.resolve_in(&environment)?;
-        let place = Place::in_cluster(&cluster, environment.get("PET_RDZV_ENDPOINT").is_some())?;
-        plan.summary = format!("{}: {}", resolver.source.name(), place.describe());
-        if place.trainers + place.lenders > 1 {
+        let role = HostRole::in_cluster(&cluster, environment.get("PET_RDZV_ENDPOINT").is_some())?;
+        plan.summary = format!("{}: {}", resolver.source.name(), role.describe());
+        if role.trainers + role.lenders > 1 {
             plan.names =
-                [Some(place.leader), place.name].iter().flatten().map(|&it| it.into()).collect();
+                [Some(role.leader), role.name].iter().flatten().map(|&it| it.into()).collect();
         }
 
-        let has_lenders = place.lenders > 0;
+        let has_lenders = role.lenders > 0;
         if has_lenders && options.lend.is_none() {
             return Err(Error::invalid(
                 "not every host trains: give the others a dataset with --lend MODULE:FUNCTION, \
@@ -65,35 +64,39 @@ impl Plan {
             ));
         }
         let wanted = options.endpoint.as_deref();
-        let endpoint = endpoint::choose(wanted, has_lenders, place.leader, &environment)?;
-        plan.variables.extend(endpoint.map(|endpoint| (endpoint::VARIABLE, endpoint)));
+        plan.variables.extend(endpoint::variables(wanted, has_lenders, role.leader, &environment)?);
         match &options.lend {
-            Some(function) if !place.trains => plan.lend(function, options, &environment),
-            _ => plan.train(&place, options, &environment)?,
+            Some(function) if !role.trains => plan.lend(function, options, &environment),
+            _ => plan.train(&role, options, &environment)?,
         }
         Ok(plan)
     }
 
-    fn train(&mut self, place: &Place, options: &Options, environment: &Environment) -> Result<()> {
+    fn train(
+        &mut self,
+        role: &HostRole,
+        options: &Options,
+        environment: &Environment,
+    ) -> Result<()> {
         self.push(&TORCHRUN);
-        if place.is_elastic {
-            let is_sized = environment.get("PET_NNODES").is_some() && place.lenders == 0;
-            self.option("--nnodes", Some(place.trainers).filter(|_| !is_sized));
-        } else if place.trainers == 1 && options.master_port.is_none() {
-            // A free port, and a name that resolves even if the host's own does not.
+        if role.is_elastic {
+            let is_sized = environment.get("PET_NNODES").is_some() && role.lenders == 0;
+            self.option("--nnodes", Some(role.trainers).filter(|_| !is_sized));
+        } else if role.trainers == 1 && options.master_port.is_none() {
+            // torchrun picks a free port, and `localhost` resolves even if the host's name does not.
             self.push(&["--standalone", "--nnodes", "1", "--local-addr", "localhost"]);
         } else {
-            // Static, so that ranks follow the scheduler's order and rank 0 is on the leader.
+            // A static rendezvous keeps the scheduler's order, so rank 0 is on the leader.
             self.push(&["--rdzv-backend", "static"]);
-            self.option("--nnodes", Some(place.trainers));
-            self.option("--node-rank", place.rank);
+            self.option("--nnodes", Some(role.trainers));
+            self.option("--node-rank", role.rank);
             let address = format_endpoint(
-                place.leader,
-                options.master_port.map_or_else(|| master_port(environment), Ok)?,
+                role.leader,
+                options.master_port.map_or_else(|| ports::for_torchrun(environment), Ok)?,
             );
             self.option("--rdzv-endpoint", Some(address));
         }
-        self.option("--nproc-per-node", options.nproc_per_node.as_ref());
+        self.option("--nproc-per-node", options.nproc_per_node.as_deref().map(process_count));
         self.option("--max-restarts", options.max_restarts);
         // Without `--`, torchrun refuses a script's option that is a prefix of two of its own.
         self.push(if options.module { &["--module", "--"] } else { &["--"] });
@@ -134,17 +137,12 @@ impl Plan {
     }
 }
 
-fn master_port(environment: &Environment) -> Result<u16> {
-    for name in ["PET_MASTER_PORT", "MASTER_PORT"] {
-        if let Some(text) = environment.get(name) {
-            let port = text.parse().ok().filter(|&port| port > 0);
-            return port.ok_or_else(|| Error::invalid(format!("{name} is {text:?}, not a port")));
-        }
-    }
-    Ok(MASTER_PORT)
+/// torchrun takes `cpu` to mean all of the machine's, whatever the job's cgroup allows.
+fn process_count(text: &str) -> String {
+    if text.trim().eq_ignore_ascii_case("cpu") { limits::cpus().to_string() } else { text.into() }
 }
 
-impl<'a> Place<'a> {
+impl<'a> HostRole<'a> {
     fn in_cluster(cluster: &'a Cluster, is_elastic: bool) -> Result<Self> {
         let (leader, read_from) = (cluster.leader()?, cluster.read_from.join(", "));
         if cluster.several_per_host {
@@ -178,8 +176,8 @@ impl<'a> Place<'a> {
     fn describe(&self) -> String {
         let Self { leader, trainers, lenders, .. } = self;
         let name = self.name.unwrap_or("this host");
-        let role = if self.trains { "trains" } else { "lends" };
+        let verb = if self.trains { "trains" } else { "lends" };
         let rank = self.rank.map(|rank| format!(" as node {rank}")).unwrap_or_default();
-        format!("{name} {role}{rank} ({trainers} training, {lenders} lending, led by {leader})")
+        format!("{name} {verb}{rank} ({trainers} training, {lenders} lending, led by {leader})")
     }
 }

@@ -57,7 +57,7 @@ pub fn is_host_of(machine: &impl Machine, host: &str) -> bool {
         let address = address.to_canonical();
         address.is_loopback() || machine.addresses().contains(&address)
     };
-    // The C library knows spellings such as 127.1, and with this flag it asks nobody.
+    // The C library knows spellings such as 127.1, and with this flag it does not ask DNS.
     if let Some(info) = address_info(&host, libc::AI_NUMERICHOST).next() {
         return is_own(info.sockaddr.ip());
     }

@@ -18,14 +18,15 @@ pub fn delay(low: Duration, high: Duration) {
     thread::sleep(jitter(low, high));
 }
 
-/// The waiting of a [`PeriodicTimer`], for a caller that brings its own thread.
-pub struct Pulse {
+/// A repeating wait that can be cancelled. It lets a caller with its own thread do what a
+/// [`PeriodicTimer`] does.
+pub struct Ticker {
     interval: Duration,
     cancelled: Mutex<bool>,
     changed: Condvar,
 }
 
-impl Pulse {
+impl Ticker {
     /// Refuses an interval of zero, which would spin.
     pub fn new(interval: Duration) -> Result<Self> {
         if interval.is_zero() {
@@ -34,7 +35,7 @@ impl Pulse {
         Ok(Self { interval, cancelled: Mutex::new(false), changed: Condvar::new() })
     }
 
-    /// Gives true after a whole interval, or false as soon as the pulse is cancelled.
+    /// Gives true after a whole interval, or false as soon as the ticker is cancelled.
     pub fn wait(&self) -> bool {
         let cancelled = self.cancelled.lock().unwrap_or_else(PoisonError::into_inner);
         let waited = self.changed.wait_timeout_while(cancelled, self.interval, |done| !*done);
@@ -51,7 +52,7 @@ impl Pulse {
 /// Calls a function on a thread of its own, with one interval before each call.
 /// Dropping the timer cancels it.
 pub struct PeriodicTimer {
-    pulse: Arc<Pulse>,
+    ticker: Arc<Ticker>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -62,8 +63,8 @@ impl PeriodicTimer {
         interval: Duration,
         mut function: impl FnMut() + Send + 'static,
     ) -> Result<Self> {
-        let pulse = Arc::new(Pulse::new(interval)?);
-        let theirs = Arc::clone(&pulse);
+        let ticker = Arc::new(Ticker::new(interval)?);
+        let theirs = Arc::clone(&ticker);
         let thread = thread::Builder::new().name(name.replace('\0', "")).spawn(move || {
             while theirs.wait() {
                 function();
@@ -71,12 +72,13 @@ impl PeriodicTimer {
         });
         let thread =
             thread.map_err(|why| Error::internal(format!("cannot start a timer: {why}")))?;
-        Ok(Self { pulse, thread: Some(thread) })
+        Ok(Self { ticker, thread: Some(thread) })
     }
 
-    /// Ends the thread, after any call under way. From the function itself it only signals.
+    /// Ends the thread, after any call under way. When the function itself calls this, it does
+    /// not wait.
     pub fn cancel(&mut self) {
-        self.pulse.cancel();
+        self.ticker.cancel();
         if let Some(thread) = self.thread.take_if(|it| it.thread().id() != thread::current().id()) {
             // A panic in the function has been printed already.
             let _ = thread.join();

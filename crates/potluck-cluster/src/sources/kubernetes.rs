@@ -51,7 +51,7 @@ fn position(hosts: &[Host], pod: &str) -> Option<usize> {
     hosts.iter().position(|host| first_label(&host.name) == pod)
 }
 
-/// `<job>-<index>.<subdomain>`
+/// Reads an Indexed Job, whose hosts are named `<job>-<index>.<subdomain>`.
 fn indexed_job(environment: &Environment, port: u16) -> Result<Cluster> {
     let index = number(environment.require(INDEX)?).map_err(within(INDEX))?;
     let size = environment.number(SIZE)?.ok_or_else(|| {
@@ -73,10 +73,11 @@ fn indexed_job(environment: &Environment, port: u16) -> Result<Cluster> {
     Cluster::of_hosts(&[INDEX, SIZE], hosts, Some(index), port)
 }
 
-/// `<set>-<job>-<jobIndex>-<podIndex>.<subdomain>`, from `job=<replicas>x<pods>,...`
+/// Reads a JobSet, whose hosts are named `<set>-<job>-<jobIndex>-<podIndex>.<subdomain>`. The user
+/// gives its size as `job=<replicas>x<pods>,...`.
 fn job_set(environment: &Environment, text: &str) -> Result<Vec<Host>> {
     let mut jobs = Vec::new();
-    // One at a time, because their order decides the leader.
+    // The jobs are read one at a time, because their order decides the leader.
     for entry in text.split(',') {
         for (job, size) in parse_config(entry)? {
             let (replicas, pods) = size.split_once(['x', 'X']).unwrap_or(("1", &size));
@@ -105,7 +106,8 @@ fn job_set(environment: &Environment, text: &str) -> Result<Vec<Host>> {
     Ok(hosts)
 }
 
-/// `<job>-master-0` if there is a master, and then `<job>-worker-<index>`.
+/// Reads a PyTorchJob, whose hosts are `<job>-master-0` if there is a master, and then
+/// `<job>-worker-<index>`.
 fn pytorch_job(environment: &Environment, port: u16) -> Result<Cluster> {
     // An elastic job gives `<least>:<most>`.
     let most = |text: &str| number(text.rsplit(':').next().unwrap_or(text));

@@ -1,5 +1,7 @@
-//! One task for each of Slurm's, or for each of torchrun's workers when it runs inside one.
+//! Reads a Slurm job. The cluster has one task for each of Slurm's, or one for each of torchrun's
+//! workers when torchrun runs inside a Slurm task.
 
+use std::collections::HashMap;
 use std::iter::repeat_n;
 
 use potluck_core::{Error, Result};
@@ -7,7 +9,7 @@ use potluck_core::{Error, Result};
 use super::torchrun;
 use crate::cluster::{keep_first_of_each, workers};
 use crate::environment::{number, within};
-use crate::{Cluster, Environment, Host, expand_node_list, quoted};
+use crate::{Cluster, Environment, Host, MAX_TASKS, expand_node_list, quoted};
 
 const NODE_LISTS: [&str; 3] = ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"];
 const TASK_COUNTS: [&str; 2] = ["SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"];
@@ -23,14 +25,22 @@ pub fn read(environment: &Environment, port: u16) -> Result<Cluster> {
     let mut hosts: Vec<_> = hosts.collect::<Result<_>>().map_err(within(list))?;
     keep_first_of_each(&mut hosts);
 
+    let counts = environment.first_of(&TASK_COUNTS).unwrap_or(TASK_COUNTS[1]);
+    let counts = environment.parse(counts, |text| tasks_per_node(text, hosts.len()))?;
+    let counts = counts.unwrap_or_else(|| vec![1; hosts.len()]);
+
+    // The node list and the task counts of a heterogeneous step are sorted by name, while Slurm
+    // numbers its nodes and tasks one component after another.
+    let order = heterogeneous_order(environment)?;
+    let mut nodes: Vec<_> = hosts.into_iter().zip(counts).collect();
+    nodes.sort_by_key(|(host, _)| order.get(&host.name).copied().unwrap_or(usize::MAX));
+    let (hosts, mut counts): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
+
     let position = |name: &str| hosts.iter().position(|host| host.name.eq_ignore_ascii_case(name));
     let this_host = (environment.get("SLURMD_NODENAME").and_then(position))
         .or(environment.number("SLURM_NODEID")?.filter(|&at| at < hosts.len()))
         .or_else(|| position(environment.hostname.split('.').next()?));
 
-    let counts = environment.first_of(&TASK_COUNTS).unwrap_or(TASK_COUNTS[1]);
-    let counts = environment.parse(counts, |text| tasks_per_node(text, hosts.len()))?;
-    let mut counts = counts.unwrap_or_else(|| vec![1; hosts.len()]);
     // A batch script runs once, however many tasks its allocation has.
     let several_per_host = list == NODE_LISTS[0] && counts.iter().any(|&count| count > 1);
 
@@ -47,6 +57,26 @@ pub fn read(environment: &Environment, port: u16) -> Result<Cluster> {
     let config = workers(hosts.iter().zip(counts), port, index)?;
     let read_from = vec![list.into()];
     Ok(Cluster { read_from, hosts, unnamed_hosts: 0, this_host, several_per_host, config })
+}
+
+/// The position of each host in a heterogeneous job. Any other job has no entries.
+fn heterogeneous_order(environment: &Environment) -> Result<HashMap<String, usize>> {
+    let mut order = HashMap::new();
+    for component in 0.. {
+        // An srun that makes its own allocation sets only the older name, with PACK.
+        let lists = ["HET", "PACK"].map(|it| format!("SLURM_JOB_NODELIST_{it}_GROUP_{component}"));
+        let Some(list) = environment.first_of(&[&lists[0], &lists[1]]) else { break };
+        for name in expand_node_list(environment.require(list)?).map_err(within(list))? {
+            let position = order.len();
+            order.entry(Host::new(&name, None).map_err(within(list))?.name).or_insert(position);
+        }
+        if order.len() > MAX_TASKS {
+            return Err(Error::invalid(format!(
+                "{list}: a job may have at most {MAX_TASKS} hosts"
+            )));
+        }
+    }
+    Ok(order)
 }
 
 /// Reads `2(x3),1` as 2, 2, 2, 1.
