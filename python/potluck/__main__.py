@@ -11,6 +11,10 @@ def main() -> int:
         from potluck import _demo
 
         return _demo.main(sys.argv[2:])
+    if sys.argv[1:2] == ["run"]:
+        from potluck import _run
+
+        _run.main(sys.argv[2:])
     if sys.argv[1:2] == ["lend"]:
         from potluck import _lend
 

@@ -1,0 +1,84 @@
+"""`potluck run`: an unchanged script, whose torch loaders read through Potluck.
+
+The command turns into a plain `python script.py` by exec, so arguments, signals and the exit
+status need no forwarding. It only adds `startup/` to PYTHONPATH and sets two variables. Every
+interpreter that the script starts inherits those, which is how further ranks get Potluck too.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+SHARE_VARIABLE = "POTLUCK_RUN_SHARE"
+ORDER_VARIABLE = "POTLUCK_RUN_ORDER"
+
+
+def main(argv: list[str]) -> NoReturn:
+    """Run the script that the arguments after `potluck run` name."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("name the script to run")
+    if not options.share:
+        parser.error("--share needs a name")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        parser.error("Python's options -E, -I and -S would keep Potluck out of the script")
+
+    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        SHARE_VARIABLE: options.share,
+        ORDER_VARIABLE: options.order or "",
+    }
+    if options.module or os.path.exists(command[0]) or not shutil.which(command[0]):
+        separator = "-m" if options.module else "--"
+        command = [sys.executable, *_interpreter_options(), separator, *command]
+    try:
+        os.execvpe(command[0], command, os.environ | variables)
+    except OSError as error:
+        parser.error(f"cannot run {command[0]!r}: {error.strerror}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="potluck run",
+        usage="%(prog)s --share NAME [--order ORDER] [-m] SCRIPT [ARGUMENT ...]",
+        description="Run an unchanged script with Potluck in place of torch's DataLoader.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "--share",
+        required=True,
+        type=str.strip,
+        metavar="NAME",
+        help="jobs with this name and the same dataset pool their workers and samples",
+    )
+    add(
+        "--order",
+        type=lambda text: text.strip().lower(),
+        choices=["any", "fixed"],
+        help="fixed keeps every sampler's order, and any gives it up wherever the sampler allows "
+        "(default: any, unless the script seems to rely on the order)",
+    )
+    add("-m", "--module", action="store_true", help="run SCRIPT as a module, as python -m does")
+    add(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT",
+        help="a Python file, or a program on PATH such as torchrun, and its arguments",
+    )
+    return parser
+
+
+def _interpreter_options() -> list[str]:
+    """The options that this Python was started with, such as the -u that torchrun passes."""
+    options = sys.orig_argv[1 : -len(sys.argv)]
+    if options and options[-1].startswith("-") and options[-1].endswith("m"):
+        # This is the -m that named Potluck, which may be joined to others as in -um.
+        options[-1] = options[-1].removesuffix("m")
+    return [option for option in options if option not in ("-", "--")]
