@@ -68,3 +68,4 @@ bench: .venv/bench.installed build
 	$(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py
+	$(BIN)/python benchmarks/cache.py

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,16 @@ def potluck_dir(monkeypatch):
     path = tempfile.mkdtemp(prefix="potluck-test-")
     monkeypatch.setenv("POTLUCK_DIR", path)
     yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(monkeypatch):
+    """Each test has a cache of its own, and none touches the user's."""
+    path = tempfile.mkdtemp(prefix="potluck-test-cache-")
+    monkeypatch.setenv("POTLUCK_CACHE_DIR", path)
+    monkeypatch.delenv("POTLUCK_CACHE_LIMIT", raising=False)
+    yield Path(path)
     shutil.rmtree(path, ignore_errors=True)
 
 

@@ -44,3 +44,18 @@ def test_rollouts(capfd):
     _, skipped, shared, _, _ = learners["slow"]
     assert skipped > 0 and shared > 0
     assert "starting another" in capfd.readouterr().err
+
+
+def test_augmentation_sweep_decodes_each_image_once():
+    output = run(EXAMPLES / "augmentation_sweep.py")
+    [read], [decoded] = numbers(r"(\d+) images were read", output), numbers(r"(\d+) decoded", output)
+    assert read >= 4 * 3 * 576 and 768 <= decoded <= 768 * 1.2
+    assert min(numbers(r"accuracy (\S+)", output)) > 0.7
+
+
+def test_cached_features_are_encoded_by_the_first_run_alone():
+    for encoded in (192, 0):
+        with python(EXAMPLES / "cached_features.py", HF_HUB_OFFLINE="0") as process:
+            output = output_of(process)
+        assert numbers(r"(\d+) images were encoded", output) == [encoded]
+        assert max(numbers(r"accuracy (\S+)", output)) > 0.8

@@ -10,9 +10,10 @@ from potluck._task_pool import TaskPool
 from potluck._worker_info import get_worker_info
 
 if TYPE_CHECKING:
+    from potluck._cache import cache
     from potluck._loader.loader import DataLoader
 
-__all__ = ["DataLoader", "SharedWindow", "TaskPool", "__version__", "errors", "get_worker_info"]
+__all__ = ["DataLoader", "SharedWindow", "TaskPool", "__version__", "cache", "errors", "get_worker_info"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,6 +22,10 @@ def __getattr__(name: str) -> Any:
         from potluck._loader.loader import DataLoader
 
         return DataLoader
+    if name == "cache":
+        from potluck._cache import cache
+
+        return cache
     if name in ("batching", "cluster", "rendezvous"):
         return importlib.import_module(f"potluck.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 //! The `potluck` command.
 
+mod cache;
 mod cluster;
 mod doctor;
 mod launch;
@@ -44,6 +45,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Serve Prometheus metrics of this user's feeds and shared models
     Metrics(metrics::Options),
+    /// List or clear what potluck.cache has stored
+    Cache(cache::Options),
     /// Show the hosts of the job that this runs in, and where they were found
     Cluster(cluster::Options),
     /// Run a script under torchrun on a job's training hosts, and lend the other hosts
@@ -68,6 +71,7 @@ pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
         Command::Top => top::run(),
         Command::Doctor(options) => doctor::report(&options).map(print),
         Command::Metrics(options) => metrics::serve(&options),
+        Command::Cache(options) => cache::run(options).map(print),
         Command::Cluster(options) => cluster::report(&options).map(print),
         Command::Launch(options) => launch::run(&options, python).map(print),
         Command::Demo | Command::Run | Command::Lend => {

@@ -1,6 +1,7 @@
 //! Python bindings. The module is private; `python/potluck` is the public face.
 
 mod batching;
+mod cache;
 mod cluster;
 mod commands;
 mod descriptor;
@@ -16,6 +17,7 @@ mod rendezvous;
 mod session;
 mod shared_window;
 mod task_pool;
+mod watch;
 mod worker;
 
 use pyo3::prelude::*;
@@ -48,6 +50,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(digest::first_difference, module)?)?;
     module.add_function(wrap_pyfunction!(digest::holds_same, module)?)?;
     batching::register(module)?;
+    cache::register(module)?;
     cluster::register(module)?;
     model::register(module)?;
     rendezvous::register(module)?;

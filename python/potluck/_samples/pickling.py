@@ -20,7 +20,7 @@ from potluck.errors import InvalidArgument
 def dumps(value: object, plain_only: bool, canonical: bool = False) -> bytes:
     """Pickle `value`. If `canonical`, equal values give equal bytes, but cycles fail."""
     file = io.BytesIO()
-    pickler = (_PlainPickler if plain_only else _Pickler)(file, protocol=5)
+    pickler = (_PlainPickler if plain_only else SamplePickler)(file, protocol=5)
     pickler.fast = canonical
     pickler.dump(value)
     return file.getvalue()
@@ -100,7 +100,7 @@ def _refusal(name: str) -> InvalidArgument:
     )
 
 
-class _Pickler(pickle.Pickler):
+class SamplePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biufc":
             return _load_scalar, (value.tobytes(), value.dtype.str)
@@ -117,7 +117,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _PlainPickler(_Pickler):
+class _PlainPickler(SamplePickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         is_plain = _is_plain_maker(value) or _is_plain_maker(type(value))
@@ -129,6 +129,9 @@ class _PlainPickler(_Pickler):
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return find_class(module, name, plain_only=True)
+
+
+# Entries of the cache name the three functions below, so their arguments must keep their meaning.
 
 
 def _load_scalar(data: bytes, dtype: str) -> Any:

@@ -1,0 +1,80 @@
+//! Decides when the entries of a full cache give way. It does no I/O.
+//!
+//! A full cache keeps what it has and refuses more, because under shuffled epochs the least
+//! recently used entry is the one that is about to be read. What it must notice is that some
+//! entries are no longer read at all. No span of time says so, since an epoch takes a second or a
+//! day. So it watches a *period*, which ends when both of these hold:
+//!
+//! - A refused key was asked for again, long after. So the work repeats, and a pass in a fixed
+//!   order has come round to every entry that it uses.
+//! - For a long while, no hit was on an entry that this period had not yet seen in use. Under a
+//!   shuffle such hits keep coming for as long as there are such entries to hit.
+//!
+//! The entries that were not used in the whole period are then idle. "Long" is counted in refused
+//! bytes: half the limit, or [`PATIENCE`] refusals if that is sooner.
+
+const PATIENCE: u64 = 128;
+/// The refused keys that are remembered. Each level keeps its keys twice as long as the one
+/// before, so some key is kept for a whole epoch, however long that is.
+const LEVELS: usize = 28;
+const WIDTH: usize = 4;
+/// The unit of [`Period::clock`]: a span of this many is long.
+const LONG: u64 = PATIENCE * 16;
+
+pub const PERIOD_WORDS: usize = 5 + LEVELS * WIDTH;
+
+/// Processes update this without a lock. A lost update only moves the end of a period a little.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Period {
+    /// When the period began, or zero if the cache has never been full.
+    pub began: u64,
+    refusals: u64,
+    /// It advances with each refusal, by the share of "long" that the refusal is.
+    clock: u64,
+    /// The clock when an entry was last used for the first time in this period.
+    last_first_use: u64,
+    has_repeat: bool,
+    /// Half of a key's hash, and half of the clock when it was refused.
+    remembered: [u64; LEVELS * WIDTH],
+}
+
+impl Period {
+    fn beginning_at(began: u64) -> Self {
+        Self { began, ..Self::from_words([0; PERIOD_WORDS]) }
+    }
+
+    /// Notes a hit on an entry that was last used before the period began.
+    pub fn note_first_use(&mut self) {
+        self.last_first_use = self.clock;
+    }
+
+    /// Notes that an entry of `cost` bytes found no room. If that ends the period, this returns
+    /// the time before which an entry's last use makes it idle.
+    pub fn note_refusal(&mut self, hash: u64, cost: u64, limit: u64, now: u64) -> Option<u64> {
+        if self.began == 0 || self.began > now {
+            *self = Self::beginning_at(now);
+        }
+        let share = cost.saturating_mul(2 * LONG) / limit.max(1);
+        self.clock = self.clock.wrapping_add(share.clamp(LONG / PATIENCE, LONG));
+        let (tag, clock) = (hash >> 32 | 1, self.clock as u32);
+        self.has_repeat |= self.remembered.iter().any(|&earlier| {
+            earlier >> 32 == tag && u64::from(clock.wrapping_sub(earlier as u32)) >= LONG
+        });
+        let level = (self.refusals / WIDTH as u64 + 1).trailing_zeros() as usize;
+        let place = level.min(LEVELS - 1) * WIDTH + self.refusals as usize % WIDTH;
+        self.remembered[place] = tag << 32 | u64::from(clock);
+        self.refusals = self.refusals.wrapping_add(1);
+        let is_over = self.has_repeat && self.clock.abs_diff(self.last_first_use) >= LONG;
+        is_over.then(|| std::mem::replace(self, Self::beginning_at(now)).began)
+    }
+
+    pub fn from_words(words: [u64; PERIOD_WORDS]) -> Self {
+        let [began, refusals, clock, last_first_use, has_repeat, remembered @ ..] = words;
+        Self { began, refusals, clock, last_first_use, has_repeat: has_repeat != 0, remembered }
+    }
+
+    pub fn words(&self) -> Vec<u64> {
+        let Self { began, refusals, clock, last_first_use, has_repeat, remembered } = *self;
+        [&[began, refusals, clock, last_first_use, has_repeat.into()][..], &remembered].concat()
+    }
+}
