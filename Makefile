@@ -68,4 +68,6 @@ bench: .venv/bench.installed build
 	$(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py
+	$(BIN)/python benchmarks/first_batch.py
+	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/cache.py

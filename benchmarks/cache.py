@@ -120,7 +120,14 @@ def validation(scratch):
 
     for work, ours in [("the second", second), ("a later", later)]:
         gain, peer = ratio(ours, stock), f"DataLoader {rate(stock)}"
-        yield f"{work} validation epoch, images/s", rate(ours), peer, f"{gain:.2f}", "10", gain >= 10
+        yield (
+            f"{work} validation epoch, images/s",
+            rate(ours),
+            peer,
+            f"{gain:.2f}",
+            "10",
+            gain >= 10,
+        )
     loss, peer = 1 / ratio(cold, uncached), f"no cache {rate(uncached)}"
     yield "the cold epoch, images/s", rate(cold), peer, f"{1 / loss:.2f}", "0.83", loss <= 1.2
 
@@ -147,7 +154,14 @@ def volumes(scratch):
     ours = potluck.cache(monai.data.Dataset(rows, recipe), directory=scratch / "potluck")
     peer = monai.data.PersistentDataset(rows, recipe, scratch / "monai")
     (ours_us, peer_us), (gain,) = per_hit([ours.__getitem__, peer.__getitem__], VOLUMES, 96)
-    yield "a volume, CPU µs", ours_us, f"PersistentDataset {peer_us}", f"{gain:.2f}", "1.5", gain >= 1.5
+    yield (
+        "a volume, CPU µs",
+        ours_us,
+        f"PersistentDataset {peer_us}",
+        f"{gain:.2f}",
+        "1.5",
+        gain >= 1.5,
+    )
 
 
 def hit(scratch):
@@ -164,8 +178,10 @@ def hit(scratch):
             diskcache.Cache(folder / "diskcache").memoize()(spectrogram),
         ]
         (ours, *peers), gains = per_hit(contenders, HITS, 10 * HITS)
-        for name, peer, gain, goal in zip(["joblib", "diskcache"], peers, gains, [2, 0.8], strict=True):
-            work = f"one hit of 80×{columns}, CPU µs"
+        for name, peer, gain, goal in zip(
+            ["joblib", "diskcache"], peers, gains, [2, 0.8], strict=True
+        ):
+            work = f"one hit of 80 by {columns}, CPU µs"
             yield work, ours, f"{name} {peer}", f"{gain:.2f}", str(goal), gain >= goal
 
 

@@ -70,7 +70,9 @@ def main():
         for noise in NOISE_LEVELS:
             print(f"noise {noise}: accuracy {trial(samples, noise):.2f}")
     stats = decode.stats()
-    print(f"{stats.hits + stats.misses} images were read, and {stats.misses + stats.rechecks} decoded")
+    print(
+        f"{stats.hits + stats.misses} images were read, and {stats.misses + stats.rechecks} decoded"
+    )
 
 
 if __name__ == "__main__":

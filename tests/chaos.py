@@ -1,5 +1,6 @@
 """Kills and stops the processes of eight trainers at random. `make chaos` runs it at length.
 
+Now and then a guest joins them, whose samples differ or whose workers begin to fail or hang.
 Each trainer checks every byte that it gets, and that each pass is exact and has no copy again.
 Two of them are never killed, and their memory and descriptors must stay flat.
 """
@@ -52,11 +53,26 @@ class Table:
 
     def __init__(self, folder):
         self.folder = Path(folder)
+        self.dataset, self.guest = {**DATASET, "quirks": str(folder)}, None
         self.trainers = [self.seat(place) for place in range(len(KINDS))]
 
     def seat(self, place):
-        trainer = Trainer(DATASET, window="2MiB", **KINDS[place])
+        trainer = Trainer(self.dataset, window="2MiB", **KINDS[place])
         return trainer.send(f"forever({str(self.folder / str(place))!r})")
+
+    def invite(self, quirk):
+        self.dismiss_guest()
+        self.guest = Trainer(self.dataset, window="2MiB")
+        # A difference that began after its admission could rightly reach the others for a while.
+        if quirk != "differ":
+            self.guest.send("read(4)")
+        mark = str(self.folder / str(self.guest.pid))
+        self.guest.send(f"open({mark!r}, 'w').write({quirk!r})").send("next(iter(loader)) and 0")
+
+    def dismiss_guest(self):
+        if self.guest:
+            self.guest.discard()
+            (self.folder / str(self.guest.pid)).unlink(missing_ok=True)
 
     def batches(self):
         files = [self.folder / str(place) for place in range(len(KINDS))]
@@ -72,6 +88,9 @@ class Table:
 
     def strike(self, rng, stopped):
         """Cause one fault, and name it. None if there was no such process just now."""
+        if rng.random() < 0.15:
+            self.invite(quirk := rng.choice(["differ", "raise", "hang", "crash"]))
+            return f"guest: {quirk}"
         place = rng.randrange(len(KINDS))
         trainer = self.trainers[place]
         kind = rng.choice(["worker", "worker", "trainer", "hub"])
@@ -114,6 +133,7 @@ def run(faults, seed, folder):
             if fault := table.strike(rng, stopped):
                 struck[fault] += 1
         wake(stopped, float("inf"))
+        table.dismiss_guest()
         after = table.settle()
         for place, trainer in enumerate(table.trainers):
             (table.folder / f"{place}.stop").touch()
@@ -121,6 +141,7 @@ def run(faults, seed, folder):
             trainer.quit()
     finally:
         wake(stopped, float("inf"))
+        table.dismiss_guest()
         for trainer in table.trainers:
             trainer.discard()
     assert_nothing_left()

@@ -8,17 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
+ADMISSION = 64
+"""The rows that a job makes again as it joins. In fixed order they are first made for that."""
+
 
 class Samples:
     """Sample `i` is `(i, copy, payload)`. `copy` is random, and the payload repeats their sum.
 
     `traps` maps an index to "raise", "crash" or "hang". With " once", only the first process to
     reach it is caught. `folder` holds that mark, and one byte in `calls` for each call.
+
+    A file in `quirks` that is named after a trainer's process id acts on that trainer's workers
+    alone, unseen by any fingerprint. It holds a trap for every sample, or "differ".
     """
 
-    def __init__(self, length=200, width=16, delay=0.0, folder=None, traps=None):
+    def __init__(self, length=200, width=16, delay=0.0, folder=None, traps=None, quirks=None):
         self.length, self.width, self.delay = length, width, delay
         self.folder, self.traps = folder and str(folder), traps or {}
+        self.quirks = quirks
 
     def __len__(self):
         return self.length
@@ -31,8 +38,12 @@ class Samples:
             self._spring(index, *self.traps[index].split())
         if self.delay:
             time.sleep(self.delay)
+        quirk = self.quirks and Path(self.quirks, str(os.getppid()))
+        quirk = quirk.read_text() if quirk and quirk.exists() else None
+        if quirk and quirk != "differ":
+            self._spring(index, quirk)
         copy = random.getrandbits(62)
-        return index, copy, np.full(self.width, index + copy)
+        return index, copy, np.full(self.width, index + copy + (quirk == "differ"))
 
     def _spring(self, index, trap, once=None):
         if once:

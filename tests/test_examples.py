@@ -48,7 +48,10 @@ def test_rollouts(capfd):
 
 def test_augmentation_sweep_decodes_each_image_once():
     output = run(EXAMPLES / "augmentation_sweep.py")
-    [read], [decoded] = numbers(r"(\d+) images were read", output), numbers(r"(\d+) decoded", output)
+    [read], [decoded] = (
+        numbers(r"(\d+) images were read", output),
+        numbers(r"(\d+) decoded", output),
+    )
     assert read >= 4 * 3 * 576 and 768 <= decoded <= 768 * 1.2
     assert min(numbers(r"accuracy (\S+)", output)) > 0.7
 
@@ -59,3 +62,9 @@ def test_cached_features_are_encoded_by_the_first_run_alone():
             output = output_of(process)
         assert numbers(r"(\d+) images were encoded", output) == [encoded]
         assert max(numbers(r"accuracy (\S+)", output)) > 0.8
+
+
+def test_cross_validation():
+    output = run(EXAMPLES / "cross_validation.py")
+    accuracies, shared = numbers(r"accuracy (\S+),", output), numbers(r"(\d+)% prepared", output)
+    assert len(accuracies) == 5 and min(accuracies) > 0.7 and sum(shared) / 5 > 40

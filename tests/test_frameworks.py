@@ -63,9 +63,8 @@ def test_accelerate(tmp_path, world_size):
         assert report["device"] == "meta"
         assert report["total batch size"] == BATCH * world_size
         assert report["metrics"] == report["split metrics"] == list(range(45))
-        assert set(report["shuffled metrics"]) == set(range(45))
-        assert len(report["shuffled metrics"]) == 45 + is_sharded
-        assert sum("count twice" in w for w in report["shuffled metrics warnings"]) == is_sharded
+        for kind in ("shuffled", "shared", "object"):
+            assert sorted(report[f"{kind} metrics"]) == list(range(45))
         assert sum("every process" in w for w in report["main alone warnings"]) == is_sharded
         assert report["main alone"] == (steps if is_sharded else steps - 1)
         assert all("about to replace" in message for message in report["replacements"])

@@ -96,7 +96,7 @@ def test_a_bad_argument_is_named(options, complaint):
 
 def test_without_ray(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ValueError, match=r"not installed: pip install 'potluck\[ray\]'"):
+    with pytest.raises(ValueError, match=r"not installed: pip install ray"):
         DataLoader([1], num_workers=1, executor="ray")
 
 

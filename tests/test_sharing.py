@@ -11,7 +11,7 @@ from PIL import Image
 
 from harness import assert_nothing_left, feeds, potluck, wait_until
 from potluck import DataLoader
-from samples import Samples, assert_exact, calls, indices_of, one_pass, rows_of
+from samples import ADMISSION, Samples, assert_exact, calls, indices_of, one_pass, rows_of
 
 
 def together(trainers, line):
@@ -27,7 +27,7 @@ def test_four_trainers_cost_about_one(start, tmp_path, workers):
     together(trainers, "read()")
     for passes in together(trainers, "finish(2)"):
         assert_exact(passes, 1000)
-    assert calls(tmp_path) < 1.1 * 2000
+    assert calls(tmp_path) < 1.1 * 2000 + 3 * ADMISSION
 
     stats = trainers[0].call("loader.stats()")
     assert stats["delivered"] == stats["hits"] + stats["misses"] == 2000
@@ -96,7 +96,7 @@ def test_with_a_seed_the_bytes_depend_on_nothing_else(start, tmp_path):
     ]
     together(company, "read()")
     assert together(company, "finish(2)") == [expected] * 3
-    assert calls(tmp_path) - before < 1.1 * 400
+    assert calls(tmp_path) - before < 1.1 * 400 + 2 * 2 * ADMISSION
 
 
 def test_validation_loaders_share_without_a_seed(start, tmp_path):
@@ -105,7 +105,7 @@ def test_validation_loaders_share_without_a_seed(start, tmp_path):
     for passes in together(trainers, "finish(2)"):
         assert [indices_of(rows) for rows in passes] == [list(range(200))] * 2
         assert_exact(passes, 200)
-    assert calls(tmp_path) < 1.1 * 400
+    assert calls(tmp_path) < 1.1 * 400 + 2 * ADMISSION
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
@@ -179,7 +179,7 @@ def test_a_probe_that_does_not_repeat_works_alone():
         assert len(list(DataLoader(Unseeded(), 100, share="a"))) == 2
 
 
-def test_the_probe_tells_apart_what_only_the_samples_show(tmp_path):
+def test_the_audit_tells_apart_what_only_the_samples_show(tmp_path):
     class FromFile(Samples):
         def __getitem__(self, index):
             return int((tmp_path / "value").read_text())

@@ -20,6 +20,7 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from harness import as_nobody, feeds, hubs, needs_root, potluck, wait_until
+from potluck import DataLoader, cache
 from potluck.batching import SharedModel
 
 POTLUCK = [sys.executable, "-m", "potluck"]
@@ -237,3 +238,36 @@ def test_a_log_that_cannot_be_had_is_reported_and_stops_nothing(tmp_path, path, 
     variables = os.environ | {"POTLUCK_LOG": str(tmp_path / path), "POTLUCK_LOG_LEVEL": level}
     done = subprocess.run([*POTLUCK, "status"], env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "POTLUCK_LOG" in done.stderr and cause in done.stderr
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_without_share_is_seen(start, top, workers):
+    trainer = start({"length": 10**5, "delay": 0.005}, share=None, num_workers=workers)
+    trainer.send("read(10**9)")
+    wait_until(lambda: top.shows(rf"(?s)Loader without share=.*{trainer.pid} +{workers} +0 "))
+    wait_until(lambda: f"Input-bound: 1 of 1 trainers. Pid {trainer.pid}" in doctor())
+    assert feeds() == []
+
+
+def square(number):
+    return number * number
+
+
+def test_the_cache_is_shown(top, exporter):
+    cached = cache(square, version="v1", limit="1 MiB")
+    assert list(map(cached, [2, 2, 2, 3])) == [4, 4, 4, 9]
+    wait_until(lambda: top.shows(r"Cache  .* of 1\.0 MiB, 2 hits, 2 misses, .* saved"))
+    assert "2 hits, 2 misses" in doctor()
+    metrics = scrape(exporter())
+    assert metrics["potluck_cache_hits_total"].value == 2
+    assert metrics["potluck_cache_size_bytes"].value == cached.stats().size_bytes > 0
+    assert metrics["potluck_cache_saved_seconds_total"].value > 0
+
+
+def test_doctor_suggests_the_cache_for_a_dataset_that_repeats(start):
+    trainer = start({"length": 10**5})
+    training(trainer, pause=0.01)
+    assert "potluck.cache" not in doctor()
+    with DataLoader(range(100), num_workers=1, share="plain") as loader:
+        next(iter(loader))
+        wait_until(lambda: "potluck.cache(dataset) would do it once" in doctor())

@@ -13,7 +13,15 @@ if TYPE_CHECKING:
     from potluck._cache import cache
     from potluck._loader.loader import DataLoader
 
-__all__ = ["DataLoader", "SharedWindow", "TaskPool", "__version__", "cache", "errors", "get_worker_info"]
+__all__ = [
+    "DataLoader",
+    "SharedWindow",
+    "TaskPool",
+    "__version__",
+    "cache",
+    "errors",
+    "get_worker_info",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,11 +9,12 @@ import sys
 import time
 from typing import Any
 
-from potluck import _hub, _native, rendezvous
+from potluck import _hub, _limits, _native, rendezvous
 from potluck._loader import base
-from potluck._loader.feed import Feed
+from potluck._loader.feed import AuditFailed, Feed
 from potluck._loader.loader import DataLoader
 from potluck._loader.membership import Membership
+from potluck._loader.notices import explained
 from potluck._log import say
 from potluck._messages import Listing
 from potluck.errors import InvalidArgument, PotluckError, Unavailable
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> int:
     add("function", metavar="MODULE:FUNCTION", help="returns the dataset, or a loader of it")
     add("--endpoint", help="by default POTLUCK_ENDPOINT, or else auto")
     add("--share", metavar="NAME", help="lend to this feed alone")
-    add("--workers", type=int, default=len(os.sched_getaffinity(0)), help="by default one per CPU")
+    add("--workers", type=int, default=_limits.cpus(), help="by default one per CPU")
     add("--wait", type=float, default=900, metavar="SECONDS", help="for the first feed (900)")
     add("--linger", type=float, default=60, metavar="SECONDS", help="after the last feed (60)")
     options = parser.parse_args(arguments)
@@ -75,7 +76,7 @@ class _Lender:
         try:
             while True:
                 self._follow_feeds()
-                self._replace_dead_workers()
+                self._handle_events()
                 if self._feeds:
                     deadline = time.monotonic() + self._options.linger
                 elif self._refused:
@@ -125,11 +126,19 @@ class _Lender:
             self._feeds[key] = Membership().lend(loader._plan(), listing)
             self._has_lent = True
         except InvalidArgument as error:
-            self._refused.add(key)
-            self._trouble = f"cannot lend to feed {name!r}: {error}"
-            say(self._trouble, logging.WARNING)
+            self._refuse(key, str(error))
 
-    def _replace_dead_workers(self) -> None:
-        for feed in self._feeds.values():
-            while event := feed.session.next(None, True, 0):
-                feed.handle(event)
+    def _refuse(self, key: _Key, why: str) -> None:
+        self._refused.add(key)
+        self._trouble = f"cannot lend to feed {key[0]!r}: {why}"
+        say(self._trouble, logging.WARNING)
+
+    def _handle_events(self) -> None:
+        for key, feed in list(self._feeds.items()):
+            try:
+                while event := feed.session.next(None, True, 0):
+                    feed.handle(event)
+            except AuditFailed as failed:
+                if failed.mismatch.must_leave:
+                    self._feeds.pop(key).close()
+                    self._refuse(key, explained(failed.mismatch, feed.recipe.plain_only))

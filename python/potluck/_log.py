@@ -17,12 +17,12 @@ def say(message: str, level: int = logging.INFO) -> None:
         sys.stderr.write(f"potluck: {message}\n")
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's code that called Potluck."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("potluck."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def count(number: int, noun: str, plural: str = "s") -> str:

@@ -3,7 +3,11 @@
 A key that Rust hands over is an integer, or else the bytes of its pickle.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 Collation: TypeAlias = Literal["rows", "separate", "fused"]
 Parts: TypeAlias = list[tuple[str, str]]
@@ -51,10 +55,23 @@ class Sharing(NamedTuple):
     lends_only: bool = False
 
 
+class Profile(NamedTuple):
+    """How a trainer reads the feed's dataset. `protocol.rs` in potluck-hub explains the fields."""
+
+    samples: int = 0
+    map: NDArray[np.uint32] | None = None
+    weights: NDArray[np.float64] | None = None
+    seeds_together: bool = False
+    is_audited: bool = False
+    is_shuffled: bool = False
+    repeats: bool = False
+    audit_keys: Sequence[int] = ()
+    timeout: float = 0
+
+
 class PassSettings(NamedTuple):
     needs: list[bytes]
     collation: Collation
-    seeds_together: bool
     own_order: bool
     wants_origins: bool
 
@@ -86,6 +103,8 @@ class Received(NamedTuple):
     hits: int
     misses: int
     skipped: int
+    foreign: int
+    """How many rows another trainer's worker has made."""
 
 
 class Failed(NamedTuple):
@@ -99,8 +118,21 @@ class Failed(NamedTuple):
 
 
 class PendingTask(NamedTuple):
+    """A task that holds a trainer up. As an event, it says that the trainer's worker is stuck."""
+
     worker_pid: int | None
+    own_worker: int | None
+    seconds: float
     keys: list[Any]
+
+
+class Mismatch(NamedTuple):
+    """A check has failed: with a verdict, with an exception, or else by killing its workers."""
+
+    verdict: bytes | None
+    error: bytes | None
+    must_leave: bool
+    was_admitted: bool
 
 
 class Fetch(NamedTuple):
@@ -113,6 +145,13 @@ class Fetch(NamedTuple):
 class Collate(NamedTuple):
     pieces: list[Piece]
     seed: int
+
+
+class Check(NamedTuple):
+    """Another trainer's rows, to be made again and compared."""
+
+    pieces: list[Piece]
+    origin: Origin
 
 
 class Draw(NamedTuple):
@@ -131,5 +170,7 @@ class Reserved(NamedTuple):
     starts: list[int]
 
 
-Event: TypeAlias = Joined | CutOff | SeedAgreed | WorkerDied | Received | Failed
-Task: TypeAlias = Fetch | Collate | Draw
+Event: TypeAlias = (
+    Joined | CutOff | SeedAgreed | WorkerDied | Received | Failed | PendingTask | Mismatch
+)
+Task: TypeAlias = Fetch | Collate | Check | Draw

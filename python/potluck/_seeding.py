@@ -15,6 +15,8 @@ import numpy as np
 from potluck._fingerprint import held_generators
 
 _LOW_32 = 0xFFFF_FFFF
+# A dataset may return `torch.initial_seed()`, which must then fit a tensor of int64.
+_LOW_63 = (1 << 63) - 1
 # Any odd increment selects a full-period stream; the seed picks the place in it.
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 
@@ -34,7 +36,9 @@ class _Generator(NamedTuple):
 class Seeder:
     """Seeds the global generators, and those that `roots` hold when the seeder is made."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, seeds_devices: bool = False) -> None:
+        """A trainer must leave `seeds_devices` off, since `preserved` does not cover them."""
+        self._seeds_devices = seeds_devices
         self._held = [_adapt(held) for held in _distinct(held_generators(*roots))]
         # Every generator gets a word of its own: NumPy and torch both use the Mersenne Twister,
         # and would draw the same numbers from the same seed.
@@ -49,7 +53,9 @@ class Seeder:
         random.seed(for_python)
         np.random.seed(for_numpy & _LOW_32)
         if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(for_torch)
+            torch.default_generator.manual_seed(for_torch & _LOW_63)
+            if self._seeds_devices and torch.cuda.is_initialized():
+                torch.cuda.manual_seed_all(for_torch & _LOW_63)
         if opencv := sys.modules.get("cv2"):
             opencv.setRNGSeed(for_opencv >> 33)
         for generator, word in zip(self._held, for_held, strict=True):

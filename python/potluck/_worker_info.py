@@ -17,6 +17,8 @@ _info: WorkerInfo | None = None
 
 is_probing = False
 """Whether samples must repeat bit for bit. A shared model then gives each call its own batch."""
+has_called_model = False
+"""Whether samples may come from a shared model, whose floats depend a little on its batches."""
 
 
 def get_worker_info() -> Any:

@@ -1,6 +1,13 @@
 """The exceptions that Potluck raises. A dataset's own exceptions keep their type."""
 
-__all__ = ["Cancelled", "Internal", "InvalidArgument", "PotluckError", "Unavailable"]
+__all__ = [
+    "Cancelled",
+    "Internal",
+    "InvalidArgument",
+    "NotSharingWarning",
+    "PotluckError",
+    "Unavailable",
+]
 
 
 class PotluckError(RuntimeError):
@@ -21,3 +28,7 @@ class Cancelled(PotluckError):
 
 class Internal(PotluckError):
     """Potluck or the machine failed."""
+
+
+class NotSharingWarning(UserWarning):
+    """A loader has `share=`, and shares nothing. The message says why."""

@@ -183,7 +183,10 @@ def test_the_environment_sets_the_defaults(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("POTLUCK_CACHE_DIR", "~/a b")
     monkeypatch.setenv("POTLUCK_CACHE_LIMIT", "1 GiB\n")
-    for options, folder, limit in [({}, "a b", 2**30), ({"directory": "~/c", "limit": 2e9}, "c", 2e9)]:
+    for options, folder, limit in [
+        ({}, "a b", 2**30),
+        ({"directory": "~/c", "limit": 2e9}, "c", 2e9),
+    ]:
         cached = potluck.cache(abs, **options)
         assert cached(-1) == 1
         assert (len(entries(tmp_path / folder)), cached.stats().limit_bytes) == (1, limit)
@@ -197,7 +200,10 @@ class Stream(torch.utils.data.IterableDataset):
 @pytest.mark.parametrize(
     ("subject", "options", "message"),
     [
-        *[(abs, {"limit": bad}, "limit must") for bad in (0, -1, "lots", True, float("nan"), 2**70)],
+        *[
+            (abs, {"limit": bad}, "limit must")
+            for bad in (0, -1, "lots", True, float("nan"), 2**70)
+        ],
         *[(abs, {"version": bad}, "version must") for bad in ("", True, [1])],
         *[(abs, {"directory": bad}, "directory must") for bad in ("", 3, "a\0b")],
         ("50GB", {}, "by keyword"),

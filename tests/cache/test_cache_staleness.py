@@ -143,7 +143,11 @@ class Configured:
 
 
 def test_trials_that_differ_in_what_is_never_read_share_entries():
-    trials = [Configured(size=1, rate=0.1), Configured(size=1, rate=0.2), Configured(size=2, rate=0.2)]
+    trials = [
+        Configured(size=1, rate=0.1),
+        Configured(size=1, rate=0.2),
+        Configured(size=2, rate=0.2),
+    ]
     cached = list(map(potluck.cache, trials))
     assert [(dataset[0], dataset.stats().hits) for dataset in cached] == [(1, 0), (1, 1), (2, 0)]
 

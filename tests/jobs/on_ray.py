@@ -235,9 +235,10 @@ def tune_trials_share():
     space = {"batch": tune.grid_search([8, 16]), "folder": os.getcwd()}
     results = tune.Tuner(trial, param_space=space, run_config=tune.RunConfig(verbose=0)).fit()
     assert [result.metrics["is_exact"] for result in results] == [True, True]
-    # Each trial and each actor makes four calls for the probe. Apart they would make 512 more.
+    # Each trial and each actor makes five calls for the probe, and the audit takes 64 rows, which
+    # it may first have to make. Apart, the trials would make more than 512.
     calls = len(Path("calls").read_text().split())
-    assert 256 < calls <= 256 + 16 + 32, calls
+    assert 256 < calls <= 256 + 20 + 32 + 2 * 64, calls
 
 
 def lost_actor_and_node():

@@ -90,8 +90,12 @@ with job() as (folder, report):
         report[f"{name} resumed"], _ = train(folder / name, make_loader, resumes=True)
     report["metrics"] = gathered(DataLoader(Numbers(45), BATCH, num_workers=1, share="metrics"))
     report["split metrics"] = gathered(DataLoader(Numbers(45), BATCH), split_batches=True)
-    with noting_warnings(report, "shuffled metrics warnings"):
-        report["shuffled metrics"] = gathered(DataLoader(Numbers(45), BATCH, shuffle=True))
+    report["shuffled metrics"] = gathered(DataLoader(Numbers(45), BATCH, shuffle=True))
+    report["shared metrics"] = gathered(DataLoader(Numbers(45), BATCH, True, share="metrics"))
+    accelerator = accelerator_with()
+    batches = accelerator.prepare(DataLoader(Numbers(45), BATCH, shuffle=True))
+    lists = [accelerator.gather_for_metrics(batch["index"].tolist()) for batch in batches]
+    report["object metrics"] = [index for indices in lists for index in indices]
     with noting_warnings(report, "main alone warnings"):
         report["main alone"] = saved_by_main_alone(folder / "main")
 

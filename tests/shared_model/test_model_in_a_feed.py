@@ -10,6 +10,7 @@ import torch
 from model_bench import rows
 
 import potluck
+from forked import in_step, noted, together
 from potluck._fingerprint import fingerprint
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "linear_probes.py"
@@ -38,15 +39,18 @@ def test_a_shared_feed_computes_each_output_once(bench):
     def load():
         return lambda batch: batch * 2 + 1e-9 * len(batch)
 
-    models = [bench.model(load, batch_timeout=0.002) for _ in range(3)]
-    arguments = {"batch_size": 8, "shuffle": True, "num_workers": 2, "share": "encoded"}
-    loaders = [potluck.DataLoader(Encoded(model), **arguments) for model in models]
-    for batches in zip(*zip(*loaders, strict=True), strict=True):
-        assert torch.cat(batches).round().sort().values.tolist() == list(range(0, 512, 2))
-    for loader in loaders:
-        loader.close()
-    # Late joiners and prefetching for the next pass add some; without sharing it is 3 * 256.
-    assert models[0].stats()["rows"] < 2 * 256
+    def job(number, meet):
+        arguments = {"batch_size": 8, "shuffle": True, "num_workers": 2, "share": "encoded"}
+        with noted() as warnings, potluck.DataLoader(Encoded(model), **arguments) as loader:
+            for _ in range(2):
+                outputs = torch.cat(in_step(loader, meet))
+                assert outputs.round().sort().values.tolist() == list(range(0, 512, 2))
+        return warnings
+
+    model = bench.model(load, batch_timeout=0.002)
+    assert together(job, 3) == [[]] * 3
+    # The audit and late joiners add some; without sharing it is 6 * 256.
+    assert model.stats()["rows"] < 4 * 256
 
 
 def test_status_shows_the_model(bench):

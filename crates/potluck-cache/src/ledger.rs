@@ -157,6 +157,11 @@ impl Ledger {
         u64::from_le_bytes(bytes)
     }
 
+    /// A time in the future comes from damage, and would make every entry idle for ever.
+    pub fn idle_before(&self) -> u64 {
+        Some(self.get(Word::IdleBefore)).filter(|time| *time <= crate::now()).unwrap_or(0)
+    }
+
     pub fn set(&self, word: Word, value: u64) -> io::Result<()> {
         self.write(word as usize, &[value])
     }

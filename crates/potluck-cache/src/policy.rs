@@ -15,7 +15,8 @@
 
 const PATIENCE: u64 = 128;
 /// The refused keys that are remembered. Each level keeps its keys twice as long as the one
-/// before, so some key is kept for a whole epoch, however long that is.
+/// before, so some key is kept for a whole epoch, however long that is. The last level has the
+/// period's first keys.
 const LEVELS: usize = 28;
 const WIDTH: usize = 4;
 /// The unit of [`Period::clock`]: a span of this many is long.
@@ -60,7 +61,7 @@ impl Period {
         self.has_repeat |= self.remembered.iter().any(|&earlier| {
             earlier >> 32 == tag && u64::from(clock.wrapping_sub(earlier as u32)) >= LONG
         });
-        let level = (self.refusals / WIDTH as u64 + 1).trailing_zeros() as usize;
+        let level = (self.refusals / WIDTH as u64).trailing_zeros() as usize;
         let place = level.min(LEVELS - 1) * WIDTH + self.refusals as usize % WIDTH;
         self.remembered[place] = tag << 32 | u64::from(clock);
         self.refusals = self.refusals.wrapping_add(1);

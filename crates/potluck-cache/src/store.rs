@@ -184,7 +184,7 @@ impl Store {
     /// Makes the size in the summary exact. This looks at every entry.
     pub fn recount(&self) -> io::Result<()> {
         let ledger = self.ledger()?;
-        sweep(&self.root, ledger, u64::MAX, ledger.get(Word::IdleBefore))
+        sweep(&self.root, ledger, u64::MAX, ledger.idle_before())
     }
 
     /// The functions that have entries, the most recently used first. This looks at every entry.
@@ -265,7 +265,7 @@ impl Store {
         if self.fits(&snapshot, cost) || cost + OVERHEAD > limit {
             return Ok(self.fits(&snapshot, cost));
         }
-        if snapshot.get(Word::IdleBefore) == 0 {
+        if ledger.idle_before() == 0 {
             let mut period = snapshot.period();
             let idle_before = period.note_refusal(key.hash(), cost, limit, now());
             ledger.update_period(&snapshot.period(), &period)?;
@@ -280,7 +280,7 @@ impl Store {
         }
         // A sweep looks at every entry, so it makes room for more than one.
         let target = limit.saturating_sub((limit / 8).max(cost + FOLDER_GROWTH));
-        let swept = sweep(&self.root, ledger, target, ledger.get(Word::IdleBefore));
+        let swept = sweep(&self.root, ledger, target, ledger.idle_before());
         ledger.release(evicting);
         swept?;
         Ok(self.fits(&ledger.read()?, cost))

@@ -40,7 +40,11 @@ fn read(bytes: &[u8]) -> io::Result<(Index, Vec<Vec<u8>>)> {
 fn version_1_keeps_its_bytes() {
     let parts = [b"first".to_vec(), Vec::new(), b"third".to_vec()];
     let hexadecimal: String = write(&parts).iter().map(|byte| format!("{byte:02x}")).collect();
-    assert_eq!(hexadecimal, "GOLDEN");
+    assert_eq!(
+        hexadecimal,
+        "504c4b4341434845010000001800000063b5a89684cbec9f0102046c6f6164070105612e6a70670103040a0c\
+         030500056669727374746869726441e6b736c343967a"
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What keeps a feed apart from the others that a user might expect it to share with.
 
-use potluck_core::outline::first_difference;
+use potluck_hub::client::neighbours;
 use potluck_hub::protocol::FeedStatus;
 
 use crate::snapshot::title;
@@ -11,11 +11,14 @@ const MAX_LISTED: usize = 5;
 pub fn reasons(feed: &FeedStatus, all: &[FeedStatus]) -> Vec<String> {
     let others =
         all.iter().filter(|other| other.hub_pid != feed.hub_pid && !other.trainers.is_empty());
+    let no_hits =
+        neighbours::why_no_hits(feed).map(|why| format!("Its jobs share nothing: {why}."));
     others
         .filter_map(|other| {
             Some(format!("It does not share with {}: {}.", title(other), why_apart(feed, other)?))
         })
         .take(MAX_LISTED)
+        .chain(no_hits)
         .collect()
 }
 
@@ -27,11 +30,5 @@ fn why_apart(feed: &FeedStatus, other: &FeedStatus) -> Option<String> {
                 .into()
         });
     }
-    // What an outline holds depends on the order, so outlines of two orders cannot be compared.
-    if feed.order != other.order {
-        return Some(format!("order=: {:?} against {:?}", feed.order, other.order));
-    }
-    first_difference(&feed.pipeline.parts, &other.pipeline.parts).or_else(|| {
-        Some("their datasets were vouched for and then changed, or one's hub is ending".into())
-    })
+    Some(neighbours::why_apart(feed, other))
 }

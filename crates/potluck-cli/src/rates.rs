@@ -25,7 +25,10 @@ pub struct TrainerRates {
 impl FeedRates {
     /// `None` if the feed's hub is newer than `earlier`.
     pub fn of(feed: &FeedStatus, now: &Snapshot, earlier: &Snapshot) -> Option<Self> {
-        let before = earlier.feeds.iter().find(|before| before.hub_pid == feed.hub_pid)?;
+        let before = earlier.all_feeds().find(|before| {
+            (before.hub_pid, &before.pipeline.fingerprint)
+                == (feed.hub_pid, &feed.pipeline.fingerprint)
+        })?;
         let seconds = now.at.duration_since(earlier.at).as_secs_f64();
         let rate = |now: f64, before: f64| ratio(now - before, seconds);
         let (work, work_before) = (feed.work, before.work);

@@ -1,7 +1,8 @@
-//! What this user's feeds and shared models say about themselves at one moment.
+//! What this user's feeds, shared models and cache say about themselves at one moment.
 
 use std::time::Instant;
 
+use potluck_cache::Summary;
 use potluck_core::Result;
 use potluck_hub::protocol::{FeedStatus, WorkerState};
 use potluck_link::RuntimeDir;
@@ -13,6 +14,9 @@ const NAME_CHARS: usize = 24;
 pub struct Snapshot {
     pub at: Instant,
     pub feeds: Vec<FeedStatus>,
+    /// The loaders that share nothing, each as a feed without a name.
+    pub unshared: Vec<FeedStatus>,
+    pub cache: Option<Summary>,
     pub models: Vec<potluck_model::Status>,
     /// Why some sockets gave no status.
     pub unreadable: Vec<String>,
@@ -20,18 +24,32 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take() -> Result<Self> {
-        let mut snapshot =
-            Self { at: Instant::now(), feeds: vec![], models: vec![], unreadable: vec![] };
+        let mut snapshot = Self {
+            at: Instant::now(),
+            feeds: vec![],
+            unshared: vec![],
+            // A cache that cannot be used has been reported by the jobs that tried to.
+            cache: Summary::of(&potluck_cache::default_directory()).unwrap_or_default(),
+            models: vec![],
+            unreadable: vec![],
+        };
         let path = RuntimeDir::default_path();
         if path.exists() {
             let directory = RuntimeDir::at(&path, false)?;
             directory.sweep();
             snapshot.feeds = snapshot.readable(potluck_hub::client::statuses(&directory));
+            snapshot.unshared =
+                snapshot.readable(potluck_hub::client::unshared_statuses(&directory));
             snapshot.models = snapshot.readable(potluck_model::statuses(&directory));
         }
         snapshot.models.sort_by(|a, b| (&a.name, a.pid).cmp(&(&b.name, b.pid)));
         snapshot.feeds.sort_by(|a, b| (&a.name, a.hub_pid).cmp(&(&b.name, b.hub_pid)));
+        snapshot.unshared.sort_by_key(|feed| (feed.hub_pid, feed.pipeline.fingerprint.clone()));
         Ok(Self { at: Instant::now(), ..snapshot })
+    }
+
+    pub fn all_feeds(&self) -> impl Iterator<Item = &FeedStatus> {
+        self.feeds.iter().chain(&self.unshared)
     }
 
     fn readable<T>(&mut self, answers: Vec<Result<T>>) -> Vec<T> {

@@ -19,6 +19,12 @@ pub struct Needs {
     listed: Option<Vec<u32>>,
 }
 
+impl FromIterator<u32> for Needs {
+    fn from_iter<I: IntoIterator<Item = u32>>(indices: I) -> Self {
+        Self::from_set(indices.into_iter().map(|index| index as usize).collect())
+    }
+}
+
 impl Needs {
     /// Index `i` is lacking if bit `i % 8` of byte `i / 8` is set.
     pub fn from_bitmap(bitmap: &[u8]) -> Self {
@@ -27,7 +33,10 @@ impl Needs {
             word[..chunk.len()].copy_from_slice(chunk);
             usize::from_le_bytes(word)
         });
-        let lacking = FixedBitSet::with_capacity_and_blocks(bitmap.len() * 8, words);
+        Self::from_set(FixedBitSet::with_capacity_and_blocks(bitmap.len() * 8, words))
+    }
+
+    fn from_set(lacking: FixedBitSet) -> Self {
         let mut needs = Self { len: lacking.count_ones(..), lacking, listed: None };
         needs.relist();
         needs
@@ -41,6 +50,11 @@ impl Needs {
     /// Whether the pass has claimed everything.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// The lacking indices, in rising order.
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.lacking.ones().map(|index| index as u32)
     }
 
     /// Whether an index is lacking.
@@ -79,7 +93,7 @@ impl Needs {
                 listed.dedup();
             }
             None if self.len * SPARSE < self.lacking.len() => {
-                self.listed = Some(self.lacking.ones().map(|index| index as u32).collect());
+                self.listed = Some(self.iter().collect());
             }
             _ => {}
         }
@@ -92,7 +106,7 @@ impl Needs {
             Some(listed) if self.len <= count => {
                 pool.extend(listed.iter().copied().filter(is_member))
             }
-            None if self.len <= count => pool.extend(self.lacking.ones().map(|index| index as u32)),
+            None if self.len <= count => pool.extend(self.iter()),
             listed => {
                 let guess = || match listed {
                     Some(listed) => listed[rng.random_range(0..listed.len())],

@@ -79,6 +79,12 @@ impl<T> Window<T> {
         evicted
     }
 
+    /// Evicts every element, and returns them.
+    pub fn clear(&mut self) -> Vec<T> {
+        (self.first, self.bytes) = (self.end(), 0);
+        self.held.drain(..).map(|(element, _)| element).collect()
+    }
+
     /// Evicts elements before `cursor` until at most `bytes` are held, and returns them.
     pub fn shrink(&mut self, cursor: Cursor, bytes: u64) -> Vec<T> {
         let mut evicted = Vec::new();

@@ -2,6 +2,8 @@
 
 mod status;
 
+use std::time::Duration;
+
 use potluck_core::Error;
 use potluck_core::window::Cursor;
 use potluck_link::ProtocolVersion;
@@ -15,11 +17,15 @@ pub const VERSION: ProtocolVersion =
     ProtocolVersion::of(concat!(include_str!("protocol.rs"), include_str!("protocol/status.rs")));
 /// The kind of a hub's socket in the runtime directory.
 pub const FEED: &str = "feed";
+/// The kind of socket at which the hub of a loader that shares nothing can be watched.
+pub const UNSHARED: &str = "unshared";
 
 pub const MAX_TRAINERS: usize = 1024;
 /// The most batches that one trainer may have asked for and not yet copied.
 pub const MAX_PREFETCH: usize = 16_384;
 pub const MAX_BATCH_ROWS: usize = 1 << 22;
+/// The indices that the hub picks stay below this.
+pub const MAX_INDEX: u32 = 1 << 30;
 
 /// Batch ids rise over a trainer's whole life, so an answer from an earlier pass matches nothing.
 pub type BatchId = u64;
@@ -89,6 +95,29 @@ pub struct Join {
     pub lends_only: bool,
     /// How far this process has read, and at which hub.
     pub cursor: Option<(u64, Cursor)>,
+    pub profile: Profile,
+}
+
+/// How one trainer reads the feed's dataset.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    /// Where the hub picks the indices, it picks them below this, or else from `map`.
+    pub samples: u32,
+    /// Rising indices. Needs and deliveries then name each by its place in this list.
+    pub map: Option<Vec<u32>>,
+    /// Set if `Want::Latest` draws indices with replacement. With no weights, it draws evenly.
+    pub weights: Option<Vec<f64>>,
+    /// Whether a block is seeded once, by its first item. A fixed batch is then one block.
+    pub seeds_together: bool,
+    /// Whether its workers can make others' rows again. If not, it is admitted unchecked.
+    pub is_audited: bool,
+    /// Whether the feed's rows are in random order.
+    pub is_shuffled: bool,
+    /// Whether its dataset seems to draw no random number. Only `doctor` asks.
+    pub repeats: bool,
+    /// Some random keys of its own, from which rows can be made to be checked.
+    pub audit_keys: Vec<i64>,
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,8 +136,6 @@ pub struct Pass {
     /// Under `order="any"`, bitmaps of the indices to serve, one after the other.
     pub needs: Vec<ByteBuf>,
     pub collation: Collation,
-    /// Whether a block is seeded once, by its first item. A fixed batch is then one block.
-    pub seeds_together: bool,
     /// Under `order="any"`, whether the trainer is alone and so asks for its sampler's order.
     pub own_order: bool,
     /// Whether deliveries say how their rows were made.
@@ -165,10 +192,23 @@ pub enum ToTrainer {
     /// A trainer of another job has joined.
     Company,
     Seed(PassSeed),
+    /// The audit has found a difference. The trainer must give up its open requests.
+    Mismatch(Mismatch),
+    /// One of its workers has been at one sample for too long, or has gone on after all.
+    Stuck(u32, Option<PendingTask>),
     Pong(Pong),
     /// The hub will not serve this peer.
     Refused(Error),
     Status(FeedStatus),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mismatch {
+    /// How the check failed. See [`Work::Check`].
+    pub cause: Cause,
+    pub must_leave: bool,
+    /// Whether the trainer had been taking rows of others.
+    pub was_admitted: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -204,6 +244,8 @@ pub struct RowCounts {
     pub misses: u64,
     /// Rows that were substituted, or passed over in an endless stream.
     pub skipped: u64,
+    /// Rows that another trainer's worker prepared.
+    pub foreign: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -234,6 +276,10 @@ pub struct Pong {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PendingTask {
     pub worker_pid: Option<u32>,
+    /// The worker's number, if it is one of the trainer's own.
+    pub own_worker: Option<u32>,
+    /// How long the worker has been at one place.
+    pub seconds: f32,
     /// The sample in hand if that is known, or else the task's first few.
     pub keys: Vec<Key>,
 }
@@ -274,6 +320,22 @@ pub enum Work {
         collate: bool,
         pass: u64,
     },
+    /// Makes `origin` again and compares it with `parts`. It writes no block. It fails with
+    /// [`Cause::Samples`] if a row differs, and with [`Cause::Task`] if one cannot be made.
+    Check {
+        parts: Vec<Part>,
+        origin: Origin,
+    },
+}
+
+impl Work {
+    /// The rows of other blocks that it reads.
+    pub fn inputs(&mut self) -> &mut [Part] {
+        match self {
+            Self::Collate { parts, .. } | Self::Check { parts, .. } => parts,
+            Self::Fetch { .. } | Self::Stream { .. } => &mut [],
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -322,5 +384,6 @@ impl std::ops::AddAssign for RowCounts {
         self.hits += other.hits;
         self.misses += other.misses;
         self.skipped += other.skipped;
+        self.foreign += other.foreign;
     }
 }

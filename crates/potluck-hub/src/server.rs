@@ -6,11 +6,11 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Link, Listener, Peers, socket_pair};
+use potluck_link::{Address, Link, Listener, Peers, socket_pair};
 use potluck_shm::{OwnedArena, Region, Uninherited, spawn};
 
 use crate::protocol::{Progress, ToHub, ToTrainer, ToWorker, VERSION};
-use crate::{Feed, Outgoing, PeerId};
+use crate::{Feed, Outgoing, PeerId, Probe};
 
 /// Runs a hub that a trainer started as a process, until its last trainer has left.
 pub fn serve(listener: Listener) -> Result<()> {
@@ -18,10 +18,13 @@ pub fn serve(listener: Listener) -> Result<()> {
 }
 
 /// Starts a hub for one trainer as a thread, and returns the trainer's socket to it.
-pub fn serve_privately() -> Result<Uninherited> {
+///
+/// It answers `top` and `doctor` at `address`. A loader must work without a runtime directory too,
+/// so a failure to listen is ignored.
+pub fn serve_privately(address: Address) -> Result<Uninherited> {
     let (near, far) = socket_pair()?;
     spawn("potluck-hub", move || {
-        let mut server = Server::new(None)?;
+        let mut server = Server::new(address.listen().ok())?;
         server.owner = Some(server.peers.add(far)?);
         server.run()
     })?;
@@ -39,8 +42,20 @@ struct Server {
     unnamed_span: Option<tracing::Span>,
 }
 
-fn read_progress(arena: &OwnedArena) -> impl FnMut(Region) -> Progress {
-    |region| Progress(arena.view(region).and_then(|view| view.load_word()).unwrap_or(0))
+struct Inspector<'a>(&'a OwnedArena);
+
+impl Probe for Inspector<'_> {
+    fn progress(&mut self, region: Region) -> Progress {
+        Progress(self.0.view(region).and_then(|view| view.load_word()).unwrap_or(0))
+    }
+
+    /// The id of a worker in another PID namespace names another process here. A wrong answer only
+    /// makes its tasks go to others later or sooner.
+    fn is_stopped(&mut self, pid: u32) -> bool {
+        let stat =
+            procfs::process::Process::new(pid.cast_signed()).and_then(|process| process.stat());
+        stat.is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
+    }
 }
 
 impl Server {
@@ -81,7 +96,7 @@ impl Server {
             let now = self.started.elapsed();
             if now - last_tick >= Feed::TICK {
                 last_tick = now;
-                self.feed.tick(now, &mut read_progress(&self.arena));
+                self.feed.tick(now, &mut Inspector(&self.arena));
             }
             self.feed.step(now)?;
             self.arena.grow()?;
@@ -106,7 +121,7 @@ impl Server {
             }
             _ => {}
         }
-        self.feed.handle(id, message, self.started.elapsed(), &mut read_progress(&self.arena))
+        self.feed.handle(id, message, self.started.elapsed(), &mut Inspector(&self.arena))
     }
 
     /// A peer that is refused may still touch its regions, so they stay until its process ends.
@@ -128,7 +143,7 @@ impl Server {
 
     fn remove(&mut self, id: PeerId) {
         self.peers.remove(id);
-        self.feed.leave(id, &mut read_progress(&self.arena));
+        self.feed.leave(id, &mut Inspector(&self.arena));
     }
 }
 

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Collation, Item, Join, Key, Loan, Origin, Outcome, Pass, PassSeed, Progress, Request,
-    TaskTime, ToHub, ToWorker, Want,
+    Cause, Collation, Item, Join, Key, Loan, Origin, Outcome, Pass, PassSeed, Profile, Progress,
+    Request, TaskTime, ToHub, ToWorker, Want,
 };
-use potluck_hub::{Feed, Outgoing, PeerId};
+use potluck_hub::{Feed, Outgoing, PeerId, Probe};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use serde_bytes::ByteBuf;
@@ -60,7 +60,23 @@ impl Babbler {
             pid: 0,
             job: self.number(),
             cursor,
+            profile: self.profile(),
         })
+    }
+
+    fn profile(&mut self) -> Profile {
+        let (seeds_together, is_audited, is_shuffled, has_map, has_weights) = self.0.random();
+        let weight = |it: &mut Self| [1.0, 2.0, 0.0, -1.0, f64::NAN][it.below(5)];
+        Profile {
+            samples: self.below(50) as u32,
+            map: bool::then(has_map, || self.list(|it| it.below(50) as u32)),
+            weights: bool::then(has_weights, || self.list(weight)),
+            audit_keys: self.list(|it| it.number().cast_signed()),
+            seeds_together,
+            is_audited,
+            is_shuffled,
+            ..Profile::default()
+        }
     }
 
     fn want(&mut self) -> Want {
@@ -80,9 +96,9 @@ impl Babbler {
             0 | 1 => {
                 let collation =
                     [Collation::Rows, Collation::Separate, Collation::Fused][self.below(3)];
-                let (seeds_together, own_order, wants_origins) = self.0.random();
+                let (own_order, wants_origins) = self.0.random();
                 let needs = self.list(Self::bytes);
-                ToHub::Begin(Pass { needs, collation, seeds_together, own_order, wants_origins })
+                ToHub::Begin(Pass { needs, collation, own_order, wants_origins })
             }
             2 => ToHub::Substitute(self.number(), self.list(|b| (b.number() as u32, b.item()))),
             3..6 => ToHub::Release(self.number()),
@@ -128,7 +144,7 @@ fn babble(seed: u64) -> u64 {
     let (mut peers, mut last_peer, mut now) = (Vec::new(), 0, Duration::ZERO);
     for _ in 0..300 {
         let word = Progress::new(babbler.number(), Some(babbler.number() as u32 / 2));
-        let progress = &mut |_| word;
+        let progress = &mut Scribbled(word);
         let place = babbler.below(peers.len().max(1));
         let mut peer = peers.get(place).copied().unwrap_or_default();
         let task = tasks.get(&peer).and_then(|tasks| tasks.front().copied());
@@ -182,7 +198,7 @@ fn babble(seed: u64) -> u64 {
             }
         }
     }
-    peers.into_iter().for_each(|peer| feed.leave(peer, &mut |_| Progress::default()));
+    peers.into_iter().for_each(|peer| feed.leave(peer, &mut Scribbled(Progress::default())));
     feed.step(now).unwrap();
     let status = feed.status();
     assert!(status.shared_bytes <= status.window_bytes, "{status:?}");
@@ -194,4 +210,17 @@ fn arbitrary_messages_never_bring_a_feed_down() {
     let run = |seed| std::panic::catch_unwind(|| babble(seed)).unwrap_or_else(|_| panic!("{seed}"));
     let delivered: u64 = (0..3_000).map(run).sum();
     assert!(delivered > 3_000, "with {delivered} samples delivered, little was reached");
+}
+
+/// Shared memory in which every progress word is this one.
+struct Scribbled(Progress);
+
+impl Probe for Scribbled {
+    fn progress(&mut self, _: potluck_shm::Region) -> Progress {
+        self.0
+    }
+
+    fn is_stopped(&mut self, pid: u32) -> bool {
+        pid.is_multiple_of(2)
+    }
 }

@@ -14,8 +14,6 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use crate::directory::SUFFIX;
 use crate::{Link, ProtocolVersion, RuntimeDir, SocketClaim};
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
-
 /// Where a server listens, and which protocol it speaks.
 #[derive(Clone, Debug)]
 pub struct Address {
@@ -26,6 +24,9 @@ pub struct Address {
 }
 
 impl Address {
+    /// How long a command waits for a server's answer.
+    pub const PATIENCE: Duration = Duration::from_secs(2);
+
     /// `kind` is a word such as `feed`; `variant` tells apart servers with one `name`. Another
     /// version of Potluck gets a server of its own, not an error.
     pub fn new(
@@ -73,25 +74,31 @@ impl Address {
         &self,
         subject: &str,
         request: &impl Serialize,
+        patience: Duration,
     ) -> Result<Option<A>> {
         let Some(Connection { mut link, .. }) = self.connect()? else { return Ok(None) };
         link.queue(request)?;
-        match link.receive(Some(ANSWER_PATIENCE)) {
+        match link.receive(Some(patience)) {
             Ok(None) => Err(Error::unavailable(format!("{subject} does not answer"))),
             Err(error) if error.kind == potluck_core::ErrorKind::Unavailable => Ok(None),
             answer => answer,
         }
     }
 
-    /// How many running servers differ from this one only in their variant.
-    pub fn namesakes(&self) -> usize {
-        let Ok(directory) = RuntimeDir::at(&self.directory, false) else { return 0 };
+    /// The running servers that differ from this one only in their variant.
+    pub fn namesakes(&self) -> Vec<Self> {
+        let Ok(directory) = RuntimeDir::at(&self.directory, false) else { return Vec::new() };
         let is_namesake = |other: &String| {
             *other != self.file
                 && other.split('-').take(2).eq(self.file.split('-').take(2))
                 && matches!(directory.connect(other), Ok(Some(_)))
         };
-        directory.files().filter(is_namesake).count()
+        directory.files().filter(is_namesake).map(|file| Self { file, ..self.clone() }).collect()
+    }
+
+    /// Listens here in this process. The address must be one that nobody else uses.
+    pub fn listen(&self) -> Result<Listener> {
+        RuntimeDir::at(&self.directory, true)?.listen(&self.file)
     }
 }
 
@@ -119,6 +126,7 @@ impl Listener {
             file: file.to_str().ok_or_else(by_hand)?.into(),
             inode: inode.to_str().and_then(|inode| inode.parse().ok()).ok_or_else(by_hand)?,
             stderr: None,
+            is_starter: false,
         };
         let socket = Uninherited::duplicate(std::io::stdin()).doing("take the socket")?;
         let null = std::fs::File::open("/dev/null").doing("open /dev/null")?;

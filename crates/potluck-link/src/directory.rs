@@ -17,6 +17,7 @@ use rustix::fs::{AtFlags, FileType, FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::Listener;
 use crate::Location;
 
 pub(crate) const SUFFIX: &str = ".potluck";
@@ -34,6 +35,7 @@ pub struct SocketClaim {
     pub(crate) inode: u64,
     /// The server's standard error, in the client that started it.
     pub(crate) stderr: Option<Arc<Uninherited>>,
+    pub(crate) is_starter: bool,
 }
 
 impl SocketClaim {
@@ -45,7 +47,9 @@ impl SocketClaim {
     /// The start of what the server has written to standard error, if this client started it.
     pub fn output(&self) -> Option<String> {
         let mut bytes = [0; MAX_OUTPUT_BYTES];
-        let len = rustix::io::pread(self.stderr.as_ref()?, &mut bytes, 0).ok()?;
+        let len =
+            rustix::io::pread(self.stderr.as_ref().filter(|_| self.is_starter)?, &mut bytes, 0)
+                .ok()?;
         Some(String::from_utf8_lossy(&bytes[..len]).trim().into())
     }
 
@@ -116,6 +120,16 @@ impl RuntimeDir {
         file: &str,
         command: &[OsString],
     ) -> Result<(Uninherited, SocketClaim)> {
+        let (socket, mut claim) = self.reach(file, command)?;
+        // A client holds the same descriptors whoever started the server, so that a count of them
+        // shows leaks. For the others this file stays empty.
+        if claim.stderr.is_none() {
+            claim.stderr = Some(output_file()?.into());
+        }
+        Ok((socket, claim))
+    }
+
+    fn reach(&self, file: &str, command: &[OsString]) -> Result<(Uninherited, SocketClaim)> {
         let empty = || Error::invalid("the command of a server is empty");
         let (program, arguments) = command.split_first().ok_or_else(empty)?;
         if let Some(connection) = self.connect(file)? {
@@ -125,15 +139,7 @@ impl RuntimeDir {
         if let Some(connection) = self.connect(file)? {
             return Ok(connection);
         }
-        self.remove_stale();
-        let _ = rustix::fs::unlinkat(&self.fd, file, AtFlags::empty());
-        let listener = new_socket()?;
-        match rustix::net::bind(&listener, &self.short_path(file)?) {
-            Err(Errno::ADDRINUSE) => return Err(Error::unavailable("another server is starting")),
-            bound => bound.map_err(|cause| unusable(&self.path, cause.into()))?,
-        }
-        let _ = rustix::fs::chmodat(&self.fd, file, Mode::RUSR | Mode::WUSR, AtFlags::empty());
-        rustix::net::listen(&listener, 4096).doing("listen")?;
+        let listener = self.bind(file)?;
         drop(lock);
 
         let replaced = || Error::unavailable("the socket was replaced");
@@ -144,6 +150,26 @@ impl RuntimeDir {
         command.envs(crate::log::PATH.get().map(|path| ("POTLUCK_LOG", path)));
         run_starter(command, listener, &mut claim).inspect_err(|_| claim.release())?;
         Ok((socket, claim))
+    }
+
+    pub(crate) fn listen(&self, file: &str) -> Result<Listener> {
+        let socket = self.lock().and_then(|_lock| self.bind(file))?;
+        let claim = self.claim(file).ok_or_else(|| Error::unavailable("the socket was removed"))?;
+        Ok(Listener { socket, claim })
+    }
+
+    /// The caller holds the lock.
+    fn bind(&self, file: &str) -> Result<Uninherited> {
+        self.remove_stale();
+        let _ = rustix::fs::unlinkat(&self.fd, file, AtFlags::empty());
+        let listener = new_socket()?;
+        match rustix::net::bind(&listener, &self.short_path(file)?) {
+            Err(Errno::ADDRINUSE) => return Err(Error::unavailable("another server is starting")),
+            bound => bound.map_err(|cause| unusable(&self.path, cause.into()))?,
+        }
+        let _ = rustix::fs::chmodat(&self.fd, file, Mode::RUSR | Mode::WUSR, AtFlags::empty());
+        rustix::net::listen(&listener, 4096).doing("listen")?;
+        Ok(listener)
     }
 
     /// Removes the sockets of servers that were killed.
@@ -168,6 +194,7 @@ impl RuntimeDir {
             file: file.into(),
             inode: stat.st_ino,
             stderr: None,
+            is_starter: false,
         })
     }
 
@@ -211,10 +238,15 @@ fn new_socket() -> Result<Uninherited> {
     .doing("create a socket")
 }
 
+/// Unlike a pipe, a file never blocks the server, and does not break when this process ends.
+fn output_file() -> Result<Uninherited> {
+    Uninherited::open(|| rustix::fs::memfd_create("stderr", MemfdFlags::CLOEXEC))
+        .doing("start a server")
+}
+
 fn run_starter(mut command: Command, listener: Uninherited, claim: &mut SocketClaim) -> Result<()> {
-    // Unlike a pipe, a file never blocks the server, and does not break when this process ends.
-    let stderr = Uninherited::open(|| rustix::fs::memfd_create("stderr", MemfdFlags::CLOEXEC));
-    let stderr = claim.stderr.insert(stderr.doing("start a server")?.into());
+    claim.is_starter = true;
+    let stderr = claim.stderr.insert(output_file()?.into());
     let copy = |fd: &Uninherited| fd.as_fd().try_clone_to_owned().doing("start a server");
     let child = command.stdin(copy(&listener)?).stdout(Stdio::null()).stderr(copy(stderr)?).spawn();
     // While this process holds the socket, a dead server would seem to be listening.

@@ -36,7 +36,7 @@ pub struct Status {
 
 /// `None` if no model is running there.
 pub fn status(address: &Address) -> Result<Option<Status>> {
-    match address.ask("a model's process", &Request::Status)? {
+    match address.ask("a model's process", &Request::Status, Address::PATIENCE)? {
         Some(Reply::Status(Some(status))) => Ok(Some(*status)),
         _ => Ok(None),
     }

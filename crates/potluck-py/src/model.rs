@@ -110,7 +110,7 @@ impl ModelSpec {
     }
 
     fn has_namesake(&self) -> bool {
-        self.0.address.namesakes() > 0
+        !self.0.address.namesakes().is_empty()
     }
 
     /// Keeps the model loaded for as long as the result is held.

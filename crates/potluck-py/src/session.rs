@@ -6,11 +6,13 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use numpy::PyReadonlyArray1;
 use potluck_core::Error;
 use potluck_flight::GatewaySupervisor;
 use potluck_hub::client::{self, Event, HubAddress, Received, Sharing};
 use potluck_hub::protocol::{
-    BatchId, Cause, Collation, Failures, Loan, Pass, PassSeed, Request, RowCounts, Want,
+    BatchId, Cause, Collation, Failures, Loan, Mismatch, Pass, PassSeed, PendingTask, Profile,
+    Request, RowCounts, Want,
 };
 use potluck_hub::seeds;
 use potluck_link::RuntimeDir;
@@ -49,16 +51,48 @@ struct Feed {
 struct PassSettings {
     needs: Vec<Vec<u8>>,
     collation: String,
-    seeds_together: bool,
     own_order: bool,
     wants_origins: bool,
 }
 
+/// `Profile` in `_messages.py`.
+#[derive(FromPyObject)]
+struct PyProfile<'py> {
+    samples: u32,
+    map: Option<PyReadonlyArray1<'py, u32>>,
+    weights: Option<PyReadonlyArray1<'py, f64>>,
+    seeds_together: bool,
+    is_audited: bool,
+    is_shuffled: bool,
+    repeats: bool,
+    audit_keys: Vec<i64>,
+    timeout: f64,
+}
+
+impl From<PyProfile<'_>> for Profile {
+    fn from(given: PyProfile<'_>) -> Self {
+        Self {
+            samples: given.samples,
+            map: given.map.map(|map| map.as_array().to_vec()),
+            weights: given.weights.map(|weights| weights.as_array().to_vec()),
+            seeds_together: given.seeds_together,
+            is_audited: given.is_audited,
+            is_shuffled: given.is_shuffled,
+            repeats: given.repeats,
+            audit_keys: given.audit_keys,
+            timeout: Duration::try_from_secs_f64(given.timeout).ok().filter(|t| !t.is_zero()),
+        }
+    }
+}
+
 fn address_of(
     feed: Option<Feed>,
+    profile: Profile,
     hub_command: Vec<OsString>,
 ) -> Result<(HubAddress, Option<GatewaySupervisor>), Error> {
-    let Some(feed) = feed else { return Ok((HubAddress::Private { window_bytes: 0 }, None)) };
+    let Some(feed) = feed else {
+        return Ok((HubAddress::Private { window_bytes: 0, profile }, None));
+    };
     let sharing = Sharing {
         name: feed.name,
         order: feed.order,
@@ -67,6 +101,7 @@ fn address_of(
         window_bytes: feed.window_bytes,
         lends_only: feed.lends_only,
         job: feed.job,
+        profile,
         directory: RuntimeDir::default_path(),
         hub_command,
     };
@@ -88,10 +123,13 @@ impl Session {
     fn new(
         py: Python<'_>,
         feed: Option<Feed>,
+        profile: PyProfile<'_>,
         hub_command: Vec<OsString>,
         cursor: Option<(u64, u64)>,
     ) -> PyResult<Self> {
-        let (address, supervisor) = py.detach(|| address_of(feed, hub_command)).or_raise()?;
+        let profile = profile.into();
+        let (address, supervisor) =
+            py.detach(|| address_of(feed, profile, hub_command)).or_raise()?;
         let sharing = address.sharing().cloned();
         let inner = ProcessLocal::new(client::Session::open(address, cursor).or_raise()?);
         Ok(Self { inner, sharing, supervisor: ProcessLocal::new(supervisor.into()) })
@@ -129,7 +167,7 @@ impl Session {
     }
 
     fn begin(&self, settings: PassSettings) -> PyResult<()> {
-        let PassSettings { needs, collation, seeds_together, own_order, wants_origins } = settings;
+        let PassSettings { needs, collation, own_order, wants_origins } = settings;
         let collation = match collation.as_str() {
             "rows" => Collation::Rows,
             "separate" => Collation::Separate,
@@ -137,7 +175,7 @@ impl Session {
             other => return Err(to_python(Error::invalid(format!("no collation {other:?}")))),
         };
         let needs = needs.into_iter().map(Into::into).collect();
-        let pass = Pass { needs, collation, seeds_together, own_order, wants_origins };
+        let pass = Pass { needs, collation, own_order, wants_origins };
         self.inner.get()?.begin(pass).or_raise()
     }
 
@@ -218,7 +256,7 @@ impl Session {
     fn refresh<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         let session = self.inner.get()?;
         let task = py.detach(|| session.refresh()).unwrap_or_default();
-        named(py, "PendingTask", (task.worker_pid, from_keys(py, &task.keys)?))
+        from_task(py, task)
     }
 
     #[getter]
@@ -228,6 +266,10 @@ impl Session {
 
     fn namesakes(&self) -> usize {
         self.sharing.as_ref().map_or(0, Sharing::namesakes)
+    }
+
+    fn why_alone(&self, py: Python<'_>, ranks: usize) -> Option<String> {
+        py.detach(|| self.sharing.as_ref()?.why_alone(ranks))
     }
 
     #[getter]
@@ -250,6 +292,22 @@ impl Session {
     }
 }
 
+fn from_task(py: Python<'_>, task: PendingTask) -> PyResult<Object<'_>> {
+    let PendingTask { worker_pid, own_worker, seconds, keys } = task;
+    named(py, "PendingTask", (worker_pid, own_worker, seconds, from_keys(py, &keys)?))
+}
+
+/// What failed at each row, and an error that no one row is to blame for.
+fn split(cause: Cause) -> (BTreeMap<u32, Vec<u8>>, Option<Vec<u8>>) {
+    match cause {
+        Cause::Samples(failed) => {
+            (failed.into_iter().map(|(at, e)| (at, e.into_vec())).collect(), None)
+        }
+        Cause::Task(error) => (BTreeMap::new(), Some(error.into_vec())),
+        Cause::Deadly => (BTreeMap::new(), None),
+    }
+}
+
 fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
     match event {
         Event::Batch(id, Received { pieces, indices, origins, counts }) => {
@@ -257,19 +315,18 @@ fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
             let origins: PyResult<Vec<_>> =
                 origins.into_iter().map(|origin| from_origin(py, origin)).collect();
             let (pieces, origins) = (from_pieces(py, pieces)?, origins?);
-            let RowCounts { hits, misses, skipped } = counts;
-            named(py, "Received", (id, pieces, indices, origins, hits, misses, skipped))
+            let RowCounts { hits, misses, skipped, foreign } = counts;
+            named(py, "Received", (id, pieces, indices, origins, hits, misses, skipped, foreign))
         }
         Event::Failed(id, Failures { round, indices, cause }) => {
-            let (samples, error): (BTreeMap<_, _>, _) = match cause {
-                Cause::Samples(failed) => {
-                    (failed.into_iter().map(|(at, e)| (at, e.into_vec())).collect(), None)
-                }
-                Cause::Task(error) => (BTreeMap::new(), Some(error.into_vec())),
-                Cause::Deadly => (BTreeMap::new(), None),
-            };
+            let (samples, error) = split(cause);
             named(py, "Failed", (id, round, indices, samples, error))
         }
+        Event::Mismatch(Mismatch { cause, must_leave, was_admitted }) => {
+            let (rows, error) = split(cause);
+            named(py, "Mismatch", (rows.into_values().next(), error, must_leave, was_admitted))
+        }
+        Event::Stuck(task) => from_task(py, task),
         Event::Joined(hub) => named(py, "Joined", (hub.window_bytes, hub.trainers, hub.workers)),
         Event::CutOff(why) => named(py, "CutOff", (why.message,)),
         Event::Seed(seed) => named(py, "SeedAgreed", (seed,)),

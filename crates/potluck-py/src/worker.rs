@@ -65,6 +65,12 @@ impl Worker {
                 };
                 named(py, "Collate", (from_pieces(py, pieces)?, seed))
             }
+            Wake::Work(Work::Check { parts, origin }) => {
+                let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
+                    return Ok(None);
+                };
+                named(py, "Check", (from_pieces(py, pieces)?, from_origin(py, origin)?))
+            }
             Wake::Work(Work::Stream { rows, collate, pass }) => {
                 named(py, "Draw", (rows, collate, pass))
             }

@@ -73,7 +73,11 @@ class Disk:
             if not store.is_deleted():
                 self._warn(error)
             return
-        if not self._is_admitting and not store.is_deleted() and self._counters.is_first(Event.FULL):
+        if (
+            not self._is_admitting
+            and not store.is_deleted()
+            and self._counters.is_first(Event.FULL)
+        ):
             _log.say(
                 f"the cache in {self._options.directory!r} is at its limit, so some results of "
                 f"{self._name} are computed each time. Raise limit= to keep them all"
@@ -102,7 +106,7 @@ class Disk:
         return 0, self._options.limit or 0
 
     def _reopen(self) -> bool:
-        """Open the directory, unless it is open and has not been deleted. Returns whether it did."""
+        """Open the directory, unless it is open and still there. Returns whether it did."""
         if (self._store and not self._store.is_deleted()) or time.monotonic() < self._next_opening:
             return False
         directory, limit, _ = self._options
@@ -116,8 +120,8 @@ class Disk:
         with contextlib.suppress(OSError):
             if limit and (freed := store.shrink_to_limit()):
                 _log.say(
-                    f"evicted {freed:,} bytes from {directory!r} to meet the limit of {self._name}. "
-                    "A limit holds for the whole directory"
+                    f"evicted {freed:,} bytes from {directory!r} to meet the limit of "
+                    f"{self._name}. A limit holds for the whole directory"
                 )
         return True
 

@@ -50,8 +50,12 @@ def _state(generator: Any) -> Any:
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+        return _bits(generator).state
     return generator.get_state().numpy()
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -62,7 +66,7 @@ def _set_state(generator: Any, state: Any) -> None:
     elif generator is np.random or isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+        _bits(generator).state = state
     else:
         generator.set_state(sys.modules["torch"].from_numpy(state))
 

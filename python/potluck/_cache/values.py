@@ -58,7 +58,9 @@ class _ResultPickler(SamplePickler):
         if value.grad_fn is not None:
             raise Uncacheable("gradients could not flow through it. Use torch.no_grad()")
         cls = type(value)
-        is_stock = all(getattr(cls, at, None) is getattr(tensor_class, at, None) for at in _TENSOR_HOOKS)
+        is_stock = all(
+            getattr(cls, at, None) is getattr(tensor_class, at, None) for at in _TENSOR_HOOKS
+        )
         if is_stock and vars(value) and value.layout == sys.modules["torch"].strided:
             # torch's own pickling copies the data several times, which matters for MONAI's volumes.
             return _with_attributes, (cls, value.as_subclass(tensor_class), vars(value))

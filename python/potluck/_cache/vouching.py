@@ -53,7 +53,11 @@ def data_of(subject: Any) -> Any:
         return subject.__qualname__
     if type(subject).__dictoffset__ and not hasattr(type(subject), "__potluck_fingerprint__"):
         content = subject.copy() if isinstance(subject, list | dict) else None
-        return type(subject).__qualname__, content, _without_code(dict(sorted(vars(subject).items())))
+        return (
+            type(subject).__qualname__,
+            content,
+            _without_code(dict(sorted(vars(subject).items()))),
+        )
     return subject
 
 
@@ -65,7 +69,7 @@ def _cell_value(cell: Any) -> Any:
 
 
 def _without_code(value: Any, depth: int = 0) -> Any:
-    """Functions, transforms and models are what the version stands for, so only their names count."""
+    """The version stands for functions, transforms and models, so only their names count."""
     if callable(value):
         return short_name(value)
     if depth < _MAX_DEPTH and type(value) is dict and len(value) < _MAX_LENGTH:

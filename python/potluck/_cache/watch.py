@@ -66,7 +66,7 @@ class _Search:
         if str(kind.__module__).startswith("potluck.") or issubclass(kind, ModuleType):
             return ()
         if value is os.environ:
-            self._add(value._data, len(value))
+            self._add(vars(value)["_data"], len(value))
             return ()
         if kind is bytearray and len(value) <= _MAX_ARRAY_BYTES:
             self._add(functools.partial(bytes, value), _COST_OF_A_CALL + len(value) // 64)
@@ -95,7 +95,9 @@ class _Search:
             self._add(array.tobytes, _COST_OF_A_CALL + array.nbytes // 64)
         else:
             # The step is odd, so that the items do not all lie in one column or at one edge.
-            items = slice(array.size // (2 * _SAMPLED_ITEMS), None, array.size // _SAMPLED_ITEMS | 1)
+            items = slice(
+                array.size // (2 * _SAMPLED_ITEMS), None, array.size // _SAMPLED_ITEMS | 1
+            )
             self._add(lambda: array.flat[items].tobytes(), 8 * _SAMPLED_ITEMS)
 
     def _attribute(self, owner: object, name: str) -> Any:

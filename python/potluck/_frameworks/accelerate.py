@@ -2,19 +2,19 @@
 
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from accelerate.state import GradientState
-from accelerate.utils import broadcast_object_list, send_to_device
+from accelerate.utils import broadcast_object_list, recursively_apply, send_to_device
 
 from potluck._frameworks.callers import SKIPPING_ADVICE
 from potluck._loader import base
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
 from potluck._loader.state import State
-from potluck._log import warn
 from potluck._seeding import mix
 from potluck.errors import InvalidArgument
 
@@ -36,8 +36,9 @@ class Prepared:
         self.state_before_lookahead: State | None = None
         self._whole = plan.keys.source
         self._sampler = getattr(self._whole, "sampler", self._whole)
-        self._remainder = self._padding = 0
+        self._remainder = 0
         _keep_when_skipping(accelerator)
+        _drop_padding_from_metrics(accelerator)
 
     def attributes(self, accelerator: Any) -> dict[str, Any]:
         """The attributes that make the loader a prepared one, and a shard of what it was."""
@@ -64,7 +65,6 @@ class Prepared:
             # This is the one sharding that keeps order="any", and can resume at another world size.
             self.seed = _agreed_seed(plan, accelerator)
             self._sampler = base.DistributedSampler(plan.dataset, ranks, rank, drop_last=drop_last)
-            self._padding = 0 if drop_last else self._sampler.total_size - len(plan.dataset)
             batches = base.BatchSampler(self._sampler, size, drop_last) if keys.is_batched else None
             return {"sampler": self._sampler, "batch_sampler": batches}
         if plan.order == "any" or not keys.is_batched:
@@ -95,7 +95,9 @@ class Prepared:
     def run(self, batches: Iterator[Any]) -> Iterator[Any]:
         """One pass, whose last batch is announced to gradient accumulation and to metrics."""
         self._set_epoch()
-        report, gradients = _Report(self._remainder, self._padding), GradientState()
+        # What is left of a resumed pass is dealt anew, so its padding may be anywhere.
+        padding = 0 if self._engine.epochs.resumed else self._engine.plan.keys.padding
+        report, gradients = _Report(self._remainder, padding), GradientState()
         gradients._add_dataloader(report)
         try:
             for batch, report.end_of_dataloader in self._marking_last(batches):
@@ -120,27 +122,52 @@ class Prepared:
             batch = following
 
 
+@dataclass(eq=False)
 class _Report:
     """What Accelerate's GradientState reads from the active loader."""
 
-    def __init__(self, remainder: int, padding: int) -> None:
-        self.end_of_dataloader = False
-        self._remainder, self._padding = remainder, padding
+    remainder: int
+    """How many of the last step's gathered samples are no padding, if they come first."""
+    padding: int
+    """How many of the last ranks end with a sample that is padding."""
+    end_of_dataloader: bool = False
 
-    @property
-    def remainder(self) -> int:
-        """How many of the last step's gathered samples are no padding, if they come first."""
-        if self._padding:
-            warn(
-                f"gather_for_metrics keeps the padding of a shuffled loader: {self._padding} of "
-                "its samples count twice. Evaluate with shuffle=False"
-            )
-            self._padding = 0
-        return self._remainder
+
+def _drop_padding_from_metrics(accelerator: Any) -> None:
+    """Accelerate can only cut padding off the end of what it gathers, and ours ends each rank."""
+    stock, accelerator_ref = type(accelerator).gather_for_metrics, weakref.ref(accelerator)
+    ranks = accelerator.num_processes
+
+    def gather_for_metrics(input_data: Any, use_gather_object: bool = False) -> Any:
+        gathered = stock(accelerator_ref(), input_data, use_gather_object)
+        report = GradientState().active_dataloader
+        if not (isinstance(report, _Report) and report.end_of_dataloader and report.padding):
+            return gathered
+
+        def unpadded(rows: Any) -> Any:
+            each = len(rows) // ranks
+            padding = {(rank + 1) * each - 1 for rank in range(ranks - report.padding, ranks)}
+            kept = [row for row in range(len(rows)) if row not in padding]
+            return [rows[row] for row in kept] if isinstance(rows, list) else rows[kept]
+
+        if use_gather_object or not _are_tensors(input_data):
+            return unpadded(gathered)
+        return recursively_apply(unpadded, gathered)
+
+    accelerator.gather_for_metrics = gather_for_metrics
+
+
+def _are_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
 
 
 def _check_supported(plan: Plan, accelerator: Any) -> None:
-    parallelism = accelerator.parallelism_config
+    # Accelerate has this only from 1.10 on.
+    parallelism = getattr(accelerator, "parallelism_config", None)
     if parallelism and parallelism.non_data_parallel_size > 1:
         raise InvalidArgument("Potluck supports only data parallelism under Accelerate")
     if accelerator.distributed_type in ("XLA", "MEGATRON_LM"):

@@ -10,15 +10,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from potluck import _native
+from potluck import _limits, _native
 from potluck._frameworks import lightning
 from potluck._loader import base
+from potluck._loader.index_map import places_in
+from potluck._loader.indices import MAX_SHUFFLED
 from potluck._loader.keys import Keys
 from potluck._loader.plan import Plan, Share, Workers
 from potluck._samples.output import OUTPUTS
 from potluck.errors import InvalidArgument
 
 _MAX_NAME = 1024
+# The window is this large by default, unless that is more than this share of the job's memory.
+_WINDOW_BYTES, _WINDOW_SHARE = 1 << 30, 0.125
 
 
 def _require(holds: object, message: str) -> None:
@@ -110,6 +114,8 @@ def seed(value: Any) -> int | None:
 
 
 def window_bytes(value: Any) -> int:
+    if value is None:
+        return min(_WINDOW_BYTES, int(_WINDOW_SHARE * _limits.memory_bytes()))
     complaint = (
         f"window must be a positive number of bytes, or a size such as '1GiB', not {value!r}"
     )
@@ -143,7 +149,7 @@ def executor(value: object, num_workers: int) -> str | None:
     _require(num_workers, "executor='ray' needs num_workers above 0: it runs that many actors")
     _require(
         importlib.util.find_spec("ray"),
-        "executor='ray' needs Ray, which is not installed: pip install 'potluck[ray]'",
+        "executor='ray' needs Ray, which is not installed: pip install ray",
     )
     return name
 
@@ -162,6 +168,14 @@ def _keys(given: Mapping[str, Any], stream: bool) -> Keys:
     return Keys(batches, True, None, 1, False, generator)
 
 
+def _may_reorder(keys: Keys, dataset: Any) -> bool:
+    if keys.is_subset_shuffle:
+        return places_in(dataset, keys.sampler.indices) is not None
+    if keys.draws_with_replacement:
+        return 0 < (keys.span or 0) <= MAX_SHUFFLED
+    return keys.is_uniform_shuffle
+
+
 def _order(given: Mapping[str, Any], keys: Keys, stream: bool) -> str:
     if given["order"] is None:
         is_free = given["share"] and given["seed"] is None
@@ -169,9 +183,10 @@ def _order(given: Mapping[str, Any], keys: Keys, stream: bool) -> str:
     name = choice("order", given["order"], "any", "fixed", "latest")
     _require(name != "latest" or stream, "order='latest' needs an iterable dataset")
     _require(
-        name != "any" or keys.is_uniform_shuffle,
-        "order='any' needs a uniform shuffle: shuffle=True, a plain RandomSampler, or a "
-        "shuffling DistributedSampler",
+        name != "any" or _may_reorder(keys, given["dataset"]),
+        "order='any' needs a uniform shuffle or independent draws: shuffle=True, a plain "
+        "RandomSampler, SubsetRandomSampler or shuffling DistributedSampler, or a "
+        "WeightedRandomSampler with replacement",
     )
     _require(
         name == "fixed" or given["seed"] is None,

@@ -3,6 +3,8 @@
 import importlib.util
 import itertools
 import multiprocessing
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ import numpy as np
 from potluck.errors import InvalidArgument
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
+_OLDEST_TORCH = 2, 1
 
 
 @dataclass
@@ -81,10 +84,17 @@ class _Loader:
     num_workers: int
 
 
+def check_torch_version() -> None:
+    version = str(sys.modules["torch"].__version__) if HAS_TORCH else None
+    if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        raise InvalidArgument(f"Potluck needs torch {oldest} or later, and this is torch {version}")
+
+
 def length_of(value: Any) -> int | None:
     try:
         return len(value)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError, OverflowError):
         return None
 
 
@@ -107,6 +117,8 @@ if TYPE_CHECKING or HAS_TORCH:
         IterDataPipe,
         RandomSampler,
         SequentialSampler,
+        SubsetRandomSampler,
+        WeightedRandomSampler,
         default_collate,
         default_convert,
     )
@@ -115,6 +127,7 @@ else:
     Loader, RandomSampler, BatchSampler = _Loader, _RandomSampler, _BatchSampler
     SequentialSampler = _SequentialSampler
     DistributedSampler = IterableDataset = IterDataPipe = type("Absent", (), {})
+    SubsetRandomSampler = WeightedRandomSampler = DistributedSampler
     default_collate = default_convert = None
 
 __all__ = [
@@ -126,6 +139,9 @@ __all__ = [
     "Loader",
     "RandomSampler",
     "SequentialSampler",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+    "check_torch_version",
     "count_batches",
     "default_collate",
     "default_convert",

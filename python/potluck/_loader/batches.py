@@ -4,17 +4,18 @@ from typing import Any, Protocol
 
 from potluck._loader import pinning
 from potluck._loader.engine import Engine
-from potluck._loader.feed import DatasetChanged, Feed
+from potluck._loader.feed import AuditFailed, Feed, MustRejoin
 from potluck._loader.feed_reader import FeedReader
 from potluck._loader.inline_reader import InlineReader
 from potluck._loader.orders.base import Delivery, Pass
 from potluck._loader.plan import Plan
+from potluck._log import warn
 from potluck._samples.output import OUTPUTS
 from potluck.errors import InvalidArgument
 
 
 class Reader(Protocol):
-    def next(self) -> Delivery | None:
+    def next(self, timeout: float) -> Delivery | None:
         """The next batch of a pass, or None at its end. A batch that raises has been settled."""
 
 
@@ -26,7 +27,7 @@ class Batches:
         self._pass: Pass | None = None
         self._reader: Reader | None = None
         self._feed: Feed | None = None
-        self._turn = 0
+        self._turn = self._count = 0
         self._pins = self._is_over = False
 
     def __iter__(self) -> "Batches":
@@ -43,6 +44,7 @@ class Batches:
         try:
             if self._pass is None:
                 self._pass, self._pins = engine.begin(self._plan), pinning.can_pin(self._plan)
+                engine.loop_stats.begin(self._pass.number, *self._pass.progress())
             return self._advance(self._pass)
         finally:
             engine.loop_stats.leave(engine.counts.delivered)
@@ -67,32 +69,38 @@ class Batches:
 
     def _read(self, current: Pass) -> Delivery | None:
         while True:
-            if self._reader is None:
-                self._reader = self._attach(current, may_keep=True)
-            elif self._feed and self._feed.turn != self._turn:
-                # A later pass has taken the feed, so this one goes on in another.
-                if not current.can_move:
-                    raise InvalidArgument("a later pass has taken this one's persistent workers")
-                current.restart()
-                self._reader = self._attach(current, may_keep=False)
             try:
-                return self._reader.next()
-            except DatasetChanged:
+                return self._reader_for(current).next(self._engine.plan.workers.timeout)
+            except MustRejoin:
                 current.restart()
-                self._reader = None
+                self._feed = self._reader = None
+            except AuditFailed as failed:
+                feed, self._reader = self._feed, None
+                assert feed
+                current.restart()
+                self._feed = None if failed.mismatch.must_leave else feed
+                self._engine.membership.note_mismatch(current.plan, feed, failed.mismatch)
 
-    def _attach(self, current: Pass, may_keep: bool) -> Reader:
-        engine = self._engine
-        feed = engine.membership.feed(self._plan, current.worker_seed, may_keep)
-        if feed:
-            feed.turn += 1
-            engine.loop_stats.begin(current.number, *current.progress())
+    def _reader_for(self, current: Pass) -> Reader:
+        engine, may_keep = self._engine, True
+        if self._feed and self._feed.turn != self._turn:
+            # A later pass has taken the feed, so this one goes on in another.
+            if not current.can_move:
+                raise InvalidArgument("a later pass has taken this one's persistent workers")
+            current.restart()
+            self._feed, self._reader, may_keep = None, None, False
+        if self._reader:
+            return self._reader
+        if not (self._feed and self._feed.close.alive):
+            self._feed = engine.membership.feed(current.plan, current.worker_seed, may_keep)
+        if feed := self._feed:
+            self._turn = feed.turn = feed.turn + 1
             feed.session.report_from(engine.loop_stats)
             current.attach(feed)
-        self._feed, self._turn = feed, feed.turn if feed else 0
         if engine.recorder:
             engine.recorder.began(current, is_shared=bool(feed and feed.sharing))
-        return FeedReader(current, feed, self._pins) if feed else InlineReader(current)
+        self._reader = FeedReader(current, feed, self._pins) if feed else InlineReader(current)
+        return self._reader
 
     def _account(self, current: Pass, delivery: Delivery) -> None:
         engine, counts, feed = self._engine, self._engine.counts, self._feed
@@ -106,11 +114,27 @@ class Batches:
         counts.skipped += delivery.skipped
         counts.prepared += feed.newly_prepared() if feed else delivery.misses
         current.settle(delivery.ticket, delivery.indices, delivered=True)
+        self._tell_user(current, delivery)
         # A sampler may give more than its `len`, so only one that has ended ends the pass.
         if current.is_complete and current.is_exhausted:
             self._end(current)
         elif current.is_complete and engine.recorder:
             engine.recorder.ended(current)
+
+    def _tell_user(self, current: Pass, delivery: Delivery) -> None:
+        engine, notices = self._engine, self._engine.membership.notices
+        self._count += 1
+        notices.foreign_rows += delivery.foreign
+        if not self._feed:
+            engine.show_inline_loop()
+        elif self._feed.sharing and not engine.counts.hits:
+            notices.look_for_neighbours(current.plan, self._feed, current.is_complete)
+        if engine.reported_length is not None and self._count == engine.reported_length + 1:
+            warn(
+                f"Length of IterableDataset {type(self._plan.dataset).__name__} was reported to be "
+                f"{engine.reported_length}, but {self._count} samples have been fetched. With "
+                "workers, each copy of the dataset must yield only its own part"
+            )
 
     def _end(self, current: Pass) -> None:
         feed, self._feed, self._reader, self._is_over = self._feed, None, None, True

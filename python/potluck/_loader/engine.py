@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from potluck import _native
-from potluck._loader import arguments, base, state
+from potluck._loader import arguments, base, own_states, state
 from potluck._loader.feed import History
 from potluck._loader.identity import identify
+from potluck._loader.index_map import IndexMap
 from potluck._loader.membership import Membership
 from potluck._loader.orders import pass_class
 from potluck._loader.orders.base import Epochs, Pass
@@ -16,7 +18,11 @@ from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
 from potluck._loader.stats import Positions, Stats
 from potluck._log import warn
+from potluck._messages import Profile
 from potluck._record.observers import Recorder, Replayer
+
+# A loader without workers appears in `top` once it has been read for this long.
+_SHOWN_AFTER_SECONDS = 0.5
 
 
 class Engine:
@@ -30,7 +36,12 @@ class Engine:
         self.loop_stats = _native.LoopStats()
         self._membership, self._pid = Membership(), os.getpid()
         self._positions: Positions | None = None
+        self._index_map: IndexMap | None = None
         self._has_warned_of_epoch = False
+        self.reported_length: int | None = None
+        """The length of a stream, once the user has asked for it."""
+        self._inline_since: float | None = None
+        self._inline_session: _native.Session | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self._given, self._identity)
@@ -68,9 +79,27 @@ class Engine:
                     "the same shard again. Call set_epoch(epoch) before each pass"
                 )
             epochs.sampler_epoch = sampler.epoch
-        begun = (self.replayer.begin if self.replayer else pass_class(plan))(plan, epochs)
+        if self.replayer:
+            begun: Pass = self.replayer.begin(plan, epochs)
+        else:
+            begun = pass_class(plan)(plan.on_base(self._index_map), epochs)
         epochs.current, epochs.resumed, epochs.number = begun, None, begun.number + 1
+        self._index_map, epochs.own_states = begun.plan.index_map, None
         return begun
+
+    def show_inline_loop(self) -> None:
+        """Only a hub answers `top` and `doctor`, so a loop that needs none gets an idle one."""
+        if self._inline_session:
+            return
+        self._inline_since = self._inline_since or time.monotonic()
+        if time.monotonic() - self._inline_since >= _SHOWN_AFTER_SECONDS:
+            self._inline_session = _native.Session(None, Profile(), [], None)
+            self._inline_session.report_from(self.loop_stats)
+
+    def close(self) -> None:
+        self.stats()
+        self.membership.close()
+        self._inline_since = self._inline_session = None
 
     def end(self, finished: Pass) -> None:
         if finished.log and (length := base.length_of(finished.plan.dataset)) is not None:
@@ -110,11 +139,14 @@ class Engine:
             "feed_passes": history.passes,
             "has_had_company": history.has_had_company,
         }
+        if states := own_states.save(self.plan, epochs, is_within_pass=bool(progress)):
+            fields["own_states"] = states
         return state.sealed(fields)
 
     def load(self, stored: object) -> None:
         own = state.read(stored, self.plan.keys.shard, self._order, self._identity)
         self.epochs = Epochs(own["epoch"], None, own["progress"], own["base_seed"])
+        own_states.load(self.plan, self.epochs, own.get("own_states"))
         cursor = own["cursor"] and tuple(own["cursor"])
         self.membership.resume(History(cursor, own["feed_passes"], own["has_had_company"]))
         generators = {"own": own["generator"], "loader": own["loader_generator"]}

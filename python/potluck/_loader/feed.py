@@ -16,16 +16,19 @@ from potluck._messages import (
     CutOff,
     Event,
     Joined,
+    Mismatch,
     PassSettings,
+    PendingTask,
+    Profile,
     SeedAgreed,
     Sharing,
     WorkerDied,
 )
-from potluck._samples.pickling import dump_key
+from potluck._samples.pickling import dump_key, load_key
 from potluck._seeding import mix
 from potluck._workers.child import WorkerConfig
 from potluck._workers.pool import WorkerPool
-from potluck._workers.recipe import Recipe
+from potluck._workers.recipe import Recipe, describe_some
 from potluck.errors import Internal
 
 # How often a worker may die in a row before it has started.
@@ -47,8 +50,15 @@ class History:
             self.cursor = cursor
 
 
-class DatasetChanged(Exception):
-    """A new worker would not have the fingerprint that the feed was joined with."""
+class MustRejoin(Exception):
+    """The feed is closed, and the pass has to go on with new workers."""
+
+
+class AuditFailed(Exception):
+    """The batches that were asked for are void."""
+
+    def __init__(self, mismatch: Mismatch) -> None:
+        self.mismatch = mismatch
 
 
 class Feed:
@@ -57,21 +67,25 @@ class Feed:
         recipe: Recipe,
         config: WorkerConfig,
         pool: WorkerPool,
-        sharing: Sharing | None,
-        history: History,
-        is_unchanged: Callable[[], bool],
+        profile: Profile,
         wants_origins: bool,
+        sharing: Sharing | None = None,
+        history: History | None = None,
+        is_unchanged: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.recipe, self.sharing, self.history = recipe, sharing, history
+        self.recipe, self.sharing, self.history = recipe, sharing, history or History()
         self.dump_key = partial(dump_key, plain_only=recipe.plain_only)
         self.collation: Collation = "rows"
         self.turn = 0
         """Counts the passes that have read from the feed, which serves only the newest."""
         self._config, self._pool, self._is_unchanged = config, pool, is_unchanged
-        self._wants_origins = wants_origins
+        self.replaced_stuck = 0
+        """Counts the workers that were killed for being stuck."""
+        self._wants_origins, self._timeout = wants_origins, profile.timeout
+        self._is_isolated = False
         self._false_starts = self._counted = 0
         self._is_joined = self._is_cut_off = False
-        self.session = _native.Session(sharing, _hub.command(), history.cursor)
+        self.session = _native.Session(sharing, profile, _hub.command(), self.history.cursor)
         self.close = weakref.finalize(self, _leave, os.getpid(), self.session, pool)
         try:
             while not self._is_joined:
@@ -107,16 +121,26 @@ class Feed:
     ) -> None:
         """With `fuses`, one task fetches and collates, which leaves no rows for anybody else."""
         has_workers = bool(self._config.num_workers)
+        if fuses is None:
+            is_alone = own_order and has_workers and not self._wants_origins
+            is_alone = is_alone and not (self.sharing and self.sharing.endpoint)
+            fuses = is_alone or not (self.sharing or self._config.is_endless)
         if self.recipe.collate_fn is None:
             self.collation = "rows"
-        elif not (self.sharing or self._config.is_endless) if fuses is None else fuses:
-            self.collation = "fused"
+        elif fuses:
+            self.collation, self._is_isolated = "fused", bool(self.sharing)
         else:
             self.collation = "separate" if has_workers else "rows"
-        together, wants_origins = self.recipe.seeds_together, self._wants_origins
         self.session.begin(
-            PassSettings(list(needs), self.collation, together, own_order, wants_origins)
+            PassSettings(list(needs), self.collation, own_order, self._wants_origins)
         )
+
+    def check_isolation(self) -> None:
+        """A job that is alone fuses its tasks, which halves the copying. But its `collate_fn` may
+        then have changed the dataset's own objects, so company is served by new workers."""
+        if self._is_isolated and self.has_had_company():
+            self.close()
+            raise MustRejoin
 
     def handle(self, event: Event | None, can_replace: bool = True) -> None:
         """Deal with an event that is not about a batch."""
@@ -134,6 +158,10 @@ class Feed:
             case Joined() if sharing:
                 self._is_cut_off = False
                 say(self._greeting(sharing, event))
+            case Mismatch():
+                raise AuditFailed(event)
+            case PendingTask():
+                self.report_stuck(event, can_replace and 0 < self._timeout <= event.seconds + 1e-3)
             case WorkerDied():
                 try:
                     self._replace(event.number, can_replace)
@@ -141,6 +169,22 @@ class Feed:
                     self.close()
                     raise
         self._is_joined |= event is not None
+
+    def awaited(self, task: PendingTask) -> str:
+        keys = [load_key(key, self.recipe.plain_only) for key in task.keys]
+        return describe_some(self.recipe.base_keys(keys))
+
+    def stack(self, task: PendingTask) -> str:
+        return "" if task.own_worker is None else f"\n{self._pool.stack(task.own_worker)}".rstrip()
+
+    def report_stuck(self, task: PendingTask, replaces: bool) -> None:
+        assert task.own_worker is not None
+        line = f"worker {task.own_worker} (pid {task.worker_pid}) has been at {self.awaited(task)}"
+        plan = "; replacing it" * replaces or "; timeout= would replace it" * (not self._timeout)
+        say(f"{line} for {task.seconds:.0f} s{plan}{self.stack(task)}", logging.WARNING)
+        if replaces:
+            self.replaced_stuck += 1
+            self._pool.kill(task.own_worker)
 
     def _greeting(self, sharing: Sharing, hub: Joined) -> str:
         feed = f"feed {sharing.name!r} ({sharing.fingerprint.hex()[:8]}, order {sharing.order})"
@@ -173,7 +217,8 @@ class Feed:
             raise Internal(f"{exit_reason}, and its part of the iterable dataset cannot be redone")
         say(f"{exit_reason}; starting another", logging.WARNING)
         if not self._is_unchanged():
-            raise DatasetChanged
+            # A new worker would not have the fingerprint that the feed was joined with.
+            raise MustRejoin
         self._start_worker(number)
 
     def newly_prepared(self) -> int:

@@ -12,13 +12,13 @@ from potluck._loader.feed import Feed
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.prefetch import Prefetch
 from potluck._loader.skipping import Skipper
-from potluck._messages import Failed, Piece, Received
-from potluck._samples.decode import batch_of, sample_of, samples_of
+from potluck._messages import Failed, PendingTask, Piece, Received
+from potluck._samples.decode import batch_of, class_of, sample_of, samples_of
 from potluck._samples.output import OUTPUTS
-from potluck._samples.pickling import load_key
 from potluck._seeding import Seeder
+from potluck._stateful import Marked
 from potluck._workers.failure import Failure
-from potluck._workers.recipe import describe
+from potluck._workers.recipe import describe_some
 from potluck.errors import Internal, PotluckError, Unavailable
 
 
@@ -36,10 +36,12 @@ class FeedReader:
         collates_here = recipe.collate_fn and feed.collation == "rows"
         self._seeder = Seeder(recipe.dataset, recipe.collate_fn) if collates_here else None
 
-    def next(self) -> Delivery | None:
+    def next(self, timeout: float) -> Delivery | None:
         current, feed = self._pass, self._feed
-        deadline = time.monotonic() + (self._workers.timeout or math.inf)
+        deadline = time.monotonic() + (timeout or math.inf)
+        replaced_before, complaint = feed.replaced_stuck, None
         while True:
+            feed.check_isolation()
             room = self._prefetch.room(len(self._open))
             while room and (ticket := current.ticket(feed)):
                 seed = 0 if feed.collation == "rows" else current.seed_for("collate", ticket.number)
@@ -61,7 +63,16 @@ class FeedReader:
             elif type(event) is Failed:
                 self._on_failure(event)
             elif event is None and left <= 0:
-                raise Unavailable(self._timeout_message())
+                task, is_first = feed.session.refresh(), complaint is None
+                if is_first or task.worker_pid:
+                    complaint = self._timeout_message(task, timeout)
+                is_stuck = task.own_worker is not None and task.seconds >= timeout / 2
+                if is_stuck and is_first and current.can_move:
+                    feed.report_stuck(task, replaces=True)
+                # A worker that replaces a stuck one gets the same time again, once.
+                if not is_first or feed.replaced_stuck == replaced_before:
+                    raise Unavailable(complaint)
+                deadline = time.monotonic() + timeout
             else:
                 feed.handle(event, current.can_move)
 
@@ -75,11 +86,15 @@ class FeedReader:
         except Exception:
             self._pass.settle(ticket, received.indices, delivered=False)
             raise
-        counts = received.hits, received.misses, received.skipped
+        counts = received.hits, received.misses, received.skipped, received.foreign
         return Delivery(batch, ticket, received.indices, received.origins, *counts)
 
     def _decode(self, ticket: Ticket, pieces: list[Piece]) -> Any:
         recipe = self._feed.recipe
+        if self._pass.plan.is_stream and class_of(pieces, recipe.plain_only) is Marked:
+            batch, ticket.mark = samples_of(pieces, plain_only=False)[0]
+            ticket.is_stateful = True
+            return batch
         if self._feed.collation != "rows":
             return samples_of(pieces, plain_only=False)[0]
         if self._seeder:
@@ -103,8 +118,8 @@ class FeedReader:
                 raise next(iter(failures.values())).exception()
             if failed.error:
                 raise Failure.unpack(failed.error, plain_only).exception()
-            keys = failed.indices or ([] if ticket.keys is None else ticket.listed())
-            raise Internal(f"workers keep dying on the batch of {_some(keys)}, or in collating it")
+            batch = describe_some(self._pass.keys_of(ticket, failed.indices))
+            raise Internal(f"workers keep dying on the batch of {batch}, or in collating it")
         except Exception:
             # As in torch, that batch is lost and the pass can go on.
             if feed.session.give_up(failed.batch, failed.indices):
@@ -112,17 +127,12 @@ class FeedReader:
                 self._pass.settle(self._open.pop(failed.batch), indices, delivered=False)
                 raise
 
-    def _timeout_message(self) -> str:
-        message = f"DataLoader timed out after {self._workers.timeout} seconds"
-        task, plain_only = self._feed.session.refresh(), self._feed.recipe.plain_only
+    def _timeout_message(self, task: PendingTask, timeout: float) -> str:
+        message = f"DataLoader timed out after {timeout} seconds"
         if task.keys:
-            message += f", waiting for {_some([load_key(key, plain_only) for key in task.keys])}"
+            message += f", waiting for {self._feed.awaited(task)}"
         if task.worker_pid == os.getpid():
             return message + " in a Ray actor"
-        return message + (
-            f" in process {task.worker_pid}" if task.worker_pid else "; no worker is free"
-        )
-
-
-def _some(keys: list[Any]) -> str:
-    return ", ".join(map(describe, keys[:8])) + ", ..." * (len(keys) > 8) or "a stream"
+        if not task.worker_pid:
+            return message + "; no worker is free"
+        return f"{message} in process {task.worker_pid}{self._feed.stack(task)}"

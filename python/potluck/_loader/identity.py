@@ -55,13 +55,17 @@ def _traits(dataset: Any, depth: int) -> Iterator[str]:
             for inner in held if name == "datasets" and _is_table(held) else [held]:
                 yield f"{type(inner).__name__} of {_length(inner)}"
                 yield from _traits(inner, depth - 1)
-        elif _is_table(held) and len(held) == length:
+        elif _is_table(held) and _length(held) == length:
             yield from _entries(held)
 
 
 def _entries(table: Any) -> Iterator[str]:
-    for probe in range(_PROBES * bool(len(table))):
-        yield _plain(table[probe * (len(table) - 1) // (_PROBES - 1)], _MAX_DEPTH)
+    for probe in range(_PROBES * bool(_length(table))):
+        try:
+            yield _plain(table[probe * (len(table) - 1) // (_PROBES - 1)], _MAX_DEPTH)
+        except (RuntimeError, TypeError):
+            # Some kinds of tensor, such as compressed, nested or meta ones, cannot be read so.
+            yield ""
 
 
 def _plain(value: Any, depth: int) -> str:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, Indices, shuffled
+from potluck._stateful import Tracker
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,54 @@ class Keys:
         return self.is_plain_random
 
     @property
+    def is_subset_shuffle(self) -> bool:
+        return type(self.sampler) is base.SubsetRandomSampler
+
+    @property
+    def draws_with_replacement(self) -> bool:
+        stock = base.RandomSampler, base.WeightedRandomSampler
+        return type(self.sampler) in stock and bool(self.sampler.replacement)
+
+    @property
+    def span(self) -> int | None:
+        """For a stock sampler whose keys count from 0, how many there are to choose from."""
+        kind = type(self.sampler)
+        if kind in (base.RandomSampler, base.SequentialSampler):
+            return base.length_of(self.sampler.data_source)
+        if kind is base.DistributedSampler:
+            return len(self.sampler.dataset)
+        return len(self.sampler.weights) if kind is base.WeightedRandomSampler else None
+
+    def weights(self) -> NDArray[np.float64]:
+        """Those of a `WeightedRandomSampler`. Any other sampler has none."""
+        if type(self.sampler) is not base.WeightedRandomSampler:
+            return np.empty(0)
+        return np.array(self.sampler.weights.numpy(force=True), np.float64)
+
+    @property
+    def padding(self) -> int:
+        """How many of the last ranks end their pass with a sample that another rank has too."""
+        if type(self.sampler) is not base.DistributedSampler or self.drop_last:
+            return 0
+        return max(0, int(self.sampler.total_size) - (self.span or 0))
+
+    @property
+    def innermost(self) -> Any:
+        """The sampler that may have a state: the batch sampler, unless that is torch's own."""
+        return self.source if self.sampler is None else self.sampler
+
+    @property
     def draws_only_at_first(self) -> bool:
         """Whether nobody can tell how far ahead the sampler is read."""
         stock = base.RandomSampler, base.SequentialSampler, base.DistributedSampler
         return type(self.sampler) in stock and getattr(self.sampler, "generator", None) is None
 
     def uniform_indices(self) -> Indices:
-        """One pass of a uniform sampler, with the draws that it would make from the trainer."""
+        """The slots of one pass of a uniform sampler, with the draws that it would make."""
         sampler = self.sampler
+        if self.is_subset_shuffle:
+            order = sys.modules["torch"].randperm(len(sampler.indices), generator=sampler.generator)
+            return np.array(order.numpy(force=True), np.uint32)
         if not base.HAS_TORCH or not self.is_plain_random or sampler.generator is not None:
             return np.fromiter(sampler, np.uint32)
         # A list of Python integers would cost more than all else between two passes.
@@ -66,9 +108,20 @@ class Keys:
         indices: Indices = order.numpy().view(np.uint32)
         return indices[: sampler.num_samples]
 
-    def open(self, steps: list[str], seed: int | None) -> tuple[Iterator[list[Any]], int | None]:
+    def tracker(self, start: bytes | None) -> Tracker | None:
+        """What follows the sampler's state. torch's own samplers have none."""
+        is_stock = type(self.innermost).__module__.startswith(("torch.", "builtins", "potluck."))
+        return None if is_stock else Tracker(self.innermost, start)
+
+    def open(
+        self, steps: list[str], seed: int | None, tracker: Tracker | None
+    ) -> tuple[Iterator[list[Any]], int | None]:
         """Take torch's `steps` and return the batches, and the base seed if a step drew it."""
         source = self.source if seed is None else self._seeded(seed)
+        if tracker and self.innermost is self.source:
+            source = tracker
+        elif tracker:
+            source = base.BatchSampler(tracker, self.batch_size, self.drop_last)
         entries: Iterator[Any] = iter(())
         base_seed = None
         for step in steps:

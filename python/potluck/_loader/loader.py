@@ -31,7 +31,8 @@ class DataLoader(base.Loader[_Sample]):
         order: "any" shares at any offset and speed, "fixed" keeps the sampler's order, and
             "latest" reads an endless stream. The default is "any" for a shared, unseeded shuffle.
         seed: Makes the order and the bytes depend on nothing but this, the pass and the position.
-        window: How much memory the feed's newest samples may take.
+        window: How much memory the feed's newest samples may take. The default is 1 GiB, or
+            an eighth of the job's memory limit if that is less.
         fingerprint: Vouches that all loaders with this text have the same dataset.
         on_error: "raise", or "skip" to substitute another sample for one that fails.
         output: "torch", "numpy" or "jax".
@@ -67,7 +68,7 @@ class DataLoader(base.Loader[_Sample]):
         share: str | None = None,
         order: str | None = None,
         seed: int | None = None,
-        window: int | str = "1GiB",
+        window: int | str | None = None,
         fingerprint: str | None = None,
         on_error: str = "raise",
         output: str | None = None,
@@ -77,8 +78,12 @@ class DataLoader(base.Loader[_Sample]):
         replay: str | os.PathLike[str] | None = None,
     ) -> None:
         for_torch = {name: value for name, value in locals().items() if name in _TORCH_ARGUMENTS}
+        base.check_torch_version()
         arguments.check_torch_arguments(for_torch)
+        # torch has `in_order` only from 2.6 on.
+        del for_torch["in_order"]
         super().__init__(**for_torch)
+        self.in_order = in_order
         # Under the arguments' own names, because Lightning rebuilds a loader from its attributes.
         self.share = arguments.text("share", share)
         self.order = order
@@ -92,6 +97,12 @@ class DataLoader(base.Loader[_Sample]):
         self.record, self.replay = record, replay
         self._engine = Engine(self._attributes())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # This one attribute also applies to a pass that is under way.
+        if name == "timeout" and "_engine" in vars(self):
+            self._plan()
+
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ARGUMENTS if name != "shuffle"}
 
@@ -101,11 +112,17 @@ class DataLoader(base.Loader[_Sample]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if lightning.catch_up(callers.caller_of(self), number := self._engine.epochs.number):
             self.set_epoch(number)
+        return DataLoader._get_iterator(self)
+
+    def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
+        """A subclass may call this in place of `__iter__`, and would otherwise get torch's."""
         batches = Batches(self._engine, self._plan())
         return self._prepared.run(batches) if self._prepared else batches
 
     def __len__(self) -> int:
-        return self._plan().count_batches()
+        if (plan := self._plan()).is_stream:
+            self._engine.reported_length = len(plan.dataset)
+        return plan.count_batches()
 
     def check_worker_number_rationality(self) -> None:
         """torch warns of more workers than CPUs. A feed wakes only as many as help."""
@@ -168,8 +185,7 @@ class DataLoader(base.Loader[_Sample]):
 
     def close(self) -> None:
         """Leave the feed and end the workers. A later pass joins again."""
-        self._engine.stats()
-        self._engine.membership.close()
+        self._engine.close()
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -18,7 +18,9 @@ def can_pin(plan: Plan) -> bool:
         return False
     if plan.pin_memory_device:
         warn("pin_memory_device is deprecated in torch; the current accelerator is used")
-    if not sys.modules["torch"].accelerator.is_available():
+    torch = sys.modules["torch"]
+    # torch has `accelerator` only from 2.6 on.
+    if not getattr(torch, "accelerator", torch.cuda).is_available():
         warn("pin_memory is set, but there is no accelerator, so batches are not pinned")
         return False
     return True

@@ -12,6 +12,7 @@ import numpy as np
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, from_bitmap, shuffled, to_bitmap
 from potluck._seeding import mix
+from potluck._stateful import Place
 from potluck.errors import InvalidArgument
 
 FORMAT = 2
@@ -28,6 +29,14 @@ def pack(data: bytes) -> str:
 
 def unpack(text: str) -> bytes:
     return zlib.decompressobj().decompress(base64.b85decode(text), _MAX_FIELD_BYTES)
+
+
+def pack_place(place: Place) -> list[Any]:
+    return [place.mark and pack(place.mark), place.ends]
+
+
+def unpack_place(packed: list[Any]) -> Place:
+    return Place(packed[0] and unpack(packed[0]), packed[1])
 
 
 def _checksum(state: Mapping[str, Any]) -> str:

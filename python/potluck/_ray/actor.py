@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck._messages import Collate, Reserved, Task
+from potluck._messages import Check, Collate, Reserved, Task
 from potluck._ray.pickled_recipe import unpack
 from potluck._workers.child import WorkerConfig, set_up
 from potluck._workers.failure import Failure
@@ -67,7 +67,7 @@ class _Column(np.ndarray[Any, Any]):
 
 
 def with_columns(task: Task, change: Callable[[Any], Any]) -> Task:
-    if not isinstance(task, Collate):
+    if not isinstance(task, Collate | Check):
         return task
     pieces = [piece._replace(columns=list(map(change, piece.columns))) for piece in task.pieces]
     return task._replace(pieces=pieces)
@@ -84,7 +84,7 @@ class PotluckWorker:
             if expected and expected.keys:
                 _prove(recipe, config, expected)
             self._collector = _Collector()
-            self._tasks = Tasks(recipe, set_up(recipe, config), self._collector)
+            self._tasks = Tasks(recipe, set_up(recipe, config), self._collector, config.number)
         except Exception as error:
             return Failure.of(error, f"starting worker {config.number} on {socket.gethostname()}")
         return None
@@ -104,6 +104,7 @@ def _prove(recipe: Recipe, config: WorkerConfig, expected: Findings) -> None:
         # Before the fork, so that it is imported once.
         importlib.import_module("torch")
     prober = dataclasses.replace(config, trainer_pid=os.getpid())
+    recipe = dataclasses.replace(recipe, collate_fn=None)
     found = probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, timeout=0)
     if found.digest != expected.digest:
         raise InvalidArgument(

@@ -57,6 +57,13 @@ class Actors:
         who = f"worker {number} (a Ray actor on {node['NodeManagerAddress']})"
         return f"{who} was lost ({proxy.exit_reason})", proxy.has_started
 
+    def stack(self, number: int) -> str:
+        return ""
+
+    def kill(self, number: int) -> None:
+        if self._dispatcher and self._dispatcher.is_connected():
+            ray.kill(self._placed[number][0].actor)
+
     def end(self) -> None:
         atexit.unregister(self.end)
         if self._dispatcher and os.getpid() == self._pid:

@@ -121,6 +121,8 @@ class RecordedPass:
     seed: int
     worker_seed: int
     was_shared: bool
+    layers: int = 0
+    """The keys are those of the dataset under this many subsets."""
     first_batch: str | None = None
     """A digest of the data of the first batch."""
     is_complete: bool = False

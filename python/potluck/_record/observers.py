@@ -50,7 +50,8 @@ class Recorder:
             self._undigested.add(self._begun)
             self._begun += 1
             seeds = {"seed": current.seed, "worker_seed": current.worker_seed}
-            self._note(current, begin={"number": current.number, "was_shared": is_shared, **seeds})
+            shape = {"was_shared": is_shared, "layers": current.plan.layers}
+            self._note(current, begin={"number": current.number, **shape, **seeds})
 
     def delivered(self, current: Pass, delivery: Delivery, is_local: bool) -> None:
         """`is_local` says that the keys have not been through Rust, which pickles some."""
@@ -58,6 +59,8 @@ class Recorder:
             Origin([_integer(k if is_local else load_key(k, False)) for k in keys], seeds, rows)
             for keys, seeds, rows in delivery.origins
         ]
+        if index_map := current.plan.index_map:
+            origins = [it._replace(keys=[k % index_map.length for k in it.keys]) for it in origins]
         if (ordinal := self._ordinals[current]) in self._undigested:
             self._undigested.remove(ordinal)
             self._note(current, first_batch=pipeline.digest(delivery.batch))

@@ -39,7 +39,10 @@ def describe(plan: Plan) -> Note:
         parts = {"the dataset's contents": identity["contents"]}
         for name in ("dataset", "collate_fn"):
             outline = _fingerprint.fingerprint(getattr(plan, name), name).outline
-            parts |= {path: digest.hex() for path, digest in outline.items()}
+            # A record is kept for long, and passed on, so it holds no value of the user's.
+            parts |= {
+                path: _native.digest_bytes(t.encode())[:4].hex() for path, t in outline.items()
+            }
     return {"settings": settings, "method": _method(), "parts": parts}
 
 

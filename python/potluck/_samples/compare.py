@@ -9,6 +9,7 @@ NaN equals NaN.
 
 import copyreg
 import itertools
+import math
 import reprlib
 import sys
 import types
@@ -17,6 +18,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from potluck._loaded import is_instance
 
 # A sample with more parts than this counts as unreadable. An array is one part, and so is a list
 # of equal integers or strings.
@@ -38,6 +41,8 @@ class Difference:
     is_structural: bool
     """True if the type, keys, dtype or number of dimensions differ, or if the part cannot be read.
     False if only values or lengths do."""
+    relative_gap: float = math.inf
+    """For floats, the largest gap over the largest magnitude."""
 
 
 def differences(ours: Any, theirs: Any, root: str = "sample") -> list[Difference]:
@@ -77,8 +82,10 @@ class _Pair(NamedTuple):
             path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 + 3 :]}"
         return _Pair(path, ours, theirs)
 
-    def differs(self, detail: str, is_structural: bool = False) -> Difference:
-        return Difference(_printable(self.path), _printable(detail[:_MAX_PATH]), is_structural)
+    def differs(
+        self, detail: str, is_structural: bool = False, gap: float = math.inf
+    ) -> Difference:
+        return Difference(_printable(self.path), _printable(detail[:_MAX_PATH]), is_structural, gap)
 
 
 _Results = Iterator[Difference | _Pair]
@@ -96,10 +103,10 @@ def _compare(pair: _Pair) -> _Results:
             yield from _arrays(pair, np.asarray(ours), np.asarray(theirs))
     elif isinstance(ours, np.ndarray):
         yield from _ndarrays(pair)
-    elif _is_instance(ours, "torch", "Tensor"):
+    elif is_instance(ours, "torch", "Tensor"):
         yield from _tensors(pair)
         yield from _attributes(pair, vars(ours), vars(theirs))
-    elif _is_instance(ours, "PIL.Image", "Image"):
+    elif is_instance(ours, "PIL.Image", "Image"):
         yield from _images(pair)
     elif type(ours) is dict:
         yield from _mappings(pair, ours, theirs)
@@ -124,17 +131,13 @@ def _compare(pair: _Pair) -> _Results:
 
 def _kind(value: Any) -> str:
     """The name of a value's class. The class itself may be a copy, as it is in a Ray actor."""
-    if _is_instance(value, "PIL.Image", "Image"):
+    if is_instance(value, "PIL.Image", "Image"):
         return "PIL.Image"
     if type(value) in (np.ndarray, np.memmap):
         return "ndarray"
     if isinstance(value, np.generic):
         return f"numpy.{type(value).__name__}"
     return type(value).__name__
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _sequences(pair: _Pair, ours: Any, theirs: Any) -> _Results:
@@ -196,7 +199,8 @@ def _reduced(value: Any) -> _Reduced:
     recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(recipe, str):
         return _Reduced(recipe, [], {}, {})
-    build, arguments, state, items, entries = [*recipe, None, None, None][:5]
+    parts: list[Any] = [*recipe, None, None, None]
+    build, arguments, state, items, entries = parts[:5]
     # Pickle gives the state of an object with slots as a pair of its dict and its slots.
     if type(state) is tuple and len(state) == 2 and all(map(_is_attributes, state)):
         state = (state[0] or {}) | (state[1] or {})
@@ -276,14 +280,18 @@ def _arrays(pair: _Pair, ours: Any, theirs: Any, epsilon: float | None = None) -
         yield pair.part(".flat", ours.ravel().tolist(), theirs.ravel().tolist())
     elif _are_equal(ours, theirs) or (kind in "fc" and _are_close(ours, theirs, epsilon)):
         return
-    elif ours.ndim == 0:
-        yield pair.differs(f"{_brief(ours.item())} against {_brief(theirs.item())}")
     elif kind in "iufc":
         with np.errstate(all="ignore"):
             wide = np.complex128 if kind == "c" else np.longdouble
-            gaps = np.abs(ours.astype(wide) - theirs.astype(wide))
+            gaps = np.asarray(np.abs(ours.astype(wide) - theirs.astype(wide)))
+            relative = float(gaps.max() / np.abs(ours).max()) if kind in "fc" else math.inf
         gap = float(gaps[gaps > 0].max(initial=0))
-        yield pair.differs(f"values differ by up to {gap:.3g}" if gap else "NaN against a number")
+        detail = f"values differ by up to {gap:.3g}" if gap else "NaN against a number"
+        if ours.ndim == 0:
+            detail = f"{_brief(ours.item())} against {_brief(theirs.item())}"
+        yield pair.differs(detail, gap=relative if math.isfinite(relative) else math.inf)
+    elif ours.ndim == 0:
+        yield pair.differs(f"{_brief(ours.item())} against {_brief(theirs.item())}")
     else:
         yield pair.differs("values differ")
 

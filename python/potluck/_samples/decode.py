@@ -1,15 +1,26 @@
 """Reads gathered columns, as samples or as a collated batch. Nothing is copied again."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from potluck._messages import Piece
 from potluck._native import Memory
 from potluck._samples.output import Output
-from potluck._samples.pickling import loads, tensor_over
-from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors, load_schema
+from potluck._samples.pickling import cut_gradient, loads, tensor_dtype, tensor_over
+from potluck._samples.schema import (
+    Arrays,
+    Fields,
+    Numbers,
+    Objects,
+    Ragged,
+    Schema,
+    Tensors,
+    load_schema,
+)
 
 
 def samples_of(pieces: list[Piece], plain_only: bool) -> list[Any]:
@@ -20,10 +31,16 @@ def samples_of(pieces: list[Piece], plain_only: bool) -> list[Any]:
 
 def batch_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
     """What default collation makes of the samples."""
-    if len(pieces) != 1:
-        return output.collate(samples_of(pieces, plain_only))
+    if len(pieces) != 1 or not output.stacks_as_usual():
+        return _collated(output, samples_of(pieces, plain_only))
     columns = _Columns(pieces[0], plain_only)
     return columns.batch(columns.schema, output, list)
+
+
+def class_of(pieces: list[Piece], plain_only: bool) -> type | None:
+    """The class of the samples, if they are containers that were taken apart."""
+    schema = load_schema(pieces[0].schema, plain_only)
+    return schema.cls if isinstance(schema, Fields) else None
 
 
 def sample_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
@@ -48,7 +65,11 @@ class _Columns:
             return [_build(schema, schema.cls, values) for values in by_row]
         if isinstance(schema, Objects):
             return self._objects(schema)
-        stacked = _stacked(schema, rows, next(self._columns)[0])
+        if isinstance(schema, Ragged):
+            return self._ragged(schema)
+        memory = next(self._columns)[0]
+        is_whole = rows == 1 and isinstance(schema, Tensors)
+        stacked = _stacked(schema, rows, _whole(memory) if is_whole else _divisible(memory))
         if isinstance(schema, Numbers):
             return list(stacked.tolist() if schema.is_python else stacked)
         if isinstance(schema, Tensors) and type(stacked) is not schema.cls:
@@ -61,10 +82,10 @@ class _Columns:
             sequence = tuple if schema.keys is None else list
             children = [self.batch(child, output, sequence) for child in schema.children]
             return _build(schema, list if schema.cls is tuple else schema.cls, children)
-        if isinstance(schema, Objects):
-            return output.collate(sequence(self._objects(schema)))
+        if isinstance(schema, Objects | Ragged):
+            return _collated(output, sequence(self.samples(schema)))
         memory = next(self._columns)[0]
-        return output.adopt(_stacked(schema, self._rows, memory), memory.lender)
+        return output.adopt(_stacked(schema, self._rows, _whole(memory)), memory.lender)
 
     def sample(self, schema: Schema, output: Output) -> Any:
         if isinstance(schema, Fields):
@@ -72,14 +93,30 @@ class _Columns:
             return _build(schema, list if schema.cls is tuple else schema.cls, children)
         if isinstance(schema, Arrays):
             memory = next(self._columns)[0]
-            return output.adopt(_stacked(schema, 1, memory)[0, ...], memory.lender)
+            return output.adopt(_stacked(schema, 1, _whole(memory))[0, ...], memory.lender)
         return output.convert(self.samples(schema)[0])
+
+    def _ragged(self, schema: Ragged) -> list[Any]:
+        sides = np.ndarray((self._rows, schema.ndim), "<u4", np.asarray(next(self._columns)[0]))
+        data, shapes, cls = _divisible(next(self._columns)[0]), sides.tolist(), schema.cls
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
+        if cls is None or cls is list:
+            flat: Any = np.ndarray(ends[-1], schema.dtype, data)
+        else:
+            flat = tensor_over(data, tensor_dtype(schema.dtype), (ends[-1],))
+        spans = zip([0, *ends], ends, shapes, strict=False)
+        rows = [flat[start:end].reshape(shape) for start, end, shape in spans]
+        if cls is list:
+            return [row.tolist() for row in rows]
+        return rows if cls in (None, type(flat)) else [row.as_subclass(cls) for row in rows]
 
     def _objects(self, schema: Objects) -> list[Any]:
         memory, lengths = next(self._columns)
         data = np.asarray(memory).data
         edges = itertools.pairwise(itertools.accumulate(lengths or (), initial=0))
-        if schema.are_texts:
+        if schema.encoding == "bytes":
+            return [bytes(data[start:end]) for start, end in edges]
+        if schema.encoding == "text":
             return [str(data[start:end], errors="surrogatepass") for start, end in edges]
         return [loads(data[start:end], self._plain_only) for start, end in edges]
 
@@ -90,11 +127,31 @@ def _build(schema: Fields, cls: type, values: Any) -> Any:
     return cls(values) if cls in (tuple, list) else cls(*values)
 
 
-def _stacked(schema: Tensors | Arrays | Numbers, rows: int, memory: Memory) -> Any:
+def _collated(output: Output, samples: Any) -> Any:
+    batch = output.collate(samples)
+    if getattr(batch, "requires_grad", False):
+        raise cut_gradient()
+    return batch
+
+
+def _whole(memory: Memory) -> NDArray[np.uint8] | Any:
+    """A column's bytes. Pinned ones are viewed through their tensor, so that torch tracks them."""
     data = np.asarray(memory)
+    return data if memory.lender is None else memory.lender[: len(data)]
+
+
+def _divisible(memory: Memory) -> NDArray[np.uint8]:
+    """A column's bytes, for views that do not start at its start, or are not tensors.
+
+    torch would not see that a copy to a device still reads such a view of pinned memory, and might
+    reuse the memory meanwhile. So these get ordinary memory, and are pinned anew with the batch.
+    """
+    data = np.asarray(memory)
+    return data if memory.lender is None else data.copy()
+
+
+def _stacked(schema: Tensors | Arrays | Numbers, rows: int, data: Any) -> Any:
     if isinstance(schema, Tensors):
-        pinned = memory.lender
-        flat = data if pinned is None else pinned[: len(data)]
-        return tensor_over(flat, schema.dtype, (rows, *schema.shape))
+        return tensor_over(data, schema.dtype, (rows, *schema.shape))
     shape = schema.shape if isinstance(schema, Arrays) else ()
-    return np.ndarray((rows, *shape), schema.dtype, data)
+    return np.ndarray((rows, *shape), schema.dtype, np.asarray(data))

@@ -1,6 +1,7 @@
 """Writes samples into a block, one column for each leaf that they have in common."""
 
 import collections
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -11,10 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck._native import BULK_BYTES, copy_rows
-from potluck._samples.pickling import dumps, is_plain_tensor, tensor_over
-from potluck._samples.schema import Arrays, Fields, Numbers, Objects, Schema, Tensors, dump_schema
+from potluck._samples.pickling import dumps, is_plain_tensor, tensor_dtype_name, tensor_over
+from potluck._samples.schema import (
+    Arrays,
+    Fields,
+    Numbers,
+    Objects,
+    Ragged,
+    Schema,
+    Tensors,
+    dump_schema,
+)
 
-# Deeper structures, and longer lists of scalars, are pickled whole.
+# Deeper structures, and longer lists of scalars, are not taken apart.
 _MAX_DEPTH = 32
 _MAX_SCALARS = 32
 _LARGE_ROW_BYTES = 128 << 10
@@ -51,16 +61,33 @@ class Encoded:
                 schema = self._tensors(values)
             elif depth < _MAX_DEPTH:
                 schema = self._fields(values, depth + 1)
+            if schema is None and type(first) is list:
+                schema = self._lists(values)
         return self._objects(values) if schema is None else schema
 
     def _add_dense(self, row_bytes: int, write: Callable[[_Bytes], object]) -> None:
         self.widths.append(row_bytes)
         self._writers.append((row_bytes * self.rows, write))
 
+    def _add_ragged(
+        self, shapes: Sequence[Sequence[int]], item_bytes: int, write: Callable[[_Bytes], object]
+    ) -> None:
+        sides = np.array(shapes, "<u4")
+        self._add_dense(sides[0].nbytes, lambda into: np.copyto(into, sides.ravel().view(np.uint8)))
+        lengths = [math.prod(shape) * item_bytes for shape in shapes]
+        self.widths.append(lengths)
+        self._writers.append((sum(lengths), write))
+
     def _arrays(self, arrays: Sequence[Any]) -> Schema | None:
         dtype, shape = arrays[0].dtype, arrays[0].shape
-        if dtype.kind not in "biufc" or len({(a.dtype, a.shape) for a in arrays}) > 1:
+        if dtype.kind not in "biufc":
             return None
+        if len({(a.dtype, a.shape) for a in arrays}) > 1:
+            if dtype.kind == "c" or len({(a.dtype, a.ndim) for a in arrays}) > 1:
+                return None
+            shapes = [array.shape for array in arrays]
+            self._add_ragged(shapes, dtype.itemsize, partial(_write_ragged_arrays, arrays))
+            return Ragged(str(dtype), len(shape), None)
         self._add_dense(arrays[0].nbytes, partial(_write_arrays, arrays))
         return Arrays(dtype, shape)
 
@@ -77,8 +104,14 @@ class Encoded:
 
     def _tensors(self, tensors: Sequence[Any]) -> Schema | None:
         first = tensors[0]
-        if len({(t.dtype, t.shape, t.requires_grad) for t in tensors}) > 1:
+        if len({(t.dtype, t.layout, t.is_nested, t.requires_grad) for t in tensors}) > 1:
             return None
+        shapes = [tensor.shape for tensor in tensors]
+        if len(set(shapes)) > 1:
+            if len(set(map(len, shapes))) > 1 or not all(map(is_plain_tensor, tensors)):
+                return None
+            self._add_ragged(shapes, first.element_size(), partial(_write_ragged_tensors, tensors))
+            return Ragged(tensor_dtype_name(first.dtype), first.ndim, type(first))
         shape = tuple(first.shape)
         self._add_dense(math.prod(shape) * first.element_size(), partial(_write_tensors, tensors))
         return Tensors(first.dtype, shape, type(first))
@@ -99,15 +132,35 @@ class Encoded:
         columns = zip(*values, strict=True)
         return Fields(cls, None, tuple(self._describe(column, depth) for column in columns))
 
+    def _lists(self, lists: Sequence[list[Any]]) -> Schema | None:
+        """Lists of Python numbers, such as tokens, or lists of equally long ones, such as boxes."""
+        shapes: list[tuple[int, ...]] = [(len(items),) for items in lists]
+        items = list(itertools.chain.from_iterable(lists))
+        if (kinds := set(map(type, items))) == {list} and len(set(map(len, items))) == 1:
+            shapes = [(*shape, len(items[0])) for shape in shapes]
+            items = list(itertools.chain.from_iterable(items))
+            kinds = set(map(type, items))
+        if len(kinds) != 1 or not (dtype := _NUMBER_DTYPES.get(kinds.pop())):
+            return None
+        try:
+            flat = np.fromiter(items, dtype, len(items))
+        except OverflowError:
+            return None
+        self._add_ragged(shapes, flat.itemsize, lambda into: np.copyto(into, flat.view(np.uint8)))
+        return Ragged(str(flat.dtype), len(shapes[0]), list)
+
     def _objects(self, values: Sequence[Any]) -> Schema:
-        if are_texts := set(map(type, values)) == {str}:
-            rows = [text.encode(errors="surrogatepass") for text in values]
+        kinds, schema = set(map(type, values)), Objects("pickle")
+        if kinds == {str}:
+            rows, schema = [text.encode(errors="surrogatepass") for text in values], Objects("text")
+        elif kinds == {bytes}:
+            rows, schema = list(values), Objects("bytes")
         else:
             rows = [dumps(value, self._plain_only) for value in values]
         lengths = list(map(len, rows))
         self.widths.append(lengths)
-        self._writers.append((sum(lengths), partial(_write_ragged, rows)))
-        return Objects(are_texts)
+        self._writers.append((sum(lengths), partial(_write_bytes, rows)))
+        return schema
 
 
 def _write_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
@@ -136,7 +189,17 @@ def _is_bulk(rows: Sequence[Any], into: _Bytes) -> bool:
     return len(into) >= max(BULK_BYTES, len(rows) * _LARGE_ROW_BYTES)
 
 
-def _write_ragged(rows: list[bytes], into: _Bytes) -> None:
+def _write_ragged_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
+    np.concatenate(arrays, axis=None, out=into.view(arrays[0].dtype))
+
+
+def _write_ragged_tensors(tensors: Sequence[Any], into: _Bytes) -> None:
+    flat = tensor_over(into, tensors[0].dtype, (-1,))
+    for part, tensor in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True):
+        part.view(tensor.shape).copy_(tensor)
+
+
+def _write_bytes(rows: list[bytes], into: _Bytes) -> None:
     rest = into.data
     for row in rows:
         rest[: len(row)] = row

@@ -1,6 +1,7 @@
 """The kinds of array that a batch can be made of."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 
 from potluck._samples.pickling import tensor_over
 
+_TORCH_COLLATION = "torch.utils.data._utils.collate"
+
 
 class Output:
     """NumPy arrays, in the structure that torch's default collation gives."""
@@ -16,6 +19,10 @@ class Output:
     def adopt(self, stacked: Any, pinned: Any) -> Any:
         """Take a column that is stacked already. `pinned` is the tensor under it, if any."""
         return _to_numpy(stacked)
+
+    def stacks_as_usual(self) -> bool:
+        """Whether copying like arrays and numbers one after another is what `collate` does."""
+        return True
 
     def collate(self, samples: Sequence[Any]) -> Any:
         first = samples[0]
@@ -70,6 +77,10 @@ class TorchOutput(Output):
         # Through the pinned tensor itself, so that torch tracks copies that still read it.
         return tensor_over(pinned[: stacked.nbytes], tensor.dtype, stacked.shape)
 
+    def stacks_as_usual(self) -> bool:
+        registered = sys.modules[_TORCH_COLLATION].default_collate_fn_map.items()
+        return all(_is_stock(kind, function) for kind, function in registered)
+
     def collate(self, samples: Sequence[Any]) -> Any:
         return sys.modules["torch"].utils.data.default_collate(samples)
 
@@ -78,6 +89,14 @@ class TorchOutput(Output):
 
 
 OUTPUTS: dict[str, Output] = {"torch": TorchOutput(), "numpy": NumpyOutput(), "jax": JaxOutput()}
+
+
+@functools.lru_cache(maxsize=64)
+def _is_stock(kind: type | tuple[type, ...], function: object) -> bool:
+    """Whether this is one of the entries that torch itself puts in `default_collate_fn_map`."""
+    names = {"Tensor": "tensor", "ndarray": "numpy_array", "bytes": "str"}
+    name = names.get(kind.__name__, kind.__name__) if isinstance(kind, type) else "numpy_scalar"
+    return function is getattr(sys.modules[_TORCH_COLLATION], f"collate_{name}_fn", None)
 
 
 def _to_numpy(leaf: Any) -> Any:

@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from potluck._loaded import is_instance
 from potluck.errors import InvalidArgument
 
 
 def dumps(value: object, plain_only: bool, canonical: bool = False) -> bytes:
     """Pickle `value`. If `canonical`, equal values give equal bytes, but cycles fail."""
     file = io.BytesIO()
-    pickler = (_PlainPickler if plain_only else SamplePickler)(file, protocol=5)
+    pickler = (_PlainPickler if plain_only else _WorkerPickler)(file, protocol=5)
     pickler.fast = canonical
     pickler.dump(value)
     return file.getvalue()
@@ -28,6 +29,11 @@ def dumps(value: object, plain_only: bool, canonical: bool = False) -> bytes:
 
 def loads(data: bytes | memoryview, plain_only: bool) -> Any:
     return _PlainUnpickler(io.BytesIO(data)).load() if plain_only else pickle.loads(data)
+
+
+def copied(sample: Any) -> Any:
+    """A sample as another process would get it."""
+    return loads(dumps(sample, plain_only=False), plain_only=False)
 
 
 def dump_key(key: object, plain_only: bool = False) -> bytes:
@@ -115,6 +121,28 @@ class SamplePickler(pickle.Pickler):
             dtype = tensor_dtype_name(value.dtype)
             return _load_tensor, (type(value), data, dtype, tuple(value.shape))
         return NotImplemented
+
+
+class _WorkerPickler(SamplePickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_instance(value, "torch", "Tensor") and not value.is_leaf:
+            raise cut_gradient()
+        if is_instance(value, "PIL.ImageFile", "ImageFile"):
+            # Pillow pickles an opened image as its class, without what that class's methods need.
+            return _load_image, (value.copy(), value.format, getattr(value, "filename", ""))
+        return super().reducer_override(value)
+
+
+def cut_gradient() -> RuntimeError:
+    return RuntimeError(
+        "a sample has a tensor that requires a gradient, which cannot flow from one process to "
+        "another. Detach it, or use num_workers=0"
+    )
+
+
+def _load_image(image: Any, format: str | None, filename: str) -> Any:
+    image.format, image.filename = format, filename
+    return image
 
 
 class _PlainPickler(SamplePickler):

@@ -1,4 +1,4 @@
-"""What the columns of a block mean: a tree with one leaf for each column.
+"""What the columns of a block mean: a tree with one leaf for each field.
 
 It is stored as JSON, which a gateway reads too, for its Arrow clients.
 """
@@ -6,7 +6,7 @@ It is stored as JSON, which a gateway reads too, for its Arrow clients.
 import functools
 import json
 import pickle
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,10 +29,19 @@ class Numbers(NamedTuple):
     is_python: bool
 
 
-class Objects(NamedTuple):
-    """Anything else, row by row: as UTF-8 if it is text, or else pickled."""
+class Ragged(NamedTuple):
+    """Numbers whose shape varies, in two columns: the shape of each row, and then its values."""
 
-    are_texts: bool
+    dtype: str
+    ndim: int
+    cls: type | None
+    """`list`, a class of tensor, or None for NumPy's arrays."""
+
+
+class Objects(NamedTuple):
+    """Anything else, row by row."""
+
+    encoding: Literal["text", "bytes", "pickle"]
 
 
 class Fields(NamedTuple):
@@ -43,9 +52,9 @@ class Fields(NamedTuple):
     children: tuple[Any, ...]
 
 
-Schema: TypeAlias = Tensors | Arrays | Numbers | Objects | Fields
+Schema: TypeAlias = Tensors | Arrays | Numbers | Ragged | Objects | Fields
 _KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Tensors, Arrays, Numbers, Objects, Fields)
+    kind.__name__: kind for kind in (Tensors, Arrays, Numbers, Ragged, Objects, Fields)
 }
 
 
@@ -76,9 +85,9 @@ def _to_json(schema: Schema) -> dict[str, Any]:
 
 def _from_json(node: dict[str, Any], plain_only: bool) -> Schema:
     kind = _KINDS[node.pop("kind")]
-    if "dtype" in node:
+    if "dtype" in node and kind is not Ragged:
         node["dtype"] = (tensor_dtype if kind is Tensors else np.dtype)(node["dtype"])
-    if "cls" in node:
+    if node.get("cls"):
         module, name = node["cls"]
         node["cls"] = find_class(module, name, plain_only)
     if "children" in node:

@@ -34,7 +34,7 @@ def work(control: Connection, recipe: Recipe, config: WorkerConfig) -> None:
     """Do tasks until dismissed. `control` is told None once ready, or the fatal failure."""
     with reporting(control, f"starting worker {config.number}"):
         seeder, link = become_worker(recipe, config), _native.Worker(control.fileno())
-        tasks = Tasks(recipe, seeder, link)
+        tasks = Tasks(recipe, seeder, link, config.number)
         control.send(None)
     with reporting(control, f"worker {config.number}"):
         while not isinstance(task := link.next(wait=True), Dismissed):
@@ -71,12 +71,13 @@ def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
 
     Seeder(recipe.dataset if config.is_endless else None).seed(config.seed)
     if config.uses_torch:
-        sys.modules["torch"].default_generator.manual_seed(config.seed)
+        sys.modules["torch"].manual_seed(config.seed)
     if config.num_workers:
-        _worker_info.set_worker_info(config.number, config.num_workers, config.seed, recipe.dataset)
+        whole = recipe.dataset if recipe.whole is None else recipe.whole
+        _worker_info.set_worker_info(config.number, config.num_workers, config.seed, whole)
     if recipe.worker_init_fn is not None:
         recipe.worker_init_fn(config.number)
-    return Seeder(recipe.dataset, recipe.collate_fn)
+    return Seeder(recipe.dataset, recipe.collate_fn, seeds_devices=True)
 
 
 def _set_up_torch() -> None:

@@ -15,6 +15,12 @@ class WorkerPool(Protocol):
     def reap(self, number: int) -> tuple[str, bool]:
         """How a dead worker ended, and whether it had started. Raises if another would die too."""
 
+    def stack(self, number: int) -> str:
+        """Where a worker is in its code, or nothing if that cannot be seen."""
+
+    def kill(self, number: int) -> None:
+        """End a worker at once. The session reports its death."""
+
     def end(self) -> None:
         """End every worker."""
 
@@ -35,6 +41,12 @@ class Processes:
         finally:
             exit_reason = f"worker {number} (pid {child.pid}) {child.end()}"
         return exit_reason, has_started
+
+    def stack(self, number: int) -> str:
+        return self._children[number].stack()
+
+    def kill(self, number: int) -> None:
+        self._children[number].kill()
 
     def end(self) -> None:
         end_all(self._children.values())

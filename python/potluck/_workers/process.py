@@ -1,11 +1,15 @@
 """A trainer's handle on one of its child processes."""
 
 import errno
+import faulthandler
+import itertools
 import multiprocessing.process
+import os
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
 from typing import Any
 
 from potluck._workers.failure import Failure
@@ -13,6 +17,9 @@ from potluck.errors import Internal
 
 # Long enough for an idle worker to flush its files and exit.
 _GRACE_SECONDS = 0.5
+# This asks a child for its stack. It is ignored by one that has not got as far as to expect it.
+_STACK_SIGNAL = signal.SIGWINCH
+_STACK_BYTES = 1 << 16
 
 
 class Child:
@@ -21,8 +28,10 @@ class Child:
     def __init__(self, context: Any, target: Callable[..., None], *arguments: Any) -> None:
         try:
             self.pipe, far = context.Pipe()
-            with far:
-                process = context.Process(target=target, args=(far, *arguments), daemon=True)
+            self._stacks, far_stacks = context.Pipe(duplex=False)
+            with far, far_stacks:
+                given = far_stacks, target, far, *arguments
+                process = context.Process(target=_run, args=given, daemon=True)
                 process.start()
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
@@ -52,6 +61,29 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.exitcode is None
 
+    def stack(self) -> str:
+        """Where it is, innermost call first. This works while it holds the GIL or is in C code."""
+        if not self.is_alive():
+            return ""
+        # A terminal sends the signal too, when it is resized.
+        self._read_stacks(0)
+        os.kill(self.pid, _STACK_SIGNAL)
+        lines = self._read_stacks(_GRACE_SECONDS).splitlines()
+        # The frames below `_run` are those of the trainer that it was forked from.
+        inner = itertools.takewhile(lambda line: __file__ not in line, lines)
+        return "\n".join(inner)
+
+    def _read_stacks(self, seconds: float) -> str:
+        text = b""
+        while self._stacks.poll(0.02 if text else seconds):
+            if not (more := os.read(self._stacks.fileno(), _STACK_BYTES)):
+                break
+            text += more
+        return text.decode(errors="replace")
+
+    def kill(self) -> None:
+        self._process.kill()
+
     def dismiss(self) -> None:
         """Hang up, although other children may have inherited the pipe."""
         if not self.pipe.closed:
@@ -63,6 +95,7 @@ class Child:
     def end(self, deadline: float = 0) -> str:
         """Reap it, killing it if it outlives the deadline, and say how it ended."""
         self.dismiss()
+        self._stacks.close()
         self._process.join(max(0, deadline - time.monotonic()))
         if self.is_alive():
             self._process.kill()
@@ -75,6 +108,12 @@ class Child:
         if code >= 0:
             return f"exited with status {code}"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _run(stacks: Connection, target: Callable[..., None], *arguments: Any) -> None:
+    os.set_blocking(stacks.fileno(), False)
+    faulthandler.register(_STACK_SIGNAL, stacks.fileno(), all_threads=False)
+    target(*arguments)
 
 
 def end_all(children: Iterable[Child]) -> None:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from potluck._samples.output import Output
+from potluck._stateful import Place
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -23,10 +26,27 @@ class Recipe:
     """Whether samples, keys and errors may cross hosts, and so must be nothing but data."""
     ignores_seed: bool = False
     """Whether the probe saw samples that draw no random number."""
+    is_vouched: bool = False
+    period: int = 0
+    """If set, keys count modulo this. That is how a hub tells the copies of an index apart."""
+    whole: Any = None
+    """The dataset that the user passed, if `dataset` is the base under its subsets."""
+    output: str = "numpy"
+    places: tuple[Place, ...] = ()
+    """For each worker, where its first pass over a stateful stream begins."""
+
+    def base_keys(self, keys: list[Any]) -> list[Any]:
+        return [key % self.period for key in keys] if self.period else keys
 
     def collate(self, samples: Any) -> Any:
         assert self.collate_fn is not None
         return self.collate_fn(samples if self.batched else samples[0])
+
+    def batch_of(self, samples: Any, output: Output) -> Any:
+        """Collate samples that have not been written to columns."""
+        if self.collate_fn is not None:
+            return self.collate(samples)
+        return output.collate(samples) if self.batched else output.convert(samples[0])
 
 
 def has_getitems(dataset: Any) -> bool:
@@ -39,3 +59,7 @@ def has_getitems(dataset: Any) -> bool:
 
 def describe(key: object) -> str:
     return f"dataset[{reprlib.repr(key)}]"
+
+
+def describe_some(keys: list[Any]) -> str:
+    return ", ".join(map(describe, keys[:8])) + ", ..." * (len(keys) > 8) or "a stream"

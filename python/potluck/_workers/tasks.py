@@ -6,11 +6,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from potluck._messages import Collate, Draw, Fetch, Reserved, Task
+from potluck._messages import Check, Collate, Draw, Fetch, Origin, Reserved, Task
 from potluck._samples.decode import samples_of
 from potluck._samples.encode import Encoded
+from potluck._samples.output import OUTPUTS
 from potluck._samples.pickling import load_key
 from potluck._seeding import Seeder
+from potluck._stateful import Marked, Place, Tracker
+from potluck._workers.check import Checker
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Errors, Fetcher
 from potluck._workers.recipe import Recipe, describe
@@ -30,12 +33,14 @@ class Link(Protocol):
 
 
 class Tasks:
-    def __init__(self, recipe: Recipe, seeder: Seeder, link: Link) -> None:
+    def __init__(self, recipe: Recipe, seeder: Seeder, link: Link, number: int) -> None:
         self.link = link
         self._recipe = recipe
         self._seeder = seeder
         self._fetcher = Fetcher(recipe, seeder)
-        self._stream: tuple[int, Iterator[Any]] | None = None
+        self._checker = Checker(recipe, self._fetcher)
+        self._stream: tuple[int, Tracker, Iterator[Any]] | None = None
+        self._start = recipe.places[number] if recipe.places else Place()
         self._doing = ""
 
     def do(self, task: Task) -> None:
@@ -43,10 +48,14 @@ class Tasks:
         failed, plain_only = {}, self._recipe.plain_only
         try:
             if isinstance(task, Fetch):
-                keys = task.origin.keys
-                keys[:] = [load_key(key, plain_only) for key in keys]
+                keys = self._take_up(task.origin)
                 for row, error in self._fetch(task).items():
                     failed[row] = Failure.of(error, describe(keys[row])).pack(plain_only)
+            elif isinstance(task, Check):
+                self._doing = "making another job's samples again"
+                self._take_up(task.origin)
+                verdict = self._checker.check(task.origin, samples_of(task.pieces, plain_only))
+                failed = {0: verdict.pack()} if verdict else {}
             elif isinstance(task, Collate):
                 self._doing = "reading samples for collate_fn"
                 self._collate(samples_of(task.pieces, plain_only), task.seed)
@@ -57,10 +66,15 @@ class Tasks:
         else:
             self.link.finish(failed, None)
 
-    def _fetch(self, task: Fetch) -> Errors:
-        self._doing = "fetching a batch"
-        word, plain_only = self.link.progress(), self._recipe.plain_only
+    def _take_up(self, origin: Origin) -> list[Any]:
+        """Turn the origin's keys into the dataset's own, and let the hub see which is in hand."""
+        word, recipe = self.link.progress(), self._recipe
         self._fetcher.progress = [0] if word is None else np.asarray(word).data.cast("I")  # type: ignore[assignment]
+        origin.keys[:] = recipe.base_keys([load_key(key, recipe.plain_only) for key in origin.keys])
+        return origin.keys
+
+    def _fetch(self, task: Fetch) -> Errors:
+        self._doing, plain_only = "fetching a batch", self._recipe.plain_only
         samples, errors = self._fetcher.fetch(task.origin, task.deadly, task.one_by_one)
         if task.collate_seed is not None:
             if not errors:
@@ -96,9 +110,11 @@ class Tasks:
         """Take the next samples of an iterable dataset."""
         self._doing, rows, stream = "iterating over the dataset", task.rows, task.stream
         if self._stream is None or self._stream[0] != stream:
-            self._stream = stream, iter(self._recipe.dataset)
+            tracker, self._start = Tracker.at(self._recipe.dataset, self._start), Place()
+            self._stream = stream, tracker, iter(tracker)
+        _, tracker, rest = self._stream
         try:
-            samples = list(itertools.islice(self._stream[1], rows))
+            samples = list(itertools.islice(rest, rows))
         except Exception:
             # A generator that has raised is finished, but an endless stream must go on.
             self._stream = self._stream if stream else None
@@ -106,10 +122,14 @@ class Tasks:
         if len(samples) < rows:
             if not stream:
                 raise InvalidArgument("order='latest' needs an endless dataset, and this one ended")
-            self._stream = stream, iter(())
             if self._recipe.drop_last or not samples:
                 return
-        if task.collate:
+        mark = tracker.mark() if stream else None
+        if stream and tracker.is_stateful:
+            self._doing = "collating a batch"
+            batch = self._recipe.batch_of(samples, OUTPUTS[self._recipe.output])
+            self._write(Encoded([Marked(batch, mark)], plain_only=False))
+        elif task.collate:
             self._collate(samples, None)
         else:
             self._write(Encoded(samples, self._recipe.plain_only))

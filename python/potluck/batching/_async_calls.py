@@ -73,6 +73,7 @@ class AsyncCalls:
             if future.done():
                 continue
             try:
+                _worker_info.has_called_model = True
                 self._sent[self.client.submit(inputs, _worker_info.is_probing)] = rows, future
                 self._free_rows -= rows
             except Exception as error:

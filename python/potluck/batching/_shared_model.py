@@ -109,6 +109,7 @@ class SharedModel:
         idle = self._own_connections().idle
         client = self._borrow(idle, one_at_a_time=True)
         try:
+            _worker_info.has_called_model = True
             outcome = client.call(packed, _worker_info.is_probing)
             idle.append(client)
         finally:

@@ -1,5 +1,6 @@
 //! `potluck doctor`: watches for a moment, and says what would make the jobs faster.
 
+mod caching;
 mod sharing;
 mod supply;
 
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use potluck_core::Result;
 
+use crate::cache::describe;
 use crate::neighbours;
 use crate::rates::FeedRates;
 use crate::snapshot::{Snapshot, title};
@@ -24,28 +26,36 @@ pub struct Options {
 
 pub fn report(options: &Options) -> Result<String> {
     let earlier = Snapshot::take()?;
-    if !earlier.feeds.is_empty() {
+    if earlier.all_feeds().next().is_some() {
         std::thread::sleep(Duration::from_secs(options.seconds));
     }
     let mut now = Snapshot::take()?;
     now.feeds.retain(|feed| !feed.trainers.is_empty());
-    let feeds = now.feeds.iter().map(|feed| {
+    let feeds = now.all_feeds().map(|feed| {
         let rates = FeedRates::of(feed, &now, &earlier);
         let mut findings = match rates.filter(|rates| rates.trainers.iter().any(Option::is_some)) {
-            Some(rates) => [supply::findings(feed, &rates), sharing::within(feed, &rates)].concat(),
+            Some(rates) => {
+                let mut findings = supply::findings(feed, &rates);
+                findings.extend(sharing::within(feed, &rates));
+                findings.extend(caching::suggestion(feed, &rates, &now, &earlier));
+                findings
+            }
             None => vec!["It has only just started. Ask again.".into()],
         };
         findings.extend(neighbours::reasons(feed, &now.feeds));
         let item = textwrap::Options::new(WIDTH).initial_indent("- ").subsequent_indent("  ");
         let items =
             findings.iter().map(|text| textwrap::fill(text, item.clone().break_words(false)));
-        format!("Feed {}\n{}", title(feed), items.collect::<Vec<_>>().join("\n"))
+        let heading = match feed.name.is_empty() {
+            true => format!("Loader without share= (pid {})", feed.hub_pid),
+            false => format!("Feed {}", title(feed)),
+        };
+        format!("{heading}\n{}", items.collect::<Vec<_>>().join("\n"))
     });
-    let sections: Vec<_> = feeds.chain(now.complaints()).collect();
+    let mut sections: Vec<_> = feeds.chain(now.complaints()).collect();
     if sections.is_empty() {
-        return Ok(
-            "No feeds are running. A loader can be seen if it has share=, even alone.".into()
-        );
+        sections.push("No feeds are running.".into());
     }
+    sections.extend(now.cache.map(|cache| format!("Cache\n- {}.", describe(&cache))));
     Ok(sections.join("\n\n"))
 }

@@ -13,6 +13,12 @@ pub fn within(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
     if rates.delivered == 0.0 {
         return Vec::new();
     }
+    if feed.name.is_empty() {
+        return vec![format!(
+            "With share=, each further job with this dataset would save the {cpus:.2} CPUs that \
+             its samples take."
+        )];
+    }
     if feed.trainers.len() < 2 {
         return vec![format!(
             "It has one trainer. Each further job with this dataset and name would save the \

@@ -44,6 +44,7 @@ pub fn encode(snapshot: &Snapshot) -> Result<String> {
     feeds(registry.sub_registry_with_prefix("feed"), snapshot);
     trainers(registry.sub_registry_with_prefix("trainer"), snapshot);
     models(registry.sub_registry_with_prefix("model"), snapshot);
+    cache(registry.sub_registry_with_prefix("cache"), snapshot);
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .map_err(|cause| Error::internal(format!("cannot write the metrics: {cause}")))?;
@@ -108,4 +109,16 @@ fn models(registry: &mut Registry, snapshot: &Snapshot) {
         .counter("batches", "Batches that the model answered", |m| m.batches as f64)
         .counter("rows", "Real rows in those batches", |m| m.rows as f64)
         .gauge("queued_rows", "Rows that wait for the model", |m| m.queued_rows as f64);
+}
+
+fn cache(registry: &mut Registry, snapshot: &Snapshot) {
+    let subjects = snapshot.cache.iter().map(|cache| (Vec::new(), cache)).collect();
+    Subjects { registry, subjects }
+        .counter("hits", "Calls that an entry answered", |c| c.totals.hits as f64)
+        .counter("misses", "Calls that had to be computed", |c| c.totals.misses as f64)
+        .counter("saved_seconds", "What the hits once took to compute", |c| {
+            c.totals.saved_seconds()
+        })
+        .gauge("size_bytes", "The size of all entries", |c| c.bytes as f64)
+        .gauge("limit_bytes", "The most that the cache holds", |c| c.limit as f64);
 }

@@ -9,6 +9,7 @@ use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span, Text};
 
+use crate::cache::describe;
 use crate::doctor::INPUT_BOUND;
 use crate::rates::{FeedRates, TrainerRates, ratio};
 use crate::snapshot::{Snapshot, short, workers_in};
@@ -18,7 +19,7 @@ const BAR_CELLS: usize = 14;
 /// `earlier` is oldest first. `scroll` is cut back to what there is to scroll.
 pub fn draw(frame: &mut Frame, now: &Snapshot, earlier: &[&Snapshot], scroll: &mut usize) {
     let mut lines = Vec::new();
-    for feed in &now.feeds {
+    for feed in now.all_feeds() {
         let rates = earlier.iter().find_map(|earlier| FeedRates::of(feed, now, earlier));
         lines.extend(feed_lines(feed, rates.as_ref()));
         lines.push(Line::default());
@@ -26,8 +27,9 @@ pub fn draw(frame: &mut Frame, now: &Snapshot, earlier: &[&Snapshot], scroll: &m
     lines.extend(model_lines(now, earlier));
     lines.extend(now.complaints().map(|complaint| complaint.yellow().into()));
     if lines.is_empty() {
-        lines.push("No feeds are running. A loader appears here if it has share=.".into());
+        lines.push("No feeds are running.".into());
     }
+    lines.extend(now.cache.map(|cache| Line::from(format!("Cache  {}", describe(&cache)))));
 
     let areas = [Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)];
     let [header, body, footer] = frame.area().layout(&Layout::vertical(areas));
@@ -43,7 +45,7 @@ pub fn draw(frame: &mut Frame, now: &Snapshot, earlier: &[&Snapshot], scroll: &m
 }
 
 fn summary(now: &Snapshot) -> String {
-    let trainers: usize = now.feeds.iter().map(|feed| feed.trainers.len()).sum();
+    let trainers: usize = now.all_feeds().map(|feed| feed.trainers.len()).sum();
     let saved = now.feeds.iter().map(|feed| feed.cpu_seconds_saved).sum();
     let (feeds, models, saved) = (now.feeds.len(), now.models.len(), time(saved));
     format!(
@@ -59,6 +61,10 @@ fn feed_lines(feed: &FeedStatus, rates: Option<&FeedRates>) -> Vec<Line<'static>
         feed.order.escape_debug(),
         feed.hub_pid
     );
+    let (title, identity) = match feed.name.is_empty() {
+        true => ("Loader without share=".bold(), format!("  pid {}", feed.hub_pid)),
+        false => (title, identity),
+    };
     let samples = format!(
         "  samples  {}/s delivered, {}/s prepared, each used {:.2}×, CPU saved {}",
         or_dash(rates.map(|rates| number(rates.delivered))),

@@ -3,104 +3,150 @@
 use std::sync::Arc;
 
 use arrow_array::{
-    Array, ArrayRef, FixedSizeListArray, LargeBinaryArray, LargeStringArray, RecordBatch,
-    make_array,
+    Array, ArrayRef, FixedSizeListArray, LargeBinaryArray, LargeListArray, LargeStringArray,
+    RecordBatch, make_array,
 };
-use arrow_buffer::{BooleanBuffer, Buffer, OffsetBuffer};
+use arrow_buffer::{BooleanBuffer, Buffer, MutableBuffer, OffsetBuffer};
 use arrow_data::ArrayData;
 use arrow_schema::{ArrowError, DataType, Field, Schema};
 use bytes::Bytes;
-use potluck_core::{Error, Result};
+use potluck_core::Result;
 use potluck_shm::{Gathered, Piece};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-/// The part of a block's schema that is not about Python. `_samples/schema.py` writes it.
-#[derive(Deserialize)]
-struct Node {
-    kind: String,
-    #[serde(default)]
-    dtype: String,
-    #[serde(default)]
-    shape: Vec<usize>,
-    #[serde(default)]
-    are_texts: bool,
-    keys: Option<Vec<Value>>,
-    #[serde(default)]
-    children: Vec<Node>,
+use super::columns::{Layout, Node, unfit};
+
+/// A stream's layout is fixed once it has had this many rows, or bytes.
+const SAMPLED_ROWS: usize = 256;
+const SAMPLED_BYTES: usize = 64 << 20;
+
+/// Turns the pieces of one stream into record batches that all have one schema.
+#[derive(Default)]
+pub struct Converter {
+    layout: Option<Layout>,
+    is_fixed: bool,
+    waiting: Vec<(usize, Node)>,
+    bytes: usize,
 }
 
-impl Node {
-    /// Its leaves, named by the keys and positions that lead to them.
-    fn leaves<'a>(&'a self, path: &str, into: &mut Vec<(String, &'a Self)>) {
-        if self.kind != "Fields" {
-            return into.push((if path.is_empty() { "sample" } else { &path[1..] }.into(), self));
+impl Converter {
+    /// The batches that are ready. The first pieces wait until the layout is known.
+    pub fn push(&mut self, piece: Piece) -> Result<Vec<RecordBatch>> {
+        self.bytes += piece.columns.iter().map(|column| column.bytes.as_ref().len()).sum::<usize>();
+        let (rows, node) = (piece.rows, Node::of(piece)?);
+        let own = node.layout();
+        let merged = self.layout.as_ref().unwrap_or(&own).merge(&own)?;
+        if self.is_fixed && self.layout.as_ref() != Some(&merged) {
+            return Err(unfit("a field had one shape at the start of the stream, and now varies"));
         }
-        for (position, child) in self.children.iter().enumerate() {
-            let step = match self.keys.as_ref().and_then(|keys| keys.get(position)) {
-                Some(Value::String(key)) => key.clone(),
-                Some(key) => key.to_string(),
-                None => position.to_string(),
-            };
-            child.leaves(&format!("{path}.{step}"), into);
-        }
+        self.layout = Some(merged);
+        self.waiting.push((rows, node));
+        let rows: usize = self.waiting.iter().map(|(rows, _)| rows).sum();
+        self.is_fixed |= rows >= SAMPLED_ROWS || self.bytes >= SAMPLED_BYTES;
+        if self.is_fixed { self.flush() } else { Ok(Vec::new()) }
+    }
+
+    pub fn flush(&mut self) -> Result<Vec<RecordBatch>> {
+        let Some(layout) = &self.layout else { return Ok(Vec::new()) };
+        let convert = |(rows, node)| {
+            let mut columns = Vec::new();
+            add_columns(layout, node, rows, "", &mut columns)?;
+            let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+            RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)
+        };
+        self.waiting.drain(..).map(convert).collect::<Result<_, _>>().map_err(unfit)
     }
 }
 
-pub fn record_batch(piece: Piece) -> Result<RecordBatch> {
-    convert(piece).map_err(|why| Error::invalid(format!("Arrow cannot hold these samples: {why}")))
-}
-
-fn convert(Piece { schema, rows, columns }: Piece) -> Result<RecordBatch, ArrowError> {
-    let root: Node =
-        serde_json::from_slice(&schema).map_err(|why| ArrowError::JsonError(why.to_string()))?;
-    let mut leaves = Vec::new();
-    root.leaves("", &mut leaves);
-    let columns = leaves.iter().zip(columns).map(|((name, leaf), column)| {
-        let array = array(leaf, rows, column)?;
-        let mut field = Field::new(name, array.data_type().clone(), false);
-        if !leaf.shape.is_empty() {
-            field = field.with_metadata([
-                ("ARROW:extension:name", "arrow.fixed_shape_tensor".to_owned()),
-                ("ARROW:extension:metadata", json!({ "shape": leaf.shape }).to_string()),
-            ]);
-        }
-        Ok((field, array))
-    });
-    let (fields, arrays): (Vec<_>, Vec<_>) = columns.collect::<Result<_, ArrowError>>()?;
-    RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)
-}
-
-fn array(
-    leaf: &Node,
+/// Adds a column for each leaf, named by the keys and positions that lead to it.
+fn add_columns(
+    layout: &Layout,
+    mut node: Node,
     rows: usize,
-    Gathered { bytes, lengths }: Gathered,
-) -> Result<ArrayRef, ArrowError> {
+    path: &str,
+    into: &mut Vec<(Field, ArrayRef)>,
+) -> Result<(), ArrowError> {
+    let mut metadata = Vec::new();
+    let array = match layout {
+        Layout::Fields(fields) => {
+            return fields.iter().zip(node.children).try_for_each(|((name, layout), child)| {
+                add_columns(layout, child, rows, &format!("{path}.{name}"), into)
+            });
+        }
+        Layout::Lists { dtype, depth } => lists(&node, rows, dtype, *depth)?,
+        Layout::Dense { dtype, shape } => {
+            if !shape.is_empty() {
+                metadata.push(("ARROW:extension:name", "arrow.fixed_shape_tensor".to_owned()));
+                metadata.push(("ARROW:extension:metadata", json!({ "shape": shape }).to_string()));
+            }
+            dense(node.columns.remove(0), rows, dtype, shape)?
+        }
+        Layout::Objects(encoding) => {
+            if encoding == "pickle" {
+                metadata.push(("potluck:encoding", encoding.clone()));
+            }
+            objects(node.columns.remove(0), encoding == "text")?
+        }
+    };
+    let name = if path.is_empty() { "sample" } else { &path[1..] };
+    let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value));
+    let metadata: std::collections::HashMap<_, _> = metadata.collect();
+    into.push((Field::new(name, array.data_type().clone(), false).with_metadata(metadata), array));
+    Ok(())
+}
+
+fn objects(Gathered { bytes, lengths }: Gathered, is_text: bool) -> Result<ArrayRef, ArrowError> {
+    let offsets = OffsetBuffer::from_lengths(lengths.into_iter().flatten().map(|len| len as usize));
     let bytes = Buffer::from(Bytes::from_owner(bytes));
-    if let Some(lengths) = lengths {
-        let offsets = OffsetBuffer::from_lengths(lengths.into_iter().map(|len| len as usize));
-        return Ok(match leaf.are_texts {
-            true => Arc::new(LargeStringArray::try_new(offsets, bytes, None)?),
-            false => Arc::new(LargeBinaryArray::try_new(offsets, bytes, None)?),
-        });
-    }
-    let unfit = || ArrowError::CastError(format!("{} of shape {:?}", leaf.dtype, leaf.shape));
+    Ok(match is_text {
+        true => Arc::new(LargeStringArray::try_new(offsets, bytes, None)?),
+        false => Arc::new(LargeBinaryArray::try_new(offsets, bytes, None)?),
+    })
+}
+
+fn dense(
+    column: Gathered,
+    rows: usize,
+    dtype: &str,
+    shape: &[usize],
+) -> Result<ArrayRef, ArrowError> {
     let each =
-        leaf.shape.iter().try_fold(1_i32, |size, side| size.checked_mul((*side).try_into().ok()?));
-    let (each, kind) = each.zip(data_type(&leaf.dtype)).ok_or_else(unfit)?;
+        shape.iter().try_fold(1_i32, |size, side| size.checked_mul((*side).try_into().ok()?));
+    let each = each.ok_or_else(|| ArrowError::CastError(format!("the shape {shape:?}")))?;
+    let values =
+        numbers(Buffer::from(Bytes::from_owner(column.bytes)), rows * each as usize, dtype)?;
+    if shape.is_empty() {
+        return Ok(values);
+    }
+    let item = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+    Ok(Arc::new(FixedSizeListArray::try_new_with_length(item, each, values, None, rows)?))
+}
+
+fn lists(node: &Node, rows: usize, dtype: &str, depth: usize) -> Result<ArrayRef, ArrowError> {
+    let (mut lengths, mut bytes) = (vec![Vec::new(); depth], Vec::new());
+    node.append_lists(rows, &mut lengths, &mut bytes);
+    // A vector of bytes is not aligned for wider numbers.
+    let mut aligned = MutableBuffer::new(bytes.len());
+    aligned.extend_from_slice(&bytes);
+    let count = lengths.last().map_or(rows, |innermost| innermost.iter().sum());
+    lengths.into_iter().try_rfold(numbers(aligned.into(), count, dtype)?, |items, lengths| {
+        let item = Arc::new(Field::new_list_field(items.data_type().clone(), true));
+        let lists =
+            LargeListArray::try_new(item, OffsetBuffer::from_lengths(lengths), items, None)?;
+        Ok(Arc::new(lists) as ArrayRef)
+    })
+}
+
+fn numbers(bytes: Buffer, count: usize, dtype: &str) -> Result<ArrayRef, ArrowError> {
+    let kind =
+        data_type(dtype).ok_or_else(|| ArrowError::CastError(format!("the dtype {dtype}")))?;
     let bytes = match kind {
         DataType::Boolean => {
             BooleanBuffer::from_iter(bytes.iter().map(|byte| *byte != 0)).into_inner()
         }
         _ => bytes,
     };
-    let values = ArrayData::builder(kind.clone()).len(rows * each as usize).add_buffer(bytes);
-    let values = make_array(values.build()?);
-    if leaf.shape.is_empty() {
-        return Ok(values);
-    }
-    let item = Arc::new(Field::new_list_field(kind, true));
-    Ok(Arc::new(FixedSizeListArray::try_new_with_length(item, each, values, None, rows)?))
+    Ok(make_array(ArrayData::builder(kind).len(count).add_buffer(bytes).build()?))
 }
 
 fn data_type(dtype: &str) -> Option<DataType> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use potluck_core::{Error, Result};
 use potluck_hub::client::{HUB_PATIENCE, Sharing};
-use potluck_hub::protocol::{Loan, ToHub, ToTrainer, ToWorker, VERSION, Work};
+use potluck_hub::protocol::{Loan, ToHub, ToTrainer, ToWorker, VERSION};
 use potluck_link::{Connection, Link, PeerId, Peers, Process, Watchdog, out_of_turn, socket_pair};
 use potluck_shm::{Arena, Region, View};
 use rustc_hash::FxHashMap;
@@ -230,19 +230,17 @@ impl GatewayConnection<'_> {
         self.tunnel.send(&Down::Trainer(id, message))
     }
 
-    fn tell_worker(&mut self, id: PeerId, message: ToWorker) -> Result<()> {
+    fn tell_worker(&mut self, id: PeerId, mut message: ToWorker) -> Result<()> {
         let Hub { arena, mirror, .. } = self.hub.as_mut().ok_or_else(out_of_turn)?;
         let Some(Worker { progress, regions }) = self.workers.get_mut(&id) else { return Ok(()) };
-        match &message {
+        match &mut message {
             ToWorker::Welcome(region) => {
                 self.peers.link(id)?.descriptor()?;
                 *progress = Some(arena.view(*region)?);
             }
             ToWorker::Task(task) => {
                 regions.push_back(task.region);
-                if let Work::Collate { parts, .. } = &task.work {
-                    mirror.supply(parts, arena, &self.tunnel)?;
-                }
+                mirror.supply(task.work.inputs(), arena, &self.tunnel)?;
             }
             ToWorker::Enlarged(region) => {
                 *regions.front_mut().ok_or_else(out_of_turn)? = *region;

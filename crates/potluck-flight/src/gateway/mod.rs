@@ -2,6 +2,7 @@
 
 mod admission;
 mod arrow;
+mod columns;
 mod connection;
 mod mirror;
 mod reader;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use potluck_core::Result;
 use potluck_hub::client::Sharing;
+use potluck_hub::protocol::Profile;
 use potluck_link::{Listener, Peers, RuntimeDir, Token};
 
 use crate::dial::Network;
@@ -59,6 +61,7 @@ impl Gateway {
             hub_command: self.hub_command.clone(),
             lends_only: false,
             job: rand::random(),
+            profile: Profile::default(),
         }
     }
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use potluck_core::{Error, Result};
 use potluck_hub::client::{Event, HubAddress, Session, Sharing};
-use potluck_hub::protocol::{Key, Pass, Request, Want};
+use potluck_hub::protocol::{Key, Pass, Profile, Request, Want};
 use tokio::sync::mpsc::Sender;
 
-use super::arrow::record_batch;
+use super::arrow::Converter;
 use crate::Listing;
 
 const BATCH_ROWS: u64 = 32;
@@ -50,9 +50,13 @@ fn read_pass(
     client: &Sender<Result<RecordBatch>>,
 ) -> Result<()> {
     let (pass, mut wants) = plan(&sharing.order, samples)?;
+    let samples = samples.map_or(0, |len| len.min(MAX_SHUFFLED) as u32);
+    let profile = Profile { samples, is_shuffled: sharing.order == "any", ..Profile::default() };
+    let sharing = Sharing { profile, ..sharing };
     let session = Session::open(HubAddress::Shared(sharing), None)?;
     session.begin(pass)?;
     let mut open = std::collections::VecDeque::new();
+    let (mut converter, send) = (Converter::default(), |batch| _ = client.blocking_send(Ok(batch)));
     while !client.is_closed() {
         for want in wants.by_ref().take(PREFETCH - open.len()) {
             open.push_back(session.request(Request { want, collate_seed: 0 })?);
@@ -62,7 +66,7 @@ fn read_pass(
             Some(Event::Batch(_, received)) => {
                 open.pop_front();
                 for piece in received.pieces {
-                    let _ = client.blocking_send(Ok(record_batch(piece)?));
+                    converter.push(piece)?.into_iter().for_each(send);
                 }
             }
             Some(Event::Failed(..)) => {
@@ -72,6 +76,7 @@ fn read_pass(
             None => session.wait(Duration::from_secs(1))?,
         }
     }
+    converter.flush()?.into_iter().for_each(send);
     Ok(())
 }
 
@@ -96,6 +101,9 @@ fn plan(order: &str, samples: Option<u64>) -> Result<(Pass, Box<dyn Iterator<Ite
                 Want::Fixed(potluck_hub::seeds::items(keys, seed, span.start, false))
             });
             (Pass::default(), Box::new(wants))
+        }
+        ("drawn", _) => {
+            return Err(Error::invalid("a feed that draws with replacement has no pass"));
         }
         _ => return Err(Error::invalid("this feed's dataset has no length")),
     })

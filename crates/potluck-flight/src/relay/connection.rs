@@ -46,9 +46,15 @@ struct Worker {
     progress: (Allocation, View),
     /// The progress word as it was last sent to the gateway.
     reported: u64,
-    /// For each task its region, and for a collate task the blocks that it reads.
-    tasks: VecDeque<(Allocation, Option<Vec<Rc<Allocation>>>)>,
+    tasks: VecDeque<LocalTask>,
     collated_bytes: u64,
+}
+
+struct LocalTask {
+    block: Allocation,
+    /// The blocks that the worker reads.
+    _inputs: Vec<Rc<Allocation>>,
+    collates: bool,
 }
 
 /// Runs until the last trainer has left. Fails when the tunnel does.
@@ -159,16 +165,17 @@ impl RelayConnection<'_> {
         match message {
             ToHub::Ready(_) => self.tunnel.send(&Up::Say(id, message)),
             ToHub::Enlarge(bytes) => {
-                let (block, _) = worker.tasks.front_mut().ok_or_else(out_of_turn)?;
+                let LocalTask { block, .. } = worker.tasks.front_mut().ok_or_else(out_of_turn)?;
                 block.trim(0);
                 *block = self.tunnel.arena.allocate(bytes)?;
                 self.peers.link(id)?.queue(&ToWorker::Enlarged(block.region))
             }
             ToHub::Done(task, mut outcome, effort) => {
-                let (mut block, inputs) = worker.tasks.pop_front().ok_or_else(out_of_turn)?;
+                let LocalTask { mut block, collates, .. } =
+                    worker.tasks.pop_front().ok_or_else(out_of_turn)?;
                 block.trim(outcome.bytes);
                 let block = Rc::new(block);
-                if inputs.is_some() {
+                if collates {
                     worker.collated_bytes = std::mem::take(&mut outcome.bytes);
                     let trainer = self.trainers.get_mut(&worker.trainer);
                     trainer.map(|trainer| trainer.collated.insert(task, block.clone()));
@@ -216,15 +223,12 @@ impl RelayConnection<'_> {
         match &mut message {
             ToWorker::Welcome(region) => *region = worker.progress.0.region,
             ToWorker::Task(task) => {
-                let (guess, inputs) = match &mut task.work {
-                    Work::Collate { parts, .. } => {
-                        (worker.collated_bytes, Some(localise(parts, &self.blocks)?))
-                    }
-                    _ => (task.region.len, None),
-                };
+                let collates = matches!(task.work, Work::Collate { .. });
+                let guess = if collates { worker.collated_bytes } else { task.region.len };
+                let _inputs = localise(task.work.inputs(), &self.blocks)?;
                 let block = self.tunnel.arena.allocate(guess)?;
                 task.region = block.region;
-                worker.tasks.push_back((block, inputs));
+                worker.tasks.push_back(LocalTask { block, _inputs, collates });
             }
             ToWorker::Enlarged(_) => return Err(out_of_turn()),
             ToWorker::Refused(_) => {}

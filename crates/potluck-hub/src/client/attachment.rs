@@ -7,13 +7,19 @@ use std::time::Duration;
 use potluck_cluster::rendezvous::delay;
 use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
-use potluck_link::{Address, Connection, Link, Patience, Watchdog};
+use potluck_link::{Address, Connection, Link, Patience, RuntimeDir, Watchdog};
 use potluck_shm::Arena;
 
 use super::losses::Losses;
-use crate::protocol::{FEED, Join, Pipeline, ToHub, ToTrainer, VERSION, Welcome};
+use super::neighbours;
+use super::status::status_at;
+use crate::protocol::{
+    FEED, Join, Pipeline, Profile, ToHub, ToTrainer, UNSHARED, VERSION, Welcome,
+};
 use crate::server::serve_privately;
 
+/// A training loop waits no longer than this for the status of a hub.
+const NEIGHBOUR_PATIENCE: Duration = Duration::from_millis(100);
 /// How often a trainer pings its hub while it waits, and reports how its loop is doing.
 pub const BEAT: Duration = Duration::from_millis(200);
 /// A hub that is booting on a crowded machine needs longer than one that runs.
@@ -35,6 +41,7 @@ pub struct Sharing {
     pub lends_only: bool,
     /// See [`Join::job`].
     pub job: u64,
+    pub profile: Profile,
     pub directory: PathBuf,
     /// The program and arguments that call [`serve`](crate::server::serve) in the background.
     pub hub_command: Vec<OsString>,
@@ -52,22 +59,32 @@ impl Sharing {
     }
 
     fn join(&self) -> Join {
-        let Self { name: share, order, parts, window_bytes, lends_only, job, .. } = self.clone();
+        let Self { name: share, order, parts, window_bytes, lends_only, job, profile, .. } =
+            self.clone();
         let fingerprint = self.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}"));
         let pipeline = Pipeline { fingerprint: fingerprint.collect(), parts };
-        Join { share, order, pipeline, window_bytes, lends_only, job, ..Join::default() }
+        Join { share, order, pipeline, window_bytes, lends_only, job, profile, ..Join::default() }
     }
 
     /// How many other feeds have this name.
     pub fn namesakes(&self) -> usize {
-        self.address().namesakes()
+        self.address().namesakes().len()
+    }
+
+    /// Why this process shares nothing with the other jobs that use its feed's name, if it has
+    /// such neighbours. Its own job has so many `ranks`.
+    pub fn why_alone(&self, ranks: usize) -> Option<String> {
+        let status = |address: &Address| status_at(address, NEIGHBOUR_PATIENCE)?.ok();
+        let own = self.address();
+        let others: Vec<_> = own.namesakes().iter().filter_map(status).collect();
+        neighbours::why_alone(std::process::id(), ranks, &status(&own)?, &others)
     }
 }
 
 #[derive(Clone, Debug)]
 pub enum HubAddress {
     /// A hub of the trainer's own, as a thread.
-    Private { window_bytes: u64 },
+    Private { window_bytes: u64, profile: Profile },
     /// A hub of this host.
     Shared(Sharing),
     /// A hub of another host, by way of a relay. While that cannot be reached, a private one.
@@ -133,11 +150,17 @@ impl HubAddress {
             patience.first_beats = patience.first_beats.saturating_add(beats_to_dial);
         }
         let (mut link, claim, join) = match self {
-            &Self::Private { window_bytes } => {
+            Self::Private { window_bytes, profile } => {
                 // A thread cannot be stopped by itself, nor be killed, so it is never given up.
                 (patience.first_beats, patience.later_beats) = (u32::MAX, u32::MAX);
-                let link = Link::new(serve_privately()?, VERSION)?;
-                (link, None, Join { window_bytes, ..Join::default() })
+                let id: u32 = rand::random();
+                let directory = RuntimeDir::default_path();
+                let address = Address::new(&directory, UNSHARED, VERSION, "", &id.to_le_bytes());
+                let link = Link::new(serve_privately(address)?, VERSION)?;
+                let pipeline = Pipeline { fingerprint: format!("{id:08x}"), parts: Vec::new() };
+                let profile = Profile { is_audited: false, ..profile.clone() };
+                let window_bytes = *window_bytes;
+                (link, None, Join { window_bytes, pipeline, profile, ..Join::default() })
             }
             Self::Shared(sharing) | Self::Remote { relay: sharing, .. } => {
                 let Connection { link, claim } = sharing.connect()?;

@@ -3,6 +3,7 @@
 mod attachment;
 mod loop_stats;
 mod losses;
+pub mod neighbours;
 mod receiver;
 mod reconnect;
 mod session;
@@ -12,5 +13,5 @@ mod worker;
 pub use attachment::{BEAT, HUB_PATIENCE, HubAddress, Sharing};
 pub use loop_stats::LoopStats;
 pub use session::{Event, Received, Session};
-pub use status::statuses;
+pub use status::{statuses, unshared_statuses};
 pub use worker::{Wake, Worker, die_with};

@@ -88,8 +88,8 @@ impl Receiver {
                 None => {}
             }
         }
-        let own =
-            HubAddress::Private { window_bytes: relay.window_bytes.min(CUT_OFF_WINDOW_BYTES) };
+        let window_bytes = relay.window_bytes.min(CUT_OFF_WINDOW_BYTES);
+        let own = HubAddress::Private { window_bytes, profile: relay.profile.clone() };
         let error = self.serve(own.attach(None, &|| false)?, Some(why));
         self.shared.lock().reconnected.take().and_then(Result::ok).ok_or(error)
     }
@@ -221,6 +221,16 @@ impl Receiver {
                         state.notices.push_back(Event::Seed(agreed.seed));
                         self.notify(&mut state);
                     }
+                }
+                ToTrainer::Mismatch(mismatch) => {
+                    state.notices.push_back(Event::Mismatch(mismatch));
+                    self.notify(&mut state);
+                }
+                ToTrainer::Stuck(number, task) => {
+                    let is_older = |event: &Event| matches!(event, Event::Stuck(t) if t.own_worker == Some(number));
+                    state.notices.retain(|event| !is_older(event));
+                    state.notices.extend(task.map(Event::Stuck));
+                    self.notify(&mut state);
                 }
                 ToTrainer::Refused(error) => return Err(error),
                 ToTrainer::Failed(..) | ToTrainer::Welcome(_) | ToTrainer::Status(_) => {}

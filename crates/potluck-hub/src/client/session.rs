@@ -19,8 +19,8 @@ use super::loop_stats::{LoopStats, Reporter};
 use super::receiver::Receiver;
 use crate::OpenRequests;
 use crate::protocol::{
-    BatchId, Failures, Item, Loan, Origin, Pass, PassSeed, PendingTask, Request, RowCounts, ToHub,
-    VERSION, Welcome,
+    BatchId, Failures, Item, Loan, Mismatch, Origin, Pass, PassSeed, PendingTask, Request,
+    RowCounts, ToHub, VERSION, Welcome,
 };
 
 /// A batch in the trainer's own memory.
@@ -44,6 +44,10 @@ pub enum Event {
     /// The answer to [`Session::propose_seed`].
     Seed(u64),
     WorkerDied(u32),
+    /// Answer by beginning the rest of the pass again, here or elsewhere.
+    Mismatch(Mismatch),
+    /// One of the trainer's own workers makes no progress.
+    Stuck(PendingTask),
 }
 
 #[derive(Debug)]

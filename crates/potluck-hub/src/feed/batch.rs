@@ -63,6 +63,60 @@ impl Batch {
         self.claims.iter().any(|claim| claim.block.is_private())
     }
 
+    /// Gives the rows that failed in another trainer's worker to this trainer's own workers, and
+    /// says whether there were any. Rows that were seeded together are all made again.
+    pub fn retry_foreign_failures(
+        &mut self,
+        store: &mut Store,
+        trainer: PeerId,
+        seeds_together: bool,
+    ) -> bool {
+        let mut has_retried = false;
+        for claim in std::mem::take(&mut self.claims) {
+            let block = &claim.block;
+            let failed: Vec<_> = match block.failed_in_other_than(trainer) {
+                Some(_) => {
+                    claim.rows.iter().filter(|row| seeds_together || !block.offers(**row)).collect()
+                }
+                None => Vec::new(),
+            };
+            if failed.is_empty() {
+                self.claims.push(claim);
+                continue;
+            }
+            has_retried = true;
+            let mut plan =
+                |job| store.plan_with(job, trainer, true, block.failed_in_other_than(trainer));
+            match &block.job {
+                Job::Fetch { items, one_by_one, .. } if seeds_together => {
+                    let job = Job::Fetch {
+                        items: items.clone(),
+                        collate_seed: None,
+                        one_by_one: *one_by_one,
+                    };
+                    self.claims.push(Claim::new(plan(job), claim.rows.clone()));
+                }
+                Job::Fetch { items, .. } => {
+                    let again = plan(Job::fetch(
+                        failed.iter().map(|row| items[**row as usize].clone()).collect(),
+                    ));
+                    let mut next = 0..;
+                    self.claims.extend(claims_of(claim.rows.iter().map(|row| {
+                        match block.offers(*row) {
+                            true => (block.clone(), *row),
+                            false => (again.clone(), next.next().unwrap_or_default()),
+                        }
+                    })));
+                }
+                _ => {
+                    let job = Job::Endless { rows: claim.rows.len() as u32, first_row: 0 };
+                    self.claims.push(Claim::all_of(plan(job)));
+                }
+            }
+        }
+        has_retried
+    }
+
     /// What went wrong with this batch's own rows.
     pub fn failures(&self) -> Option<Failures> {
         let (mut samples, mut position) = (Vec::new(), 0);
@@ -91,7 +145,7 @@ impl Batch {
         self.claims = vec![Claim::all_of(block)];
     }
 
-    /// Substitutes stay out of the window: they are not a random draw from anyone's needs.
+    /// Substitutes are the trainer's own work: they are not a random draw from anyone's needs.
     pub fn substitute(
         &mut self,
         substitutes: Vec<(u32, Item)>,
@@ -101,24 +155,28 @@ impl Batch {
         let rows =
             self.claims.iter().flat_map(|c| c.rows.iter().map(|row| (c.block.clone(), *row)));
         let mut rows: Vec<_> = rows.collect();
+        let unfit = || Error::invalid("these substitutes fit no failed batch");
         let fits = substitutes.iter().all(|(position, _)| (*position as usize) < rows.len());
         if self.stage != Stage::Failed || substitutes.is_empty() || !fits {
-            return Err(Error::invalid("these substitutes fit no failed batch"));
+            return Err(unfit());
         }
         self.stage = Stage::Preparing;
+        // A substitute that fails too stands for a sample that is counted already.
+        self.counts.skipped += if self.round == 0 { substitutes.len() as u64 } else { 0 };
         self.round += 1;
-        self.counts.skipped += substitutes.len() as u64;
 
         if let Job::Fetch { items, collate_seed: collate_seed @ Some(_), .. } = &rows[0].0.job {
             // A task that also collates has kept nothing, so all of it is done again.
             let mut items = items.clone();
-            substitutes.into_iter().for_each(|(position, item)| items[position as usize] = item);
+            for (position, item) in substitutes {
+                *items.get_mut(position as usize).ok_or_else(unfit)? = item;
+            }
             let job = Job::Fetch { items, collate_seed: *collate_seed, one_by_one: true };
             self.claims = vec![Claim::all_of(store.plan(job, trainer))];
         } else {
             let (positions, items): (Vec<_>, _) = substitutes.into_iter().unzip();
             let job = Job::Fetch { items, collate_seed: None, one_by_one: true };
-            let block = store.plan(job, trainer);
+            let block = store.plan_with(job, trainer, true, None);
             for (row, position) in (0..).zip(positions) {
                 rows[position as usize] = (block.clone(), row);
             }

@@ -34,6 +34,13 @@ pub enum Job {
         inputs: RefCell<Vec<Claim>>,
         seed: u64,
     },
+    /// Makes the `rows` of another trainer's worker again. The inputs are those rows.
+    Check {
+        inputs: RefCell<Vec<Claim>>,
+        origin: Origin,
+        rows: usize,
+        maker: PeerId,
+    },
     /// Rows of an endless stream, numbered over the whole feed.
     Endless {
         rows: u32,
@@ -47,8 +54,24 @@ pub enum Job {
     },
 }
 
+impl Job {
+    /// Rows that any trainer can use.
+    pub fn fetch(items: Vec<Item>) -> Self {
+        Self::Fetch { items, collate_seed: None, one_by_one: false }
+    }
+}
+
+/// A trainer, as the reader of a block.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Taker {
+    pub job: u64,
+    pub trainer: PeerId,
+}
+
 #[derive(Debug)]
 pub struct Prepared {
+    /// The trainer whose worker answered.
+    pub maker: Option<PeerId>,
     /// The attempt that won, and its memory.
     pub written: Option<(TaskId, Allocation)>,
     pub rows: u32,
@@ -67,14 +90,22 @@ pub struct Block {
     /// How often a worker has begun it and not finished in time.
     pub overruns: Cell<u32>,
     pub was_assigned: Cell<bool>,
+    /// Whether a worker that is at work has it.
+    pub has_worker: Cell<bool>,
+    /// Set on rows that only the lead's own workers may prepare.
+    pub avoids_pool: bool,
+    /// If it is a second try, the trainer whose worker failed at the first.
+    pub failed_in: Cell<Option<PeerId>>,
+    /// For each job that has taken rows of it, the trainer that did.
+    takers: RefCell<Vec<Taker>>,
     /// How many [`Claim`]s on it exist. A block is prepared only while there is one.
     claims: Cell<u32>,
-    /// The row in hand, if any, at each death of a worker.
-    deaths: RefCell<Vec<Option<u32>>>,
+    /// At each death of a worker, the row in hand if any, and the worker's trainer.
+    deaths: RefCell<Vec<(Option<u32>, PeerId)>>,
 }
 
 impl Block {
-    pub fn new(id: BlockId, job: Job, lead: PeerId) -> Rc<Self> {
+    pub fn new(id: BlockId, job: Job, lead: PeerId, avoids_pool: bool) -> Rc<Self> {
         Rc::new(Self {
             id,
             job,
@@ -83,6 +114,10 @@ impl Block {
             prepared: OnceCell::new(),
             overruns: Cell::new(0),
             was_assigned: Cell::new(false),
+            has_worker: Cell::new(false),
+            avoids_pool,
+            failed_in: Cell::new(None),
+            takers: RefCell::default(),
             claims: Cell::new(0),
             deaths: RefCell::default(),
         })
@@ -90,6 +125,18 @@ impl Block {
 
     pub fn is_claimed(&self) -> bool {
         self.claims.get() > 0
+    }
+
+    /// Two loaders of one job must not get the same copy, so a block serves only one of them.
+    pub fn is_open_to(&self, taker: Taker) -> bool {
+        self.takers.borrow().iter().all(|known| known.job != taker.job || *known == taker)
+    }
+
+    pub fn mark_taken(&self, taker: Taker) {
+        let mut takers = self.takers.borrow_mut();
+        if !takers.contains(&taker) {
+            takers.push(taker);
+        }
     }
 
     pub fn items(&self) -> &[Item] {
@@ -110,7 +157,7 @@ impl Block {
     pub fn samples(&self) -> u32 {
         match &self.job {
             Job::Fetch { items, .. } => items.len() as u32,
-            Job::Collate { .. } => 0,
+            Job::Collate { .. } | Job::Check { .. } => 0,
             Job::Endless { rows, .. } | Job::Stream { rows, .. } => *rows,
         }
     }
@@ -118,6 +165,31 @@ impl Block {
     /// Whether it is a whole batch for its lead, rather than rows for anyone.
     pub fn is_private(&self) -> bool {
         !matches!(self.job, Job::Fetch { collate_seed: None, .. } | Job::Endless { .. })
+    }
+
+    pub fn is_own_only(&self) -> bool {
+        self.avoids_pool || self.is_private()
+    }
+
+    /// Whether it is a first try at some rows. Other tasks finish work that is under way.
+    pub fn is_ordinary_fetch(&self) -> bool {
+        matches!(self.job, Job::Fetch { .. }) && self.failed_in.get().is_none()
+    }
+
+    /// How many rows it compares.
+    pub fn checked_rows(&self) -> usize {
+        if let Job::Check { rows, .. } = self.job { rows } else { 0 }
+    }
+
+    pub fn maker(&self) -> Option<PeerId> {
+        self.prepared.get()?.maker
+    }
+
+    /// A trainer other than this one whose worker has failed at it, or has died of it.
+    pub fn failed_in_other_than(&self, trainer: PeerId) -> Option<PeerId> {
+        self.failure()?;
+        let deaths = self.deaths.borrow();
+        deaths.iter().map(|(_, owner)| *owner).chain(self.maker()).find(|other| *other != trainer)
     }
 
     pub fn is_prepared(&self) -> bool {
@@ -158,23 +230,25 @@ impl Block {
 
     pub fn finish(&self, prepared: Prepared) {
         let _ = self.prepared.set(prepared);
-        if let Job::Collate { inputs, .. } = &self.job {
+        if let Job::Collate { inputs, .. } | Job::Check { inputs, .. } = &self.job {
             inputs.take();
         }
     }
 
     /// Notes that a worker died in this task, and gives up if no retry can help.
-    pub fn blame(&self, row: Option<u32>) {
-        self.deaths.borrow_mut().push(row.filter(|row| (*row as usize) < self.items().len()));
+    pub fn blame(&self, row: Option<u32>, owner: PeerId) {
+        let row = row.filter(|row| (*row as usize) < self.items().len());
+        self.deaths.borrow_mut().push((row, owner));
         // A fetch gets a second round, one sample at a time.
         let rounds = if self.items().is_empty() { 1 } else { 2 };
         if self.deaths_at(None) >= rounds * DEATHS_TO_BLAME {
-            self.finish(Prepared { written: None, rows: 0, failure: Some(Cause::Deadly) });
+            let failure = Some(Cause::Deadly);
+            self.finish(Prepared { maker: None, written: None, rows: 0, failure });
         }
     }
 
     fn deaths_at(&self, row: Option<u32>) -> usize {
-        self.deaths.borrow().iter().filter(|death| **death == row).count()
+        self.deaths.borrow().iter().filter(|(at, _)| *at == row).count()
     }
 
     fn is_one_by_one(&self) -> bool {
@@ -184,22 +258,26 @@ impl Block {
 
     /// What to tell a worker, and the blocks that the worker will read.
     pub fn work(&self) -> (Work, Vec<Claim>) {
+        let inputs = match &self.job {
+            Job::Collate { inputs, .. } | Job::Check { inputs, .. } => inputs.borrow().clone(),
+            _ => Vec::new(),
+        };
+        let parts = inputs.iter().filter_map(Claim::part).collect();
         let work = match &self.job {
             Job::Fetch { items, collate_seed, .. } => {
-                let mut deadly: Vec<u32> = self.deaths.borrow().iter().flatten().copied().collect();
-                deadly.retain(|row| self.deaths_at(Some(*row)) >= DEATHS_TO_BLAME);
+                let deaths = self.deaths.borrow();
+                let rows = deaths.iter().filter_map(|(row, _)| *row);
+                let deadly =
+                    rows.filter(|row| self.deaths_at(Some(*row)) >= DEATHS_TO_BLAME).collect();
                 let (items, one_by_one) = (items.clone(), self.is_one_by_one());
                 Work::Fetch { items, collate_seed: *collate_seed, deadly, one_by_one }
             }
-            Job::Collate { inputs, seed } => {
-                let inputs = inputs.borrow().clone();
-                let parts = inputs.iter().filter_map(Claim::part).collect();
-                return (Work::Collate { parts, seed: *seed }, inputs);
-            }
+            &Job::Collate { seed, .. } => Work::Collate { parts, seed },
+            Job::Check { origin, .. } => Work::Check { parts, origin: origin.clone() },
             Job::Endless { rows, .. } => Work::Stream { rows: *rows, collate: false, pass: 0 },
             &Job::Stream { rows, collate, pass, .. } => Work::Stream { rows, collate, pass },
         };
-        (work, Vec::new())
+        (work, inputs)
     }
 }
 

@@ -14,7 +14,6 @@ pub const SHORTEST_LINE: usize = 2;
 /// A worker gets tiny tasks for this many seconds at once, so that one wake-up serves many.
 const LINE_SECONDS: f64 = 0.004;
 const LONGEST_LINE: usize = 32;
-const SHORTEST_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Moving averages, per sample unless noted.
 #[derive(Clone, Copy, Debug)]
@@ -91,9 +90,8 @@ impl Costs {
             .map_or(usize::MAX, |each| ((each * cpus as f64).ceil() as usize).max(1))
     }
 
-    /// When a begun task is overdue. It doubles with each overrun, or a sample that hangs
-    /// for everyone would soon have taken every worker.
-    pub fn deadline(&self, overruns: u32) -> Duration {
-        (self.slowest * 3).max(SHORTEST_DEADLINE) * (1 << overruns.min(16))
+    /// How long the slowest recent task took, once one has finished.
+    pub fn slowest(&self) -> Option<Duration> {
+        (self.cost.is_some() || !self.slowest.is_zero()).then_some(self.slowest)
     }
 }

@@ -1,10 +1,15 @@
 //! Everything that a hub decides, as a state machine that is given messages and the time.
 
+mod audit;
 mod batch;
 mod block;
 mod costs;
+mod draws;
+mod members;
+mod queues;
 mod reader;
 mod schedule;
+mod stalls;
 mod status;
 mod store;
 mod trainer;
@@ -13,27 +18,38 @@ mod workers;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use potluck_core::window::Cursor;
 use potluck_core::{Error, Result};
+use potluck_shm::{Allocator, Region};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
+use self::audit::Budget;
 use self::block::Prepared;
 use self::costs::Costs;
+use self::members::{Members, Union};
 use self::status::Counters;
 use self::store::Store;
 use self::trainer::Trainer;
-use self::workers::{ReadProgress, WorkerPool};
+use self::workers::WorkerPool;
 use crate::protocol::{
-    Cause, Join, Loan, MAX_TRAINERS, Outcome, PassSeed, Pong, RowCounts, TaskId, TaskTime, ToHub,
-    ToTrainer, ToWorker, Welcome,
+    Cause, Collation, Join, Loan, MAX_TRAINERS, Outcome, PassSeed, Pong, Progress, RowCounts,
+    TaskId, TaskTime, ToHub, ToTrainer, ToWorker, Welcome,
 };
-use potluck_shm::Allocator;
 
 /// The seeds of this many passes are remembered, for trainers that lag behind.
 const KEPT_PASS_SEEDS: usize = 4096;
 
 /// One connection. The caller picks the numbers and never reuses one.
 pub type PeerId = u64;
+
+/// What a feed can find out about a worker without asking it.
+pub trait Probe {
+    fn progress(&mut self, region: Region) -> Progress;
+
+    /// Whether a process of the hub's own host is stopped by a signal or a debugger.
+    fn is_stopped(&mut self, pid: u32) -> bool;
+}
 
 #[derive(Debug)]
 pub enum Outgoing {
@@ -55,6 +71,14 @@ pub struct Feed {
     costs: Costs,
     rng: SmallRng,
     pass_seeds: VecDeque<PassSeed>,
+    /// All the indices that any trainer reads, once they do not all read the same range.
+    union: Option<Union>,
+    /// The window's blocks before this place were drawn from a smaller union.
+    union_since: Cursor,
+    budget: Budget,
+    /// Set when the audit has to look again before the next message.
+    has_more_to_do: bool,
+    last_tick: Duration,
     prepared: u64,
     streamed: u64,
     counts: RowCounts,
@@ -79,6 +103,11 @@ impl Feed {
             costs: Costs::default(),
             rng,
             pass_seeds: VecDeque::new(),
+            union: None,
+            union_since: 0,
+            budget: Budget::default(),
+            has_more_to_do: false,
+            last_tick: Duration::ZERO,
             prepared: 0,
             streamed: 0,
             counts: RowCounts::default(),
@@ -93,17 +122,22 @@ impl Feed {
         peer: PeerId,
         message: ToHub,
         now: Duration,
-        progress: ReadProgress,
+        probe: &mut dyn Probe,
     ) -> Result<()> {
         let unexpected = || Error::invalid("a message came from the wrong kind of peer");
         let trainer = self.trainers.get_mut(&peer).ok_or_else(unexpected);
         match message {
-            ToHub::Join(join) if trainer.is_err() => self.join(peer, join)?,
+            ToHub::Join(join) if trainer.is_err() => self.join(peer, join, now)?,
             ToHub::Join(_) | ToHub::Lend(_) => return Err(unexpected()),
-            ToHub::Begin(pass) => trainer?.begin(pass),
-            ToHub::Request(id, request) => {
-                trainer?.request(id, request, &mut self.store, &self.costs)?
+            ToHub::Begin(pass) => {
+                let (trainer, is_fused) = (trainer?, pass.collation == Collation::Fused);
+                trainer.begin(pass);
+                self.union.iter().for_each(|union| trainer.reader.widen(union, self.rng.random()));
+                if is_fused {
+                    self.isolate(peer);
+                }
             }
+            ToHub::Request(id, request) => trainer?.request(id, request, now)?,
             ToHub::Substitute(id, substitutes) => {
                 let batch = trainer?.batches.get_mut(&id).ok_or_else(unexpected)?;
                 batch.substitute(substitutes, &mut self.store, peer)?;
@@ -115,7 +149,7 @@ impl Feed {
             ToHub::Ping => {
                 let unfinished = trainer?.claims().find(|claim| !claim.block.is_prepared());
                 let pending_task =
-                    unfinished.map(|claim| self.pool.pending_task(&claim.block, progress));
+                    unfinished.map(|claim| self.pool.pending_task(&claim.block, peer, probe));
                 self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, pending_task }));
             }
             ToHub::Report(activity) => trainer.map(|_| self.counters.reported(peer, activity))?,
@@ -134,10 +168,16 @@ impl Feed {
         self.outbox.push((peer, Outgoing::Trainer(message)));
     }
 
-    fn join(&mut self, peer: PeerId, join: Join) -> Result<()> {
+    fn join(&mut self, peer: PeerId, mut join: Join, now: Duration) -> Result<()> {
         if self.trainers.len() >= MAX_TRAINERS {
             return Err(Error::invalid(format!("a feed takes at most {MAX_TRAINERS} trainers")));
         }
+        let cursor = join.cursor.filter(|(hub, _)| *hub == self.id).map_or(0, |(_, cursor)| cursor);
+        let mut trainer = Trainer::new(peer, &mut join, cursor.min(self.store.window.end()), now)?;
+        if !join.lends_only {
+            self.extend_union(&trainer.reader.members);
+        }
+        trainer.reader.cursor = trainer.reader.cursor.max(self.union_since);
         if self.founder.is_none() {
             self.store = Store::new(join.window_bytes);
             self.founder = Some(join.clone());
@@ -146,7 +186,8 @@ impl Feed {
             // A job that starts alone must not depend on one that has ended.
             self.pass_seeds.clear();
         }
-        let is_other_job = |other: &Trainer| !other.lends_only && other.job != join.job;
+        let is_other_job =
+            |other: &Trainer| !other.lends_only && other.reader.taker.job != join.job;
         let has_company = !join.lends_only && self.trainers.values().any(is_other_job);
         let welcome = Welcome {
             has_company,
@@ -155,8 +196,7 @@ impl Feed {
             trainers: self.trainers.values().filter(|t| !t.lends_only).map(|t| t.pid).collect(),
             workers: self.status().workers.len() as u32,
         };
-        let cursor = join.cursor.filter(|(hub, _)| *hub == self.id).map_or(0, |(_, cursor)| cursor);
-        self.trainers.insert(peer, Trainer::new(peer, &join, cursor.min(self.store.window.end())));
+        self.trainers.insert(peer, trainer);
         self.tell(peer, ToTrainer::Welcome(welcome));
         for (id, trainer) in self.trainers.iter_mut().filter(|_| has_company) {
             if !std::mem::replace(&mut trainer.has_had_company, true) && *id != peer {
@@ -164,6 +204,24 @@ impl Feed {
             }
         }
         Ok(())
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Members> {
+        self.trainers.values().filter(|t| !t.lends_only).map(|trainer| &trainer.reader.members)
+    }
+
+    fn extend_union(&mut self, new: &Members) {
+        if self.union.is_none() && self.members().all(|members| members == new) {
+            return;
+        }
+        let mut union = self.union.take().unwrap_or_else(|| members::union(self.members(), None));
+        if !new.is_within(&union) {
+            union = members::union(std::iter::once(new), Some(&union));
+            self.union_since = self.store.window.end();
+            let salt = self.rng.random();
+            self.trainers.values_mut().for_each(|trainer| trainer.reader.widen(&union, salt));
+        }
+        self.union = Some(union);
     }
 
     fn agree(&mut self, peer: PeerId, proposal: PassSeed) {
@@ -177,11 +235,11 @@ impl Feed {
 
     /// Handles `Lend`: `worker` is the connection that came with it.
     pub fn lend(&mut self, trainer: PeerId, worker: PeerId, loan: Loan) -> Result<()> {
-        if !self.trainers.contains_key(&trainer) {
+        let Some(is_pooled) = self.trainers.get(&trainer).map(|t| t.audit.is_admitted()) else {
             return Err(Error::invalid("only a trainer can lend a worker"));
-        }
+        };
         self.counters.lent(trainer, &loan);
-        let progress = self.pool.add_worker(worker, trainer, loan, &self.memory)?;
+        let progress = self.pool.add_worker(worker, trainer, loan, is_pooled, &self.memory)?;
         self.outbox.push((worker, Outgoing::Worker(ToWorker::Welcome(progress))));
         Ok(())
     }
@@ -209,9 +267,11 @@ impl Feed {
             tracing::debug!(block = block.id, worker = peer, rows, bytes, ?took, "prepared");
             attempt.lease.trim(bytes);
             let rows = rows.min(block.samples().max(1));
-            block.finish(Prepared { written: Some((task, attempt.lease)), rows, failure });
+            let maker = self.pool.workers.get(&peer).map(|worker| worker.lender);
+            block.finish(Prepared { maker, written: Some((task, attempt.lease)), rows, failure });
             self.costs.observe(samples, bytes, effort, took);
             self.store.reweigh(&block, bytes);
+            self.audit_block(&block, effort);
         }
         Ok(())
     }
@@ -220,7 +280,15 @@ impl Feed {
     pub fn expel(&mut self, peer: PeerId) {
         if let Some(mut trainer) = self.trainers.remove(&peer) {
             trainer.begin(Default::default());
+            trainer.audit = Default::default();
             self.expelled.insert(peer, trainer);
+            self.store.queues.forget_departed(|lead| self.trainers.contains_key(&lead));
+            // The union may stay too large, unless that would keep somebody apart.
+            if let Some(union) = &self.union
+                && self.members().all(|members| members.is_small_part_of(union))
+            {
+                self.union = Some(members::union(self.members(), None));
+            }
         }
         let involved =
             |(id, worker): &(&PeerId, &workers::Worker)| **id == peer || worker.owner == Some(peer);
@@ -230,20 +298,30 @@ impl Feed {
     }
 
     /// Forgets a peer that is dead or has let go of the shared memory.
-    pub fn leave(&mut self, peer: PeerId, progress: ReadProgress) {
-        self.pool.reap(peer, &mut self.store, progress);
+    pub fn leave(&mut self, peer: PeerId, probe: &mut dyn Probe) {
+        self.pool.reap(peer, &mut self.store, probe);
         self.expel(peer);
         self.expelled.remove(&peer);
         self.counters.left(peer);
     }
 
-    /// Looks for overdue tasks.
-    pub fn tick(&mut self, now: Duration, progress: ReadProgress) {
-        self.pool.find_stalled(now, &self.costs, &mut self.store, progress);
+    /// Looks for overdue tasks and admissions, and for idle trainers.
+    pub fn tick(&mut self, now: Duration, probe: &mut dyn Probe) {
+        // A longer gap means that the hub was asleep or stopped itself, and is no worker's fault.
+        let gap = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
+        self.find_stalls(gap.min(2 * Self::TICK), probe);
+        let has_company = self.trainers.len() > 1;
+        for (id, trainer) in &mut self.trainers {
+            trainer.tick(now, has_company);
+            trainer
+                .audit
+                .tick(now, trainer.audit.is_awaited() && self.pool.has_started_worker(*id));
+        }
     }
 
     pub fn is_busy(&self) -> bool {
-        self.pool.is_busy()
+        let may_idle = |trainer: &Trainer| !trainer.is_idle && self.store.can_shrink();
+        self.pool.is_busy() || self.trainers.values().any(|t| t.audit.is_awaited() || may_idle(t))
     }
 
     pub fn is_worker(&self, peer: PeerId) -> bool {

@@ -1,12 +1,13 @@
 //! The sharing rule: who gets which rows, and what is prepared next.
 
+use std::ops::Bound;
 use std::rc::Rc;
 use std::time::Duration;
 
 use potluck_core::{Result, planner};
 use rand::RngExt;
 
-use super::block::{Block, Job};
+use super::block::{Block, BlockId, Job};
 use super::trainer::Trainer;
 use super::{Feed, Outgoing, PeerId};
 use crate::protocol::{Item, Key, ToWorker};
@@ -14,25 +15,55 @@ use crate::protocol::{Item, Key, ToWorker};
 impl Feed {
     /// Does all that can be done now. Call it after each round of messages.
     pub fn step(&mut self, now: Duration) -> Result<()> {
+        self.audit();
+        while std::mem::take(&mut self.has_more_to_do) {
+            self.audit();
+        }
+        for trainer in self.trainers.values_mut() {
+            trainer.take_up_requests(&mut self.store, &self.costs, self.union.as_ref());
+        }
         self.read_window();
+        while let Some(lead) = self.next_lead(false) {
+            self.plan_for(lead);
+        }
+        self.release_window();
         self.deliver();
-        let readers = self.trainers.values().filter(|trainer| !trainer.lends_only);
-        self.store.release_before(readers.map(|t| t.reader.oldest_wanted()).min().unwrap_or(0));
-        for block in self.store.wanted() {
-            let worker = if block.is_private() {
-                self.pool.own_worker(&block, &self.costs)
-            } else {
-                self.free_worker()
-            };
-            if let Some(worker) = worker {
+        self.assign_own(now)?;
+        while let Some(worker) = self.free_worker() {
+            if let Some(block) = self.store.queues.pop_pooled(|lead| self.pool.lent_by(lead)) {
                 self.assign(worker, &block, now)?;
+            } else if let Some(lead) = self.next_lead(true) {
+                self.plan_for(lead);
+            } else {
+                break;
             }
         }
-        while let Some(worker) = self.free_worker()
-            && let Some(lead) = self.next_lead()
+        Ok(())
+    }
+
+    /// Lets go of the blocks that no trainer at work will read. An endless stream is kept whole,
+    /// because a trainer that joins starts at its oldest row.
+    fn release_window(&mut self) {
+        let readers = self.trainers.values().filter(|t| !t.lends_only && !t.is_idle);
+        let oldest = |t: &Trainer| if self.streamed > 0 { 0 } else { t.reader.oldest_wanted() };
+        self.store.release_before(readers.map(oldest).min().unwrap_or(u64::MAX));
+        // An evicted block lives until the trainers have looked, and no other step may follow.
+        if !self.store.evicted.is_empty() {
+            self.read_window();
+        }
+    }
+
+    fn assign_own(&mut self, now: Duration) -> Result<()> {
+        let mut after = Bound::Unbounded;
+        while let Some((place @ (lead, is_ordinary, _), block)) = self.store.queues.next_own(after)
         {
-            let block = self.plan_for(lead);
-            self.assign(worker, &block, now)?;
+            after = Bound::Excluded(place);
+            if let Some(worker) = self.pool.own_worker(&block, &self.costs) {
+                self.store.queues.remove_own(place);
+                self.assign(worker, &block, now)?;
+            } else if is_ordinary {
+                after = Bound::Excluded((lead, true, BlockId::MAX));
+            }
         }
         Ok(())
     }
@@ -50,7 +81,7 @@ impl Feed {
             self.counters.assigned(block);
             self.outbox.push((worker, Outgoing::Worker(ToWorker::Task(task))));
         }
-        self.store.mark_assigned(block);
+        block.has_worker.set(true);
         Ok(())
     }
 
@@ -68,7 +99,7 @@ impl Feed {
             let block_rows = costs.block_rows(trainer.batch_rows, window_bytes);
             let low = (tasks * block_rows).min(affordable);
             let high = low + (2 * trainer.batch_rows.max(2 * block_rows)).min(affordable / 2);
-            if trainer.batches.is_empty() {
+            if trainer.batches.is_empty() || !trainer.audit.is_admitted() {
                 (0, high as isize)
             } else if trainer.never_waits() {
                 (low as isize / 2, high as isize)
@@ -84,7 +115,7 @@ impl Feed {
             let soon = trainer.open_rows + 2 * trainer.batch_rows;
             evicted.iter().for_each(|block| trainer.reader.release_evicted(block, soon));
             let (_, high) = margins(trainer);
-            trainer.read(&self.store, high as usize);
+            trainer.read(&mut self.store, high as usize);
         }
     }
 
@@ -95,40 +126,86 @@ impl Feed {
         }
     }
 
-    /// Of the trainers that run short, the one that has waited longest for a row.
-    fn next_lead(&self) -> Option<PeerId> {
+    /// Of the trainers that run short, and are admitted or not, the one that has waited longest.
+    fn next_lead(&self, is_admitted: bool) -> Option<PeerId> {
+        let fits = |t: &Trainer| t.audit.is_admitted() == is_admitted && !t.audit.defers();
+        let mut readers = self.trainers.iter().filter(|(_, t)| fits(t) && t.reader.lacks_rows());
+        let first = readers.next()?;
         let margins = self.margins();
-        let short = self
-            .trainers
-            .iter()
-            .filter(|(_, t)| t.reader.lacks_rows() && t.surplus() < margins(t).0);
-        short.min_by_key(|(_, t)| (t.reader.cursor, t.reader.needs.len())).map(|(id, _)| *id)
+        let short =
+            std::iter::once(first).chain(readers).filter(|(_, t)| t.surplus() < margins(t).0);
+        short
+            .min_by_key(|(_, t)| (t.reader.last_taken, t.reader.pass.needs.len()))
+            .map(|(id, _)| *id)
     }
 
-    fn plan_for(&mut self, lead_id: PeerId) -> Rc<Block> {
-        let lead = &self.trainers[&lead_id];
+    fn plan_for(&mut self, id: PeerId) {
+        let lead = &self.trainers[&id];
         let rows = self.costs.block_rows(lead.batch_rows, self.store.window.max_bytes());
-        let job = if lead.reader.endless {
-            let first_row = self.streamed;
-            self.streamed += rows as u64;
-            Job::Endless { rows: rows as u32, first_row }
-        } else {
-            let margins = self.margins();
-            let others = self.trainers.iter().filter(|(id, _)| **id != lead_id).map(|(_, t)| t);
-            let mut company: Vec<_> = others.filter(|t| t.surplus() < margins(t).1).collect();
-            company.sort_by_key(|trainer| (trainer.surplus(), trainer.reader.needs.len()));
-            let company: Vec<_> = company.iter().map(|trainer| &trainer.reader.needs).collect();
-            let indices = planner::draw(&lead.reader.needs, &company, rows, &mut self.rng);
-            let item = |index: u32| Item { key: Key::Index(index.into()), seed: self.rng.random() };
-            Job::Fetch {
-                items: indices.into_iter().map(item).collect(),
-                collate_seed: None,
-                one_by_one: false,
+        let is_alone = !lead.audit.is_admitted() || lead.reader.pass.is_apart;
+        let (wanted, unwanted) = match &lead.draws {
+            Some(draws) if lead.reader.pass.takes_all => (draws.draw(rows, &mut self.rng), vec![]),
+            None if lead.reader.pass.takes_all => {
+                let job = Job::Endless { rows: rows as u32, first_row: self.streamed };
+                self.streamed += rows as u64;
+                return self.offer(Some(job), id, is_alone, &[]);
             }
+            _ => self.draw(id, rows, is_alone),
         };
-        let block = self.store.plan(job, lead_id);
-        self.store.publish(&block, self.costs.bytes(block.samples()));
+        if is_alone {
+            let job = self.fetch(&wanted);
+            return self.offer(job, id, true, &unwanted);
+        }
+        // The rows that nobody wants now make a block of their own, which is prepared only if a
+        // slower trainer claims it. Either may come first, so that no row tends to be early.
+        let mut blocks = [wanted, unwanted];
+        if self.rng.random_range(0..blocks[0].len() + blocks[1].len()) >= blocks[0].len() {
+            blocks.reverse();
+        }
+        for indices in blocks {
+            let job = self.fetch(&indices);
+            self.offer(job, id, false, &[]);
+        }
+    }
+
+    /// Draws from a trainer's needs. Returns what a trainer with room wants, and the rest.
+    fn draw(&mut self, id: PeerId, rows: usize, is_alone: bool) -> (Vec<u32>, Vec<u32>) {
+        let (lead, margins) = (&self.trainers[&id].reader, self.margins());
+        let has_room = |t: &&Trainer| {
+            !is_alone
+                && t.audit.is_admitted()
+                && t.reader.taker.job != lead.taker.job
+                && t.surplus() < margins(t).1
+        };
+        let mut company: Vec<_> = self.trainers.values().filter(has_room).collect();
+        company.sort_by_key(|trainer| (trainer.surplus(), trainer.reader.pass.needs.len()));
+        let passes = company.iter().map(|trainer| &trainer.reader.pass);
+        let needs: Vec<_> = passes.filter(|pass| !pass.is_apart).map(|pass| &pass.needs).collect();
+        let indices = planner::draw(&lead.pass.needs, &needs, rows, &mut self.rng);
+        indices.into_iter().partition(|index| {
+            lead.members.contains(*index) || company.iter().any(|t| t.reader.wants(*index))
+        })
+    }
+
+    fn fetch(&mut self, indices: &[u32]) -> Option<Job> {
+        let item = |index: &u32| Item { key: Key::Index((*index).into()), seed: self.rng.random() };
+        (!indices.is_empty()).then(|| Job::fetch(indices.iter().map(item).collect()))
+    }
+
+    /// Puts a new block in the window, or gives it to its lead alone, who passes over `others`.
+    fn offer(&mut self, job: Option<Job>, id: PeerId, is_alone: bool, others: &[u32]) {
+        let Some(lead) = self.trainers.get_mut(&id) else { return };
+        let block = job.map(|job| lead.plan(job, &mut self.store));
+        if is_alone {
+            lead.reader.claim_own(block.as_ref(), others);
+        } else if let Some(block) = &block {
+            block.mark_taken(lead.reader.taker);
+            self.store.publish(block, 0);
+        }
         self.read_window();
-        block
+        if let Some(block) = block.filter(|block| block.is_claimed()) {
+            self.store.reweigh(&block, self.costs.bytes(block.samples()));
+            self.read_window();
+        }
     }
 }

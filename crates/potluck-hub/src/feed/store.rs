@@ -3,7 +3,6 @@
 //! A block enters the window when it is planned, not when it is done. So rows are handed
 //! over in the order of planning, and cheap samples do not drift to the front.
 
-use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use potluck_core::window::{Cursor, Window};
@@ -11,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::PeerId;
 use super::block::{Block, BlockId, Job};
+use super::queues::Queues;
 use crate::protocol::Item;
 
 /// What a window keeps for a latecomer when every trainer has gone past it.
@@ -21,8 +21,7 @@ pub struct Store {
     pub window: Window<Rc<Block>>,
     /// Under `order="fixed"`, the window's rows by their seed.
     by_seed: FxHashMap<u64, (Weak<Block>, u32)>,
-    /// Blocks that no working worker has. One that nobody holds any more just vanishes.
-    unassigned: VecDeque<Weak<Block>>,
+    pub queues: Queues,
     /// Blocks that left the window since the trainers last looked.
     pub evicted: Vec<Rc<Block>>,
     last_id: BlockId,
@@ -33,7 +32,7 @@ impl Store {
         Self {
             window: Window::new(window_bytes),
             by_seed: FxHashMap::default(),
-            unassigned: VecDeque::new(),
+            queues: Queues::default(),
             evicted: Vec::new(),
             last_id: 0,
         }
@@ -41,12 +40,24 @@ impl Store {
 
     /// Plans a block that stays out of the window.
     pub fn plan(&mut self, job: Job, lead: PeerId) -> Rc<Block> {
+        self.plan_with(job, lead, false, None)
+    }
+
+    /// See [`Block::avoids_pool`] and [`Block::failed_in`].
+    pub fn plan_with(
+        &mut self,
+        job: Job,
+        lead: PeerId,
+        avoids_pool: bool,
+        failed_in: Option<PeerId>,
+    ) -> Rc<Block> {
         self.last_id += 1;
-        let block = Block::new(self.last_id, job, lead);
+        let block = Block::new(self.last_id, job, lead, avoids_pool);
+        block.failed_in.set(failed_in);
         for Item { key, seed } in block.items() {
             tracing::trace!(block = block.id, lead, ?key, seed, "planned");
         }
-        self.unassigned.push_back(Rc::downgrade(&block));
+        self.queues.add(&block);
         block
     }
 
@@ -84,6 +95,17 @@ impl Store {
         self.forget(evicted);
     }
 
+    /// Empties the window, whose rows can no longer be trusted.
+    pub fn clear(&mut self) {
+        let evicted = self.window.clear();
+        self.forget(evicted);
+    }
+
+    /// Whether the window holds more than it would keep with nobody reading.
+    pub fn can_shrink(&self) -> bool {
+        self.window.bytes() > SPENT_BYTES
+    }
+
     fn forget(&mut self, evicted: Vec<Rc<Block>>) {
         for block in evicted {
             block.place.set(None);
@@ -94,25 +116,6 @@ impl Store {
                 }
             }
             self.evicted.push(block);
-        }
-    }
-
-    /// Puts a block first in line for another worker.
-    pub fn reassign(&mut self, block: &Weak<Block>) {
-        if !self.unassigned.iter().any(|waiting| waiting.ptr_eq(block)) {
-            self.unassigned.push_front(block.clone());
-        }
-    }
-
-    /// The blocks that need a worker and that some trainer has claimed, oldest first.
-    pub fn wanted(&mut self) -> Vec<Rc<Block>> {
-        self.unassigned.retain(|block| block.upgrade().is_some_and(|block| !block.is_prepared()));
-        self.unassigned.iter().filter_map(Weak::upgrade).filter(|b| b.is_claimed()).collect()
-    }
-
-    pub fn mark_assigned(&mut self, block: &Rc<Block>) {
-        if let Some(place) = self.unassigned.iter().position(|b| b.as_ptr() == Rc::as_ptr(block)) {
-            self.unassigned.remove(place);
         }
     }
 }

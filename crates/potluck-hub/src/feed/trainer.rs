@@ -1,34 +1,48 @@
 //! The hub's view of one trainer: its requests, and how they become deliveries.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
 
-use potluck_core::planner::Needs;
 use potluck_core::window::Cursor;
 use potluck_core::{Error, Result};
 
 use super::PeerId;
+use super::audit::Audit;
 use super::batch::{Batch, Stage};
-use super::block::{Claim, Job, claims_of};
+use super::block::{Block, Claim, Job, Taker, claims_of};
 use super::costs::Costs;
+use super::draws::Draws;
+use super::members::{Members, Union};
 use super::reader::Reader;
 use super::store::Store;
 use crate::protocol::{
-    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Origin, Pass, Request,
-    RowCounts, ToTrainer, Want,
+    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Origin, Pass, Profile,
+    Request, RowCounts, ToTrainer, Want,
 };
 
 /// After this many batches that were ready when asked for, workers are not a trainer's limit.
 const PROMPT_BATCHES: usize = 8;
+/// The window is not kept for a trainer that has asked for nothing for this long.
+const IDLE_AFTER: Duration = Duration::from_secs(10);
+/// In fixed order or on a stream, the window is the only way to share with a job that comes later.
+const IDLE_AFTER_IN_COMPANY: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
 pub struct Trainer {
     id: PeerId,
     pub pid: u32,
-    pub job: u64,
     pub lends_only: bool,
+    pub profile: Profile,
+    pub draws: Option<Draws>,
+    pub audit: Audit,
     pub has_had_company: bool,
+    pub is_idle: bool,
+    last_active: Duration,
     span: tracing::Span,
     pub reader: Reader,
+    /// Requests that have not been taken up, because they are new or wait for its admission.
+    requests: BTreeMap<BatchId, Request>,
     pub batches: BTreeMap<BatchId, Batch>,
     /// The settings of its pass, without the needs.
     pass: Pass,
@@ -41,103 +55,157 @@ pub struct Trainer {
     prompt_batches: usize,
 }
 
+fn rows_of(want: &Want) -> usize {
+    match want {
+        Want::Any(rows) | Want::Latest(rows) | Want::Stream { rows, .. } => *rows as usize,
+        Want::Fixed(items) => items.len(),
+        Want::Recorded(origins) => origins.iter().map(|origin| origin.items.len()).sum(),
+    }
+}
+
 impl Trainer {
-    pub fn new(id: PeerId, join: &Join, cursor: Cursor) -> Self {
-        Self {
+    /// Takes the profile out of `join`.
+    pub fn new(id: PeerId, join: &mut Join, cursor: Cursor, now: Duration) -> Result<Self> {
+        let mut profile = std::mem::take(&mut join.profile);
+        let taker = Taker { job: join.job, trainer: id };
+        Ok(Self {
             id,
             pid: join.pid,
-            job: join.job,
             lends_only: join.lends_only,
+            draws: Draws::of(&mut profile)?,
+            audit: Audit::new(profile.is_audited),
             has_had_company: false,
+            is_idle: false,
+            last_active: now,
             span: tracing::info_span!("trainer", id, pid = join.pid),
-            reader: Reader::at(cursor),
+            reader: Reader::new(taker, Members::of(&mut profile)?, cursor),
+            profile,
+            requests: BTreeMap::new(),
             batches: BTreeMap::new(),
             pass: Pass::default(),
             open_rows: 0,
             batch_rows: 0,
             counts: RowCounts::default(),
             prompt_batches: 0,
-        }
+        })
     }
 
     pub fn begin(&mut self, mut pass: Pass) {
         tracing::debug!(parent: &self.span, pass.own_order, "began a pass");
+        self.requests.clear();
         self.batches.retain(|_, batch| batch.stage == Stage::Sent);
-        self.reader.begin(pass.needs.drain(..).map(|bitmap| Needs::from_bitmap(&bitmap)).collect());
+        self.reader.begin(std::mem::take(&mut pass.needs).iter().map(|bitmap| &bitmap[..]));
         (self.pass, self.open_rows, self.batch_rows) = (pass, 0, 0);
     }
 
-    pub fn request(
-        &mut self,
-        id: BatchId,
-        Request { want, collate_seed }: Request,
-        store: &mut Store,
-        costs: &Costs,
-    ) -> Result<()> {
-        let rows = match &want {
-            Want::Any(rows) | Want::Latest(rows) | Want::Stream { rows, .. } => *rows as usize,
-            Want::Fixed(items) => items.len(),
-            Want::Recorded(origins) => origins.iter().map(|origin| origin.items.len()).sum(),
-        };
+    pub fn request(&mut self, id: BatchId, request: Request, now: Duration) -> Result<()> {
+        let rows = rows_of(&request.want);
         if rows > MAX_BATCH_ROWS {
             return Err(Error::invalid(format!("batch_size {rows} is over {MAX_BATCH_ROWS}")));
         }
-        if self.batches.len() >= MAX_PREFETCH || self.batches.contains_key(&id) {
+        let is_known = self.batches.contains_key(&id) || self.requests.contains_key(&id);
+        if self.batches.len() + self.requests.len() >= MAX_PREFETCH || is_known {
             return Err(Error::invalid(format!("batch {id} is one request too many")));
         }
-        self.batch_rows = self.batch_rows.max(rows);
-        let mut batch = Batch::open(rows, collate_seed);
-        let fused = self.pass.collation == Collation::Fused;
-        match want {
-            Want::Any(_) | Want::Latest(_) => {
-                self.reader.endless = matches!(want, Want::Latest(_));
-                self.open_rows += rows;
-            }
-            Want::Fixed(items) if fused => {
-                let job = Job::Fetch { items, collate_seed: Some(collate_seed), one_by_one: false };
-                batch.fill(vec![Claim::all_of(store.plan(job, self.id))], self.id);
-            }
-            Want::Fixed(items) => batch.fill(self.find_or_plan(items, store, costs), self.id),
-            Want::Recorded(origins) => {
-                let plan = |Origin { items, rows }| {
-                    let (all, one_by_one) = (0..items.len() as u32, rows.is_none());
-                    if rows.iter().flatten().any(|row| !all.contains(row)) {
-                        return Err(Error::invalid("a recorded batch names a row that it lacks"));
-                    }
-                    let collate_seed = fused.then_some(collate_seed);
-                    let block = store.plan(Job::Fetch { items, collate_seed, one_by_one }, self.id);
-                    Ok(Claim::new(block, rows.unwrap_or_else(|| all.collect())))
-                };
-                batch.fill(origins.into_iter().map(plan).collect::<Result<_>>()?, self.id);
-            }
-            Want::Stream { worker, rows, pass } => {
-                let job = Job::Stream { worker, rows, collate: fused, pass };
-                batch.fill(vec![Claim::all_of(store.plan(job, self.id))], self.id);
-            }
+        let lacks_row = |Origin { items, rows }: &Origin| {
+            rows.iter().flatten().any(|row| *row as usize >= items.len())
+        };
+        if matches!(&request.want, Want::Recorded(origins) if origins.iter().any(lacks_row)) {
+            return Err(Error::invalid("a recorded batch names a row that it lacks"));
         }
-        self.batches.insert(id, batch);
+        self.requests.insert(id, request);
+        (self.last_active, self.is_idle) = (now, false);
         Ok(())
     }
 
-    fn find_or_plan(&mut self, items: Vec<Item>, store: &mut Store, costs: &Costs) -> Vec<Claim> {
-        let mut rows: Vec<_> = items.iter().map(|item| store.find(item)).collect();
+    pub fn tick(&mut self, now: Duration, has_company: bool) {
+        if self
+            .batches
+            .values()
+            .any(|batch| matches!(batch.stage, Stage::Open(_) | Stage::Preparing))
+        {
+            self.last_active = now;
+        }
+        let waits_longer = has_company && !self.profile.is_shuffled;
+        let patience = if waits_longer { IDLE_AFTER_IN_COMPANY } else { IDLE_AFTER };
+        self.is_idle = now.saturating_sub(self.last_active) >= patience;
+    }
+
+    /// Plans a block for this trainer, which only its own workers prepare unless it is admitted.
+    pub fn plan(&self, job: Job, store: &mut Store) -> Rc<Block> {
+        store.plan_with(job, self.id, !self.audit.is_admitted(), None)
+    }
+
+    pub fn take_up_requests(&mut self, store: &mut Store, costs: &Costs, union: Option<&Union>) {
+        while !self.audit.defers()
+            && let Some((id, Request { want, collate_seed })) = self.requests.pop_first()
+        {
+            let rows = rows_of(&want);
+            self.batch_rows = self.batch_rows.max(rows);
+            let mut batch = Batch::open(rows, collate_seed);
+            let collate_seed = (self.pass.collation == Collation::Fused).then_some(collate_seed);
+            let mut plan = |job| Claim::all_of(self.plan(job, store));
+            let claims = match want {
+                Want::Any(_) | Want::Latest(_) => {
+                    self.reader.pass.takes_all = matches!(want, Want::Latest(_));
+                    self.open_rows += rows;
+                    None
+                }
+                Want::Fixed(items) if collate_seed.is_some() => {
+                    Some(vec![plan(Job::Fetch { items, collate_seed, one_by_one: false })])
+                }
+                Want::Fixed(items) => Some(self.find_or_plan(items, store, costs, union)),
+                Want::Recorded(origins) => {
+                    let plan = |Origin { items, rows }| {
+                        let mut claim =
+                            plan(Job::Fetch { items, collate_seed, one_by_one: rows.is_none() });
+                        claim.rows = rows.unwrap_or(std::mem::take(&mut claim.rows));
+                        claim
+                    };
+                    Some(origins.into_iter().map(plan).collect())
+                }
+                Want::Stream { worker, rows, pass } => Some(vec![plan(Job::Stream {
+                    worker,
+                    rows,
+                    collate: collate_seed.is_some(),
+                    pass,
+                })]),
+            };
+            claims.into_iter().for_each(|claims| batch.fill(claims, self.id));
+            self.batches.insert(id, batch);
+        }
+    }
+
+    fn find_or_plan(
+        &mut self,
+        items: Vec<Item>,
+        store: &mut Store,
+        costs: &Costs,
+        union: Option<&Union>,
+    ) -> Vec<Claim> {
+        let window_bytes = store.window.max_bytes();
+        // Rows from a part of the union would be no fair draw for the trainers that read the rest.
+        let is_partial = union.is_some_and(|union| union.len() > self.reader.members.len());
+        let shares =
+            window_bytes > 0 && self.audit.is_admitted() && !(self.pass.own_order && is_partial);
+        let mut rows: Vec<_> =
+            items.iter().map(|item| store.find(item).filter(|_| shares)).collect();
+        rows.iter().flatten().for_each(|(block, _)| store.queues.add(block));
         let missing: Vec<_> =
             (0..rows.len()).filter(|position| rows[*position].is_none()).collect();
-        let window_bytes = store.window.max_bytes();
-        let at_once = if self.pass.seeds_together {
-            usize::MAX
-        } else {
-            costs.block_rows(rows.len(), window_bytes)
+        let at_once = match self.profile.seeds_together {
+            true => usize::MAX,
+            false => costs.block_rows(rows.len(), window_bytes),
         };
         for positions in missing.chunks(at_once) {
             let items = positions.iter().map(|position| items[*position].clone()).collect();
-            let block =
-                store.plan(Job::Fetch { items, collate_seed: None, one_by_one: false }, self.id);
-            if window_bytes > 0 && self.pass.own_order {
+            let block = self.plan(Job::fetch(items), store);
+            if shares && self.pass.own_order {
                 // A job that joins later can use these rows, and this one must not read them again.
+                block.mark_taken(self.reader.taker);
                 store.publish(&block, costs.bytes(block.samples()));
                 self.reader.cursor = store.window.end();
-            } else if window_bytes > 0 {
+            } else if shares {
                 store.publish_by_seed(&block, costs.bytes(block.samples()));
             }
             for (row, position) in (0..).zip(positions) {
@@ -148,8 +216,10 @@ impl Trainer {
     }
 
     /// Claims rows from the window for its open batches, and `spare` rows more.
-    pub fn read(&mut self, store: &Store, spare: usize) {
-        self.reader.read(&store.window, self.open_rows + spare);
+    pub fn read(&mut self, store: &mut Store, spare: usize) {
+        if self.audit.is_admitted() {
+            self.reader.read(store, self.open_rows + spare);
+        }
         if self.open_rows == 0 {
             return;
         }
@@ -159,7 +229,7 @@ impl Trainer {
             self.open_rows -= rows;
             let indices =
                 claims.iter().flat_map(|c| c.rows.iter().filter_map(|r| c.block.index(*r)));
-            batch.indices = indices.collect();
+            batch.indices = indices.filter_map(|index| self.reader.members.rank(index)).collect();
             batch.counts.skipped = skipped;
             batch.fill(claims, self.id);
         }
@@ -167,7 +237,7 @@ impl Trainer {
 
     /// How many rows it has claimed beyond its requests. Negative if it is short.
     pub fn surplus(&self) -> isize {
-        self.reader.claimed_rows as isize - self.open_rows as isize
+        self.reader.pass.claimed_rows as isize - self.open_rows as isize
     }
 
     /// Moves on every batch whose blocks are prepared, and returns the counts of those sent.
@@ -179,6 +249,9 @@ impl Trainer {
     ) -> RowCounts {
         let (mut sent, span) = (RowCounts::default(), &self.span);
         for (id, batch) in self.batches.iter_mut().filter(|(_, batch)| batch.is_prepared()) {
+            if batch.retry_foreign_failures(store, self.id, self.profile.seeds_together) {
+                continue;
+            }
             if let Some(failures) = batch.failures() {
                 tracing::debug!(parent: span, batch = id, "failed");
                 batch.stage = Stage::Failed;
@@ -186,12 +259,15 @@ impl Trainer {
                 continue;
             }
             for claim in batch.claims.iter().filter(|claim| !claim.block.items().is_empty()) {
+                if claim.block.maker() != Some(self.id) {
+                    batch.counts.foreign += claim.rows.len() as u64;
+                }
                 for Item { key, seed } in claim.items() {
                     let block = claim.block.id;
                     tracing::trace!(parent: span, batch = id, block, ?key, seed, "delivered");
                 }
                 if self.pass.wants_origins {
-                    batch.origins.push(claim.origin(self.pass.seeds_together));
+                    batch.origins.push(claim.origin(self.profile.seeds_together));
                 }
             }
             if self.pass.collation == Collation::Separate && !batch.is_collated() {
@@ -224,6 +300,7 @@ impl Trainer {
     }
 
     pub fn release(&mut self, id: BatchId) {
+        self.requests.remove(&id);
         if let Some(Batch { stage: Stage::Open(rows), .. }) = self.batches.remove(&id) {
             self.open_rows -= rows;
         }
@@ -231,6 +308,10 @@ impl Trainer {
 
     /// Its claims, in the order in which it will use them.
     pub fn claims(&self) -> impl Iterator<Item = &Claim> {
-        self.batches.values().flat_map(|batch| &batch.claims).chain(&self.reader.claims)
+        self.batches
+            .values()
+            .flat_map(|batch| &batch.claims)
+            .chain(self.reader.claims())
+            .chain(self.audit.claims())
     }
 }

@@ -12,20 +12,13 @@ use potluck_core::{Error, Result};
 use potluck_shm::Region;
 use rustc_hash::FxHashMap;
 
-use super::PeerId;
 use super::block::{Block, Claim, Job};
 use super::costs::{Costs, SHORTEST_LINE};
+use super::stalls::Stillness;
 use super::store::Store;
+use super::{PeerId, Probe};
 use crate::protocol::{Loan, PendingTask, Progress, Task, TaskId, WorkerState};
 use potluck_shm::{Allocation, Allocator};
-
-/// A worker that has not even begun its task by then is taken to be stopped.
-const PICKUP_DEADLINE: Duration = Duration::from_millis(300);
-/// A worker that is not ready by then no longer keeps standby workers idle.
-const START_DEADLINE: Duration = Duration::from_secs(1);
-
-/// Reads a worker's [`Progress`] from its region.
-pub type ReadProgress<'a> = &'a mut dyn FnMut(Region) -> Progress;
 
 #[derive(Debug)]
 pub struct Attempt {
@@ -41,12 +34,17 @@ pub struct Attempt {
 pub struct Worker {
     /// `None` once it is retired: it then gets no more tasks.
     pub owner: Option<PeerId>,
+    /// The trainer whose code it runs, even once it is retired.
+    pub lender: PeerId,
     pub loan: Loan,
     progress: Allocation,
-    ready: bool,
-    stalled: bool,
+    pub stillness: Stillness,
+    pub is_ready: bool,
+    pub is_stalled: bool,
+    /// Whether it serves all trainers, which it does while its own is admitted.
+    is_pooled: bool,
     load: usize,
-    /// When it could begin its current task, or finished its last, or was first seen starting.
+    /// When it could begin its current task, or finished its last.
     since: Duration,
     /// The sizes of its last block of rows and of its last collated batch.
     last_bytes: [u64; 2],
@@ -55,15 +53,24 @@ pub struct Worker {
 impl Worker {
     pub fn state(&self) -> WorkerState {
         match self {
-            Self { ready: false, .. } => WorkerState::Starting,
-            Self { stalled: true, .. } => WorkerState::Stalled,
+            Self { is_ready: false, .. } => WorkerState::Starting,
+            Self { is_stalled: true, .. } => WorkerState::Stalled,
             Self { load: 0, .. } => WorkerState::Idle,
             _ => WorkerState::Busy,
         }
     }
 
-    fn is_available(&self) -> bool {
-        self.ready && !self.stalled && self.owner.is_some()
+    /// Whether it is starting or has a task.
+    pub fn is_at_work(&self) -> bool {
+        self.load > 0 || !self.is_ready
+    }
+
+    pub fn progress_region(&self) -> Region {
+        self.progress.region
+    }
+
+    fn is_in_pool(&self) -> bool {
+        self.is_pooled && !self.is_stalled && self.owner.is_some()
     }
 }
 
@@ -93,16 +100,20 @@ impl WorkerPool {
         id: PeerId,
         owner: PeerId,
         loan: Loan,
+        is_pooled: bool,
         memory: &Allocator,
     ) -> Result<Region> {
         let progress = memory.allocate(8)?;
         let region = progress.region;
         let worker = Worker {
             owner: Some(owner),
+            lender: owner,
             loan,
             progress,
-            ready: false,
-            stalled: false,
+            stillness: Stillness::default(),
+            is_ready: false,
+            is_stalled: false,
+            is_pooled,
             load: 0,
             since: Duration::ZERO,
             last_bytes: [0; 2],
@@ -113,8 +124,9 @@ impl WorkerPool {
 
     pub fn mark_ready(&mut self, id: PeerId, cpus: Vec<u16>) -> Result<()> {
         let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
-        if !worker.ready {
-            (worker.ready, worker.stalled, worker.since) = (true, false, Duration::ZERO);
+        if !worker.is_ready {
+            (worker.is_ready, worker.is_stalled) = (true, false);
+            worker.stillness.duration = Duration::ZERO;
         }
         self.cpus.entry(worker.loan.host).or_default().extend(cpus);
         Ok(())
@@ -124,14 +136,37 @@ impl WorkerPool {
         self.attempts.pending().iter().filter(move |(worker, _)| *worker == id).map(|(_, a)| a)
     }
 
+    pub fn set_pooled(&mut self, owner: PeerId, is_pooled: bool) {
+        let own = self.workers.values_mut().filter(|worker| worker.lender == owner);
+        own.for_each(|worker| worker.is_pooled = is_pooled);
+    }
+
+    /// How many workers a trainer lends.
+    pub fn lent_by(&self, owner: PeerId) -> usize {
+        self.workers.values().filter(|worker| worker.owner == Some(owner)).count()
+    }
+
+    pub fn has_started_worker(&self, owner: PeerId) -> bool {
+        self.workers.values().any(|worker| worker.owner == Some(owner) && worker.is_ready)
+    }
+
+    /// The block that a worker has begun, going by its progress word.
+    pub fn block_at(&self, id: PeerId, progress: Progress) -> Option<Rc<Block>> {
+        self.attempts_of(id).find(|attempt| progress.is_at(attempt.task))?.block.upgrade()
+    }
+
     /// Lets others do the worker's tasks. It keeps its regions, as it may still write.
     fn reassign(&self, id: PeerId, store: &mut Store) {
-        for attempt in self.attempts_of(id).rev() {
-            if attempt.block.upgrade().is_some_and(|block| !matches!(block.job, Job::Stream { .. }))
-            {
-                store.reassign(&attempt.block);
-            }
+        let blocks = self.attempts_of(id).filter_map(|attempt| attempt.block.upgrade());
+        for block in blocks.filter(|block| !matches!(block.job, Job::Stream { .. })) {
+            block.has_worker.set(false);
+            store.queues.add(&block);
         }
+    }
+
+    pub fn stall(&mut self, id: PeerId, store: &mut Store) {
+        self.reassign(id, store);
+        self.workers.entry(id).and_modify(|worker| worker.is_stalled = true);
     }
 
     pub fn retire(&mut self, id: PeerId, store: &mut Store) {
@@ -141,14 +176,11 @@ impl WorkerPool {
     }
 
     /// Forgets a worker that is dead or has let go, and frees its regions.
-    pub fn reap(&mut self, id: PeerId, store: &mut Store, progress: ReadProgress) {
+    pub fn reap(&mut self, id: PeerId, store: &mut Store, probe: &mut dyn Probe) {
         // A worker that goes down with its trainer says nothing about its task.
         if let Some(worker) = self.workers.get(&id).filter(|worker| worker.owner.is_some()) {
-            let progress = progress(worker.progress.region);
-            let current = self.attempts_of(id).find(|attempt| progress.is_at(attempt.task));
-            if let Some(block) = current.and_then(|attempt| attempt.block.upgrade()) {
-                block.blame(progress.row());
-            }
+            let progress = probe.progress(worker.progress.region);
+            self.block_at(id, progress).inspect(|block| block.blame(progress.row(), worker.lender));
         }
         self.retire(id, store);
         if let Some(Worker { loan, .. }) = self.workers.remove(&id)
@@ -159,54 +191,16 @@ impl WorkerPool {
         self.attempts.reset_workers(|worker| *worker != id);
     }
 
-    pub fn find_stalled(
-        &mut self,
-        now: Duration,
-        costs: &Costs,
-        store: &mut Store,
-        progress: ReadProgress,
-    ) {
-        for worker in self.workers.values_mut().filter(|worker| !worker.ready) {
-            if worker.since.is_zero() {
-                worker.since = now;
-            }
-            worker.stalled = now.saturating_sub(worker.since) >= START_DEADLINE;
-        }
-        let mut stalled = Vec::new();
-        for (id, worker) in &self.workers {
-            let waited = now.saturating_sub(worker.since);
-            if worker.load == 0 || worker.stalled || waited < PICKUP_DEADLINE {
-                continue;
-            }
-            let progress = progress(worker.progress.region);
-            if let Some(begun) = self.attempts_of(*id).find(|attempt| progress.is_at(attempt.task))
-            {
-                let block = begun.block.upgrade();
-                let overruns = block.as_ref().map_or(0, |block| block.overruns.get());
-                if waited < costs.deadline(overruns) {
-                    continue;
-                }
-                block.inspect(|block| block.overruns.set(overruns + 1));
-            }
-            stalled.push(*id);
-        }
-        for id in stalled {
-            self.reassign(id, store);
-            self.workers.entry(id).and_modify(|worker| worker.stalled = true);
-        }
-    }
-
-    /// Whether a task, or a worker's start, may yet become overdue.
+    /// Whether a task, or a worker's start, may yet become overdue or recover.
     pub fn is_busy(&self) -> bool {
-        self.workers.values().any(|worker| !worker.stalled && (worker.load > 0 || !worker.ready))
+        self.workers.values().any(|worker| worker.is_at_work() || worker.stillness.is_reported())
     }
 
     /// The workers that can take a task from any trainer.
     fn lent(&self) -> impl Iterator<Item = (PeerId, &Worker)> {
-        let works = |w: &Worker| !w.loan.standby && !w.stalled && w.owner.is_some();
-        let uses_standbys = !self.workers.values().any(works);
+        let uses_standbys = !self.workers.values().any(|w| !w.loan.standby && w.is_in_pool());
         let all = self.workers.iter().map(|(id, worker)| (*id, worker));
-        all.filter(move |(_, w)| w.is_available() && (uses_standbys || !w.loan.standby))
+        all.filter(move |(_, w)| w.is_ready && w.is_in_pool() && (uses_standbys || !w.loan.standby))
     }
 
     /// For each host, how many of its workers `count`, and how many it takes to fill its CPUs.
@@ -245,12 +239,12 @@ impl WorkerPool {
 
     /// The worker for a task that runs its trainer's own code.
     pub fn own_worker(&self, block: &Block, costs: &Costs) -> Option<PeerId> {
-        let own = self.workers.iter().filter(|(_, w)| w.ready && w.owner == Some(block.lead));
+        let own = self.workers.iter().filter(|(_, w)| w.is_ready && w.owner == Some(block.lead));
         let fit = own.filter(|(_, w)| match block.job {
             Job::Stream { worker, .. } => w.loan.number == worker,
-            // Collating gets one place more, so that it never waits behind a full line.
-            Job::Collate { .. } => !w.stalled && w.load <= costs.line(),
-            _ => !w.stalled && w.load < costs.line(),
+            // Work that is under way gets one place more, so that it never waits for a full line.
+            _ if !block.is_ordinary_fetch() => !w.is_stalled && w.load <= costs.line(),
+            _ => !w.is_stalled && w.load < costs.line(),
         });
         fit.min_by_key(|(_, worker)| worker.load).map(|(id, _)| *id)
     }
@@ -271,6 +265,7 @@ impl WorkerPool {
         // Guessing the size saves a round trip. The excess is trimmed untouched.
         let guess = match block.job {
             Job::Collate { .. } => worker.last_bytes[1],
+            Job::Check { .. } => 0,
             _ => costs.bytes(block.samples()).max(worker.last_bytes[0]),
         };
         let lease = memory.allocate(guess).or_else(|_| memory.allocate(0))?;
@@ -307,29 +302,37 @@ impl WorkerPool {
         let (_, attempt) = self.attempts.take(fits).ok_or_else(out_of_turn)?;
         let took = now.saturating_sub(std::mem::replace(&mut worker.since, now));
         worker.load -= 1;
-        worker.stalled = false;
-        worker.last_bytes[usize::from(!attempt.inputs.is_empty())] = bytes;
+        (worker.is_stalled, worker.stillness.duration) = (false, Duration::ZERO);
+        if bytes > 0 {
+            worker.last_bytes[usize::from(!attempt.inputs.is_empty())] = bytes;
+        }
         Ok((attempt, took))
     }
 
-    /// Who has an unfinished block, and which sample it is at.
-    pub fn pending_task(&self, block: &Block, progress: ReadProgress) -> PendingTask {
-        let holders = self.attempts.pending().iter().filter(|(_, attempt)| attempt.is_at(block));
-        let at = holders.filter_map(|(id, _)| self.workers.get(id)).map(|worker| {
-            let progress = progress(worker.progress.region);
-            // A task in wait is held up by the one before it.
-            let current = self.attempts.pending().iter().find(|(_, a)| progress.is_at(a.task));
-            let current = current.and_then(|(_, attempt)| attempt.block.upgrade());
-            let item = current
-                .zip(progress.row())
-                .and_then(|(b, row)| b.items().get(row as usize).cloned());
-            (worker.loan.pid, item)
+    /// Which sample a worker is at, for `asker`.
+    pub fn describe(&self, id: PeerId, asker: PeerId, probe: &mut dyn Probe) -> PendingTask {
+        let Some(worker) = self.workers.get(&id) else { return PendingTask::default() };
+        let progress = probe.progress(worker.progress.region);
+        let block = self.block_at(id, progress);
+        let items = block.as_ref().map_or(&[][..], |block| match &block.job {
+            Job::Check { origin, .. } => &origin.items,
+            _ => block.items(),
         });
-        let (worker_pid, in_hand) = at.min_by_key(|(_, item)| item.is_none()).unzip();
-        let keys = match in_hand.flatten() {
-            Some(item) => vec![item.key],
-            None => block.items().iter().take(8).map(|item| item.key.clone()).collect(),
-        };
-        PendingTask { worker_pid, keys }
+        let in_hand = progress.row().and_then(|row| items.get(row as usize..=row as usize));
+        PendingTask {
+            worker_pid: Some(worker.loan.pid),
+            own_worker: (worker.lender == asker).then_some(worker.loan.number),
+            seconds: worker.stillness.duration.as_secs_f32(),
+            keys: in_hand.unwrap_or(items).iter().take(8).map(|item| item.key.clone()).collect(),
+        }
+    }
+
+    /// What holds up an unfinished block. A task in wait is held up by the one before it.
+    pub fn pending_task(&self, block: &Block, asker: PeerId, probe: &mut dyn Probe) -> PendingTask {
+        let holders = self.attempts.pending().iter().filter(|(_, attempt)| attempt.is_at(block));
+        let mut at_work = self.workers.iter().filter(|(_, w)| w.lender == asker && w.is_at_work());
+        // A block that no worker has is waiting for the trainer's own.
+        let worker = holders.map(|(id, _)| id).next_back().or(at_work.next().map(|(id, _)| id));
+        worker.map(|id| self.describe(*id, asker, probe)).unwrap_or_default()
     }
 }

@@ -14,6 +14,8 @@ pub struct FeedStatus {
     /// The window, and the blocks that are being written or read.
     pub shared_bytes: u64,
     pub prepared: u64,
+    /// Rows that the audit made again, which `prepared` leaves out.
+    pub checked: u64,
     pub delivered: u64,
     /// `None` until a sample has been prepared.
     pub delivered_per_prepared: Option<f64>,
@@ -65,6 +67,10 @@ pub struct TrainerStatus {
     pub pid: u32,
     /// How many workers it lends.
     pub workers: u32,
+    /// Whether it has passed the audit, and so takes rows of others and makes rows for them.
+    pub is_admitted: bool,
+    /// Whether its dataset seems to draw no random number.
+    pub repeats: bool,
     pub delivered: u64,
     pub hits: u64,
     pub misses: u64,

@@ -44,6 +44,8 @@ pub struct Process {
     /// For a worker, its trainer.
     pub owner: Option<Pid>,
     pub is_dead: bool,
+    /// For a trainer, whether its workers fail on every sample.
+    pub is_broken: bool,
     pub stops: u32,
     /// What came while it was stopped.
     pub backlog: Vec<Event>,
@@ -75,6 +77,8 @@ pub struct Host<'a> {
     pub deaths: Vec<Option<u32>>,
     /// Samples prepared, as the workers count them.
     pub prepared: u64,
+    /// Samples made again for the audit.
+    pub checked: u64,
     agenda: BTreeMap<(Micros, u64), (Pid, Box<Event>)>,
     posted: u64,
 }
@@ -90,6 +94,7 @@ impl<'a> Host<'a> {
             memories: Vec::new(),
             deaths: Vec::new(),
             prepared: 0,
+            checked: 0,
             agenda: BTreeMap::new(),
             posted: 0,
         }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use potluck_hub::protocol::{
     Join, Loan, Outcome, Progress, Request, TaskTime, ToHub, ToTrainer, ToWorker, Want, Work,
 };
-use potluck_hub::{Feed, Outgoing, PeerId};
+use potluck_hub::{Feed, Outgoing, PeerId, Probe};
 use rand::RngExt;
 use rustc_hash::FxHashSet;
 
-use crate::host::{Event, HUB, Host};
+use crate::host::{Event, HUB, Host, Process};
 use crate::memory::{Memory, Purpose};
 use crate::scenario::Micros;
 
@@ -18,6 +18,18 @@ pub struct Hub {
     generation: usize,
     /// The peers that it listens to.
     peers: FxHashSet<PeerId>,
+}
+
+struct Inspector<'a>(&'a Memory, &'a [Process]);
+
+impl Probe for Inspector<'_> {
+    fn progress(&mut self, region: potluck_shm::Region) -> Progress {
+        self.0.progress(region)
+    }
+
+    fn is_stopped(&mut self, pid: u32) -> bool {
+        self.1.get(pid as usize).is_some_and(|process| process.stops > 0)
+    }
 }
 
 impl Hub {
@@ -36,7 +48,7 @@ impl Hub {
     pub fn handle(&mut self, event: Event, host: &mut Host) {
         let now = Duration::from_micros(host.now);
         let memory = &host.memories[self.generation];
-        let progress = &mut |region| memory.progress(region);
+        let progress = &mut Inspector(memory, &host.processes);
         match event {
             Event::Tick => {
                 self.feed.tick(now, progress);
@@ -85,7 +97,7 @@ impl Hub {
             Outgoing::Worker(ToWorker::Enlarged(region)) => grant(Purpose::Enlarged, *region),
             Outgoing::Worker(ToWorker::Task(task)) => {
                 grant(Purpose::Output(task.id), task.region);
-                if let Work::Collate { parts, .. } = &task.work {
+                if let Work::Collate { parts, .. } | Work::Check { parts, .. } = &task.work {
                     parts.iter().for_each(|part| grant(Purpose::Input(task.id), part.block));
                 }
             }
@@ -107,7 +119,7 @@ impl Hub {
 
         let [scout, trainer, worker] = [0, 1, 2].map(|n| PeerId::MAX - n);
         let bytes = (status.window_limit + 1).next_multiple_of(64);
-        let progress = &mut |_| Progress::default();
+        let progress = &mut Inspector(&Memory::default(), &[]);
         let mut say = |feed: &mut Feed, peer, message| {
             feed.handle(peer, message, Duration::ZERO, progress).unwrap();
             feed.step(Duration::ZERO).unwrap();

@@ -12,6 +12,7 @@ mod trainer;
 mod worker;
 mod world;
 
+mod audit;
 mod footprint;
 mod schedules;
 mod sharing;

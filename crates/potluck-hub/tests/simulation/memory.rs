@@ -14,6 +14,8 @@ use crate::host::Pid;
 pub struct Sample {
     pub index: u32,
     pub seed: u64,
+    /// The trainer whose differing code made it, or 0 if it is as everybody's.
+    pub quirk: Pid,
 }
 
 #[derive(Clone, Debug, Default)]

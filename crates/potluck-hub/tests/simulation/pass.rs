@@ -26,7 +26,7 @@ enum Need {
 pub struct Ticket {
     position: usize,
     rows: usize,
-    request: Request,
+    pub request: Request,
     /// What the present hub was told to put at some positions.
     pub substitutes: BTreeMap<u32, Item>,
 }
@@ -66,21 +66,17 @@ impl Pass {
 
     pub fn announcement(&self, scenario: &Scenario, script: &Script) -> protocol::Pass {
         let bitmap = |stage: Need| {
-            let byte = |eight: &[Need]| {
-                eight.iter().rev().fold(0, |byte, need| byte << 1 | u8::from(*need == stage))
-            };
-            ByteBuf::from(self.needs.chunks(8).map(byte).collect::<Vec<_>>())
+            let mut bytes = vec![0; self.needs.len().div_ceil(8)];
+            for (index, _) in self.needs.iter().enumerate().filter(|(_, need)| **need == stage) {
+                bytes[script.rank(index) / 8] |= 1 << (script.rank(index) % 8);
+            }
+            ByteBuf::from(bytes)
         };
         let needs = match scenario.order {
             Order::Any => vec![bitmap(Need::Urgent), bitmap(Need::Ordinary)],
             Order::Fixed | Order::Latest => Vec::new(),
         };
-        protocol::Pass {
-            needs,
-            collation: script.collation,
-            seeds_together: scenario.dataset.batched,
-            ..Default::default()
-        }
+        protocol::Pass { needs, collation: script.collation, ..Default::default() }
     }
 
     pub fn next_ticket(&mut self, batch_size: usize, host: &mut Host) -> Option<(Request, Ticket)> {
@@ -132,12 +128,12 @@ impl Pass {
         assert_eq!(content.samples.len(), ticket.rows, "a batch has the wrong size");
         for (position, sample) in (0..).zip(&content.samples) {
             let (index, seed) = Self::expected(ticket, indices, position);
-            assert_eq!(*sample, Sample { index, seed: seed.unwrap_or(sample.seed) });
+            assert_eq!(*sample, Sample { index, seed: seed.unwrap_or(sample.seed), ..*sample });
         }
     }
 
     /// Only what has raised, or has seen three workers die, may be reported as failed.
-    pub fn check_failures(&self, batch: BatchId, failures: &Failures, host: &Host) {
+    pub fn check_failures(&self, batch: BatchId, failures: &Failures, pid: Pid, host: &Host) {
         let dataset = &host.scenario.dataset;
         match &failures.cause {
             Cause::Samples(failed) => {
@@ -146,7 +142,8 @@ impl Pass {
                     let (index, _) = Self::expected(ticket, &failures.indices, *position);
                     let deaths = host.deaths.iter().filter(|death| **death == Some(index)).count();
                     assert_eq!(*error, exception(index), "another sample's exception");
-                    assert!(dataset.failing.contains(&index) || deaths >= 3, "{index} is sound");
+                    let is_bad = dataset.failing.contains(&index) || deaths >= 3;
+                    assert!(is_bad || host.processes[pid].is_broken, "{index} is sound");
                 }
             }
             Cause::Task(_) => assert!(dataset.flaky, "no task has raised"),

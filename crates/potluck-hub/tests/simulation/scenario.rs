@@ -12,6 +12,7 @@ pub struct Scenario {
     pub order: Order,
     pub dataset: Dataset,
     pub window_bytes: u64,
+    pub is_audited: bool,
     pub cpus: u16,
     /// The longest that a message travels.
     pub latency: Micros,
@@ -71,6 +72,10 @@ pub struct Script {
     pub rebuilds: bool,
     /// It reads the indices that this divides.
     pub stride: usize,
+    /// Whether it tells the hub of those indices, as a fold does. A shard does not.
+    pub is_mapped: bool,
+    /// From when on its code makes other samples than the rest do, at every tenth seed.
+    pub differs_from: Option<Micros>,
     /// Trainers with the same one read the same fixed order.
     pub shuffle_seed: u64,
     /// For each pass, the number of batches after which it is abandoned, if it is.
@@ -91,9 +96,20 @@ impl Script {
             substitutes: false,
             rebuilds: false,
             stride: 1,
+            is_mapped: false,
+            differs_from: None,
             shuffle_seed: 0,
             passes: vec![None; passes],
         }
+    }
+
+    /// What the hub calls an index, and the reverse.
+    pub fn rank(&self, index: usize) -> usize {
+        if self.is_mapped { index / self.stride } else { index }
+    }
+
+    pub fn index(&self, rank: u32) -> u32 {
+        if self.is_mapped { rank * self.stride as u32 } else { rank }
     }
 
     pub fn lender(workers: u32) -> Self {
@@ -113,6 +129,8 @@ pub enum Fault {
     Expel(usize, Micros),
     KillWorker(usize, usize),
     StopWorker(usize, usize, Option<Micros>),
+    /// Every sample fails in its workers from now on.
+    BreakWorkers(usize),
 }
 
 impl Scenario {
@@ -120,6 +138,17 @@ impl Scenario {
     pub fn calm(dataset: Dataset, window_rows: u64, trainers: Vec<Script>) -> Self {
         let window_bytes = window_rows * dataset.bytes;
         let (order, faults) = (Order::Any, Vec::new());
-        Self { seed: 0, order, dataset, window_bytes, cpus: 4, latency: 50, trainers, faults }
+        let is_audited = false;
+        Self {
+            seed: 0,
+            order,
+            dataset,
+            window_bytes,
+            is_audited,
+            cpus: 4,
+            latency: 50,
+            trainers,
+            faults,
+        }
     }
 }

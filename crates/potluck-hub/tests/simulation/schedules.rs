@@ -52,6 +52,8 @@ fn script(rng: &mut SmallRng, order: Order, span: Micros) -> Script {
         substitutes: rng.random(),
         rebuilds: rng.random_bool(0.2),
         stride: one_of(rng, &[1, 1, 1, 2, 3]),
+        is_mapped: order == Order::Any && rng.random(),
+        differs_from: None,
         shuffle_seed: one_of(rng, &[0, 0, 1]),
         passes: (0..passes).map(|_| rng.random_bool(0.3).then(|| rng.random_range(1..6))).collect(),
     }
@@ -63,13 +65,14 @@ fn fault(rng: &mut SmallRng, trainers: usize) -> Fault {
     let longest = one_of(rng, &[50 * MILLISECOND, SECOND, 3 * SECOND]);
     let duration = rng.random_range(0..longest);
     let stop = rng.random_bool(0.6).then_some(duration);
-    match rng.random_range(0..14) {
+    match rng.random_range(0..15) {
         0..2 => Fault::KillHub,
         2 => Fault::StopHub(duration),
         3 => Fault::KillTrainer(trainer),
         4 => Fault::Expel(trainer, duration),
         5..8 => Fault::StopTrainer(trainer, stop),
         8..11 => Fault::KillWorker(trainer, worker),
+        11 => Fault::BreakWorkers(trainer),
         _ => Fault::StopWorker(trainer, worker, stop),
     }
 }
@@ -85,6 +88,7 @@ fn scenario(seed: u64) -> Scenario {
         seed,
         order,
         window_bytes: one_of(rng, &[0, 1, 4, 16, 40, 1_000]) * (dataset.bytes + 200),
+        is_audited: order != Order::Latest && rng.random(),
         dataset,
         cpus: one_of(rng, &[1, 2, 16]),
         latency: one_of(rng, &[50, 50, 2 * MILLISECOND, 40 * MILLISECOND]),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use potluck_core::window::Cursor;
 use potluck_hub::protocol::{
-    BatchId, Cause, Delivery, Failures, Item, Join, Key, Loan, ToHub, ToTrainer,
+    BatchId, Cause, Delivery, Failures, Item, Join, Key, Loan, Profile, ToHub, ToTrainer,
 };
 use potluck_hub::{OpenRequests, PeerId};
 use rand::RngExt;
@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use crate::host::{Event, Host, Pid};
 use crate::memory::Purpose;
 use crate::pass::Pass;
-use crate::scenario::{Micros, Script};
+use crate::scenario::{Micros, Order, Script};
 
 /// What a trainer has been through.
 #[derive(Debug, Default)]
@@ -21,6 +21,10 @@ pub struct Record {
     /// For each pass, the indices in the order in which the training loop got them.
     pub passes: Vec<Vec<u32>>,
     pub finished: Option<Micros>,
+    /// When the audit sent it away. The model then ends.
+    pub dismissed: Option<Micros>,
+    /// When it received each row that another trainer's differing code had made.
+    pub wrong_rows: Vec<Micros>,
 }
 
 pub struct Trainer<'a> {
@@ -78,7 +82,11 @@ impl<'a> Trainer<'a> {
             Event::Trained => self.is_training = false,
             _ => {}
         }
-        while !self.is_training && !self.script.passes.is_empty() && self.iterate(host) {}
+        while !self.is_training
+            && self.record.dismissed.is_none()
+            && !self.script.passes.is_empty()
+            && self.iterate(host)
+        {}
     }
 
     fn open_loader(&mut self, host: &mut Host) {
@@ -94,8 +102,19 @@ impl<'a> Trainer<'a> {
         let peer = host.connect(self.pid);
         (self.peer, self.is_welcome) = (Some(peer), false);
         let (window_bytes, pid) = (host.scenario.window_bytes, self.pid as u32);
-        let join =
-            Join { window_bytes, pid, job: pid.into(), cursor: self.cursor, ..Join::default() };
+        let (scenario, script) = (host.scenario, self.script);
+        let own = (0..scenario.dataset.len).step_by(script.stride);
+        let profile = Profile {
+            samples: scenario.dataset.len,
+            map: script.is_mapped.then(|| own.clone().collect()),
+            seeds_together: scenario.dataset.batched,
+            is_audited: scenario.is_audited,
+            is_shuffled: scenario.order == Order::Any,
+            audit_keys: own.map(i64::from).collect(),
+            ..Profile::default()
+        };
+        let (job, cursor) = (pid.into(), self.cursor);
+        let join = Join { window_bytes, pid, job, cursor, profile, ..Join::default() };
         host.send(peer, ToHub::Join(join));
     }
 
@@ -132,11 +151,41 @@ impl<'a> Trainer<'a> {
                 host.post(delay, self.pid, Event::Copied(peer, batch, delivery));
             }
             ToTrainer::Failed(batch, failures) if self.requests.is_open(batch) => {
-                self.pass().check_failures(batch, &failures, host);
+                let pid = self.pid;
+                let named =
+                    Failures { indices: self.indices(&failures.indices), ..failures.clone() };
+                self.pass().check_failures(batch, &named, pid, host);
                 self.arrived.insert(batch, Err(failures));
             }
+            ToTrainer::Mismatch(mismatch) if mismatch.must_leave => {
+                self.record.dismissed = Some(host.now);
+                host.kill(self.pid);
+            }
+            ToTrainer::Mismatch(_) if self.pass.is_some() => self.ask_again(host),
             _ => {}
         }
+    }
+
+    /// Gives up the batches that are under way, and begins the rest of the pass again.
+    fn ask_again(&mut self, host: &mut Host) {
+        let script = self.script;
+        let announcement = self.pass().announcement(host.scenario, script);
+        let message = self.requests.begin(announcement);
+        self.send(message, host);
+        self.arrived.retain(|_, arrival| arrival.is_ok());
+        for (mut batch, mut ticket) in std::mem::take(&mut self.pass().tickets) {
+            if !self.arrived.contains_key(&batch) {
+                let (again, message) = self.requests.request(ticket.request.clone());
+                self.send(message, host);
+                ticket.substitutes.clear();
+                batch = again;
+            }
+            self.pass().tickets.insert(batch, ticket);
+        }
+    }
+
+    fn indices(&self, ranks: &[u32]) -> Vec<u32> {
+        ranks.iter().map(|rank| self.script.index(*rank)).collect()
     }
 
     fn pass(&mut self) -> &mut Pass {
@@ -150,12 +199,16 @@ impl<'a> Trainer<'a> {
         self.cursor = self.cursor.map(|(hub, known)| (hub, known.max(delivery.cursor)));
         if self.requests.settle(batch, &delivery.indices) {
             let reader = (self.pid, self.script.collation);
-            self.pass().check_content(batch, &delivery.indices, &content, reader);
-            self.pass().settle(batch, &delivery.indices);
+            let indices = self.indices(&delivery.indices);
+            self.pass().check_content(batch, &indices, &content, reader);
+            self.pass().settle(batch, &indices);
             for sample in &content.samples {
                 assert!(self.seen.insert(sample.seed), "{sample:?} came twice");
+                if ![0, self.pid].contains(&sample.quirk) {
+                    self.record.wrong_rows.push(host.now);
+                }
             }
-            self.arrived.insert(batch, Ok(delivery.indices));
+            self.arrived.insert(batch, Ok(indices));
         }
     }
 
@@ -210,7 +263,8 @@ impl<'a> Trainer<'a> {
             }
             _ => {
                 assert!(self.requests.settle(batch, &failures.indices));
-                self.pass().settle(batch, &failures.indices);
+                let indices = self.indices(&failures.indices);
+                self.pass().settle(batch, &indices);
                 self.pass().tickets.remove(&batch);
                 self.send(ToHub::Release(batch), host);
             }

@@ -1,7 +1,7 @@
 //! In a single pass, every index is as likely at one position as at another.
 
 use crate::scenario::{Dataset, MILLISECOND, Scenario, Script};
-use crate::world::run;
+use crate::world::{Report, run};
 
 const SAMPLES: usize = 48;
 const RUNS: u64 = 1_000;
@@ -10,15 +10,16 @@ const STRETCHES: usize = 8;
 
 /// How many standard deviations the chi-square of position by index lies above its mean.
 fn deviation(orders: &[&Vec<u32>]) -> f64 {
-    let mut counts = [[0.0; STRETCHES]; SAMPLES];
+    let samples = orders[0].len();
+    let mut counts = vec![[0.0; STRETCHES]; samples];
     for (position, index) in orders.iter().flat_map(|order| order.iter().enumerate()) {
-        counts[*index as usize][position * STRETCHES / SAMPLES] += 1.0;
+        counts[*index as usize][position * STRETCHES / samples] += 1.0;
     }
     let expected = orders.len() as f64 / STRETCHES as f64;
     let squares: f64 = counts.as_flattened().iter().map(|n| (n - expected).powi(2)).sum();
     // Each run is a permutation, so both margins of the table are fixed.
-    let chi_square = squares / expected * (SAMPLES - 1) as f64 / SAMPLES as f64;
-    let freedom = ((SAMPLES - 1) * (STRETCHES - 1)) as f64;
+    let chi_square = squares / expected * (samples - 1) as f64 / samples as f64;
+    let freedom = ((samples - 1) * (STRETCHES - 1)) as f64;
     (chi_square - freedom) / (2.0 * freedom).sqrt()
 }
 
@@ -31,9 +32,12 @@ fn assert_uniform(slow: Vec<u32>, trainers: Vec<Script>) {
         (0..RUNS).map(|seed| run(&Scenario { seed, ..scenario.clone() })).collect();
     for (trainer, script) in scenario.trainers.iter().enumerate() {
         for pass in 0..script.passes.len() {
-            let orders: Vec<_> =
-                reports.iter().map(|r| &r.trainers[trainer].passes[pass]).collect();
-            let deviation = deviation(&orders);
+            let ranks = |report: &Report| -> Vec<u32> {
+                let order = &report.trainers[trainer].passes[pass];
+                order.iter().map(|index| index / script.stride as u32).collect()
+            };
+            let orders: Vec<_> = reports.iter().map(ranks).collect();
+            let deviation = deviation(&orders.iter().collect::<Vec<_>>());
             println!("trainer {trainer}, pass {pass}: {deviation:+.2} standard deviations");
             assert!(deviation < 4.0, "trainer {trainer}, pass {pass}: {deviation:.1} deviations");
         }
@@ -57,6 +61,12 @@ fn alone() {
 #[test]
 fn in_company_at_different_offsets() {
     assert_uniform(Vec::new(), company());
+}
+
+#[test]
+fn in_folds_that_overlap() {
+    let fold = |(script, stride)| Script { stride, is_mapped: true, ..script };
+    assert_uniform(Vec::new(), company().into_iter().zip([2, 3, 1, 1]).map(fold).collect());
 }
 
 #[test]

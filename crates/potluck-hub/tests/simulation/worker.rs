@@ -96,6 +96,10 @@ impl Worker {
         let (Some(peer), Some(effect)) = (self.peer, &mut self.current) else { return };
         let (task, dataset, row) = (&self.tasks[0], &host.scenario.dataset, effect.row);
         let raises = |seed: u64| dataset.flaky && seed.is_multiple_of(11);
+        let differs_from = host.scenario.trainers[self.trainer - 1].differs_from;
+        let differs = differs_from.is_some_and(|time| time <= host.now);
+        let quirk = |seed: u64| if differs && seed.is_multiple_of(10) { self.trainer } else { 0 };
+        let is_broken = host.processes[self.trainer].is_broken;
         effect.row += 1;
         let cost = match &task.work {
             Work::Fetch { items, deadly, one_by_one, .. } if (row as usize) < items.len() => {
@@ -110,23 +114,41 @@ impl Worker {
                         return host.kill(self.pid);
                     }
                 }
-                if deadly.contains(&row) || dataset.failing.contains(&index) {
+                if deadly.contains(&row) || dataset.failing.contains(&index) || is_broken {
                     match effect.failure.get_or_insert(Cause::Samples(Vec::new())) {
                         Cause::Samples(failed) => failed.push((row, exception(index))),
                         _ => unreachable!("a task fails as a whole only at its end"),
                     }
                 } else {
-                    effect.content.samples.push(Sample { index, seed: item.seed });
+                    effect.content.samples.push(Sample {
+                        index,
+                        seed: item.seed,
+                        quirk: quirk(item.seed),
+                    });
                     host.prepared += 1;
                 }
                 dataset.cost_of(index)
             }
             Work::Stream { rows, .. } if row < *rows => {
-                effect.content.samples.push(Sample { index: 0, seed: host.rng.random() });
+                effect.content.samples.push(Sample { index: 0, seed: host.rng.random(), quirk: 0 });
                 host.prepared += 1;
                 dataset.cost
             }
             Work::Collate { .. } if row == 0 => dataset.cost,
+            Work::Check { origin, .. } if (row as usize) < origin.items.len() => {
+                host.memory(peer).note(self.progress[&peer], Progress::new(task.id, Some(row)));
+                host.checked += 1;
+                dataset.cost
+            }
+            Work::Check { parts, .. } => {
+                let theirs = host.memory(peer).gather(parts).samples;
+                if is_broken {
+                    effect.failure = Some(Cause::Task(ByteBuf::new()));
+                } else if theirs.iter().any(|sample| sample.quirk != quirk(sample.seed)) {
+                    effect.failure = Some(Cause::Samples(vec![(0, ByteBuf::new())]));
+                }
+                return self.finish(host);
+            }
             work => {
                 let collate_seed = match work {
                     Work::Fetch { collate_seed, .. } => *collate_seed,
@@ -134,7 +156,7 @@ impl Worker {
                         effect.content = host.memory(peer).gather(parts);
                         Some(*seed)
                     }
-                    Work::Stream { .. } => None,
+                    Work::Stream { .. } | Work::Check { .. } => None,
                 };
                 let is_stream = matches!(work, Work::Stream { .. });
                 if collate_seed.is_some_and(raises) || is_stream && raises(host.rng.random()) {

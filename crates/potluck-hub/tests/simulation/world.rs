@@ -15,6 +15,7 @@ const PATIENCE: Micros = 120 * SECOND;
 pub struct Report {
     pub trainers: Vec<Record>,
     pub prepared: u64,
+    pub checked: u64,
     /// The most shared memory in use at any tick of the hub.
     pub peak_bytes: u64,
 }
@@ -139,6 +140,7 @@ impl World<'_> {
                 }
             }
             Fault::StopHub(duration) => self.stop(HUB, Some(duration)),
+            Fault::BreakWorkers(trainer) => self.host.processes[trainer + 1].is_broken = true,
             Fault::KillTrainer(trainer) => self.host.kill(trainer + 1),
             Fault::StopTrainer(trainer, duration) => {
                 self.stop(trainer + 1, duration);
@@ -172,6 +174,7 @@ impl World<'_> {
         }
         self.hub.assert_nothing_leaked();
         let trainers = self.trainers.into_iter().map(|trainer| trainer.record).collect();
-        Report { trainers, prepared: self.host.prepared, peak_bytes: self.peak_bytes }
+        let Host { prepared, checked, .. } = self.host;
+        Report { trainers, prepared, checked, peak_bytes: self.peak_bytes }
     }
 }

@@ -2,6 +2,7 @@
 
 from potluck._loader.orders.any import AnyPass
 from potluck._loader.orders.base import Pass
+from potluck._loader.orders.drawn import DrawnPass
 from potluck._loader.orders.fixed import FixedPass
 from potluck._loader.orders.streams import LatestPass, StreamPass
 from potluck._loader.plan import Plan
@@ -9,4 +10,5 @@ from potluck._loader.plan import Plan
 
 def pass_class(plan: Plan) -> type[Pass]:
     fixed = StreamPass if plan.is_stream else FixedPass
-    return {"any": AnyPass, "fixed": fixed, "latest": LatestPass}[plan.order]
+    free = DrawnPass if plan.is_drawn else AnyPass
+    return {"any": free, "fixed": fixed, "latest": LatestPass}[plan.order]

@@ -7,6 +7,7 @@ that it got from another job that was seeded alike.
 
 import array
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -32,16 +33,23 @@ class AnyPass(Pass):
             indices = keys.uniform_indices()
         if keys.drop_last:
             indices = indices[: len(indices) - len(indices) % keys.batch_size]
+        rank, ranks = keys.shard
+        self._padding = int(rank >= ranks - keys.padding and not epochs.resumed)
+        """1 if the last index is one that another rank has too. It stays last, to be found."""
         self._urgent = 0
         """How many of the indices an abandoned pass left out. They are served first."""
         if isinstance(previous, AnyPass) and not previous.is_complete:
             overdue = is_among(indices, previous._overdue())
+            overdue[len(indices) - self._padding :] = False
             indices = np.concatenate([indices[overdue], indices[~overdue]])
             self._urgent = int(overdue.sum())
-        self.spares = indices  # type: ignore[assignment]
-        if epochs.resumed and plan.skips_errors:
-            sampler = keys.sampler
-            self.spares = list(sampler) if keys.is_sharded else range(len(sampler.data_source))
+        if plan.skips_errors:
+            slots = indices
+            if epochs.resumed and keys.is_sharded:
+                slots = np.fromiter(keys.sampler, np.uint32)
+            elif epochs.resumed:
+                slots = np.arange(keys.span or len(keys.sampler), dtype=np.uint32)
+            self.spares = self._keys(slots)  # type: ignore[assignment]
         self.may_prefetch_more = True
         self._indices, self._lost = indices, array.array("I")
         self._numbers = itertools.count()
@@ -52,19 +60,30 @@ class AnyPass(Pass):
         self._open.clear()
         self.is_exhausted = False
         pending, size = self._pending(self._indices), self.plan.keys.batch_size
-        done = len(self._indices) - len(pending)
+        done, keys = len(self._indices) - len(pending), self._keys(pending)
         self._tickets = (
-            Ticket(number, done + start, pending[start : start + size])
-            for start, number in zip(range(0, len(pending), size), self._numbers, strict=False)
+            Ticket(number, done + at, keys[at : at + size], slots=pending[at : at + size])
+            for at, number in zip(range(0, len(pending), size), self._numbers, strict=False)
         )
 
+    def _keys(self, slots: Indices) -> Indices:
+        return self.plan.index_map.keys[slots] if self.plan.index_map else slots
+
+    def _ranks(self, slots: Indices) -> Indices:
+        return self.plan.index_map.ranks[slots] if self.plan.index_map else slots
+
+    def _slots(self, ranks: Indices) -> Indices:
+        return self.plan.index_map.slots[ranks] if self.plan.index_map else ranks
+
     def attach(self, feed: Feed) -> None:
-        self._feed_picks = feed.has_had_company()
-        stages = np.split(self._indices, [self._urgent]) if self._feed_picks else []
-        feed.begin([to_bitmap(self._pending(stage)) for stage in stages], not self._feed_picks)
+        self._feed_picks = bool(feed.sharing) and feed.has_had_company()
+        edges = [self._urgent, len(self._indices) - self._padding]
+        stages = np.split(self._indices, edges) if self._feed_picks else []
+        needs = [to_bitmap(self._ranks(self._pending(stage))) for stage in stages]
+        feed.begin(needs, own_order=not self._feed_picks)
 
     def ticket(self, feed: Feed | None) -> Ticket | None:
-        if feed and not self._feed_picks and feed.has_had_company():
+        if feed and feed.sharing and not self._feed_picks and feed.has_had_company():
             # The batches that are under way arrive first, so that none is prepared in vain.
             if self._open:
                 return None
@@ -76,8 +95,13 @@ class AnyPass(Pass):
             return feed.session.request_any(len(ticket.keys), collate_seed)
         return super().request(feed, ticket, collate_seed)
 
+    def keys_of(self, ticket: Ticket, picked: list[int]) -> list[Any]:
+        return super().keys_of(ticket, self._keys(self._slots(np.array(picked, "I"))).tolist())
+
     def settle(self, ticket: Ticket, indices: bytes, delivered: bool) -> None:
-        (self.log if delivered else self._lost).frombytes(indices or ticket.keys.tobytes())
+        slots = self._slots(np.frombuffer(indices, np.uint32)) if indices else ticket.slots
+        assert slots is not None
+        (self.log if delivered else self._lost).frombytes(slots.tobytes())
         super().settle(ticket, indices, delivered)
         self.is_complete |= len(self.log) + len(self._lost) == len(self._indices)
 

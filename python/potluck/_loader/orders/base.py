@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from potluck._loader.feed import Feed
+from potluck._loader.indices import Indices
 from potluck._loader.keys import draw_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State
 from potluck._messages import Origin
 from potluck._seeding import mix
+from potluck._stateful import Place
 
 
 @dataclass
@@ -27,6 +29,11 @@ class Ticket:
     """What a sampler gave. Where the feed picks the samples, only their count matters."""
     check: int = 0
     """A checksum of the sampler's indices up to and including these."""
+    slots: Indices | None = None
+    """Under `order="any"`, the slots of those keys."""
+    is_stateful: bool = False
+    mark: bytes | None = None
+    """The state of a stateful sampler or stream after this batch, unless it ended within it."""
 
     def listed(self) -> list[Any]:
         keys: list[Any] = self.keys.tolist() if isinstance(self.keys, np.ndarray) else self.keys
@@ -43,6 +50,7 @@ class Delivery(NamedTuple):
     hits: int
     misses: int
     skipped: int
+    foreign: int = 0
 
 
 @dataclass
@@ -57,6 +65,8 @@ class Epochs:
     base_seed: int | None = None
     """What torch draws for its workers: before each pass, or once if they are persistent."""
     sampler_epoch: int | None = None
+    own_states: State | None = None
+    """What a loaded state held for the dataset and the sampler, until the next pass begins."""
 
     def draw_base_seed(self, plan: Plan) -> int:
         if self.base_seed is None or not (plan.workers.persistent or self.resumed):
@@ -116,6 +126,10 @@ class Pass:
             keys, feed.dump_key, self.seed, ticket.position, together, collate_seed
         )
 
+    def keys_of(self, ticket: Ticket, picked: list[int]) -> list[Any]:
+        """The keys of a batch, for a message. `picked` is what the feed chose, if it did."""
+        return picked or ([] if ticket.keys is None else ticket.listed())
+
     def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
         """Whether an answer is for the training loop. If it is not, its ticket is closed."""
         return True
@@ -138,6 +152,10 @@ class Pass:
     def saved(self) -> State | None:
         """What a pass of this order needs to deliver the rest of this one."""
         raise NotImplementedError
+
+    def final_places(self) -> list[Place]:
+        """Where a stateful sampler, or each worker's stream, is, if the pass has run to its end."""
+        return []
 
     def _check_complete(self) -> None:
         self.is_complete = self.is_exhausted and not self._open and not self._again

@@ -5,7 +5,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,27 @@ from potluck._loader.orders.base import Epochs, Pass, Ticket
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
 from potluck._seeding import mix
+from potluck._stateful import Place, Tracker
 from potluck.errors import InvalidArgument
 
-# Substitutes for a sampler without a length come from this many of its first batches.
-_SPARE_BATCHES = 1024
+# Substitutes come from all batches of a pass that has at most the second number. With more, with
+# an unknown number or with a stateful sampler, they come from the first so many.
+_SPARE_BATCHES, _MAX_LISTED_BATCHES = 1024, 1 << 17
+_MAX_LOG = 1 << 26
+
+
+class _Anchor(NamedTuple):
+    """Where a stateful sampler is after a run of delivered batches, and their next ticket."""
+
+    mark: bytes | None = None
+    number: int = 0
+    position: int = 0
+    check: int = 0
 
 
 class FixedPass(Pass):
+    _logs_keys = True
+
     def __init__(self, plan: Plan, epochs: Epochs) -> None:
         super().__init__(plan, epochs)
         keys, saved = plan.keys, epochs.resumed
@@ -32,6 +46,13 @@ class FixedPass(Pass):
         """One more than the number of the last batch delivered, and that batch's checksum."""
         self._gaps: set[int] = set()
         """The batches before that one which were not delivered."""
+        self._anchor = _Anchor()
+        if saved and "anchor" in saved:
+            self._anchor = _Anchor(unpack(saved["anchor"][0]), *saved["anchor"][1:])
+            self._reach, self._check = self._anchor.number, self._anchor.check
+        self._tracker = keys.tracker(self._anchor.mark)
+        if self._tracker and not self._anchor.mark:
+            self._anchor = _Anchor(self._tracker.mark())
         if saved and "remainder" in saved:
             self._start: State = {"remainder": saved["remainder"]}
             listed = from_bitmap(unpack(saved["remainder"]))
@@ -47,15 +68,27 @@ class FixedPass(Pass):
             if type(keys.sampler) is base.DistributedSampler:
                 sampler, count = copy.copy(keys.sampler), (self._length or 0) * keys.batch_size
                 self._shard = lambda: np.fromiter(sampler, np.uint32)[:count]
+        self._tickets = _tickets_of(batches, self._anchor, self._tracker)
         if plan.skips_errors:
-            head = list(itertools.islice(batches, self._length or _SPARE_BATCHES))
-            batches, self.spares = itertools.chain(head, batches), list(itertools.chain(*head))
-        self._tickets = _tickets_of(batches)
+            is_listed = 0 < (self._length or 0) <= _MAX_LISTED_BATCHES and not self._is_stateful
+            head = list(
+                itertools.islice(self._tickets, self._length if is_listed else _SPARE_BATCHES)
+            )
+            self._tickets = itertools.chain(head, self._tickets)
+            self.spares = [key for ticket in head for key in ticket.keys]
         self._set_seeds(epochs.base_seed or 0)
         self._has_final_seed = bool(saved) or plan.seed is not None
         if saved:
             self.seed = saved["seed"]
             self._fast_forward(saved)
+
+    @property
+    def _has_room(self) -> bool:
+        return bool(self._shard) or len(self.log) < _MAX_LOG
+
+    @property
+    def _is_stateful(self) -> bool:
+        return bool(self._tracker and self._tracker.is_stateful)
 
     def _open_sampler(self, epochs: Epochs) -> Iterator[list[Any]]:
         plan, keys, saved = self.plan, self.plan.keys, epochs.resumed
@@ -71,7 +104,7 @@ class FixedPass(Pass):
         else:
             # This is what torch does before it reads a sampler, so the indices are the same.
             steps = ["iter", "draw", "iter"] if plan.workers.count else ["iter", "draw"]
-        batches, drawn = keys.open(steps, seed)
+        batches, drawn = keys.open(steps, seed, self._tracker)
         epochs.base_seed = epochs.base_seed if drawn is None else drawn
         if saved:
             # The global generators are the trainer's, to restore or not.
@@ -83,7 +116,7 @@ class FixedPass(Pass):
         return batches
 
     def _fast_forward(self, saved: State) -> None:
-        for ticket in itertools.islice(self._tickets, saved["reach"]):
+        for ticket in itertools.islice(self._tickets, saved["reach"] - self._reach):
             if ticket.number in saved["gaps"]:
                 self._again.append(ticket)
             else:
@@ -107,8 +140,11 @@ class FixedPass(Pass):
             self._gaps.discard(ticket.number)
             if ticket.number >= self._reach:
                 self._reach, self._check = ticket.number + 1, ticket.check
-            # Without a length the sampler may be endless, and so would be the log.
-            if self._length is not None:
+                if ticket.mark and not self._gaps:
+                    position = ticket.position + len(ticket.keys)
+                    self._anchor = _Anchor(ticket.mark, self._reach, position, self._check)
+            # A sampler may be endless, whatever its length, and so would be the log.
+            if self._logs_keys and ticket.number < (self._length or 0) and self._has_room:
                 self.log.extend(_integers(ticket.keys))
         super().settle(ticket, indices, delivered)
         # Frameworks stop at `len`, without asking for the end.
@@ -120,16 +156,24 @@ class FixedPass(Pass):
     def saved(self) -> State:
         place = {"reach": self._reach, "gaps": sorted(self._gaps), "check": self._check}
         saved = {"seed": self.seed, **self._start, **place}
+        if self._anchor.mark:
+            saved["anchor"] = [pack(self._anchor.mark), *self._anchor[1:]]
         if self._shard:
             saved["undelivered"] = pack(to_bitmap(without(self._shard(), self.log)))
         return saved
 
+    def final_places(self) -> list[Place]:
+        has_ended = self._is_stateful and self._tracker and self._tracker.has_ended
+        return [Place(self._anchor.mark, ends=1)] if has_ended and self._anchor.mark else []
 
-def _tickets_of(batches: Iterator[list[Any]]) -> Iterator[Ticket]:
-    position = check = 0
-    for number, keys in enumerate(batches):
+
+def _tickets_of(
+    batches: Iterator[list[Any]], start: _Anchor, tracker: Tracker | None
+) -> Iterator[Ticket]:
+    position, check = start.position, start.check
+    for number, keys in enumerate(batches, start.number):
         check = zlib.crc32(_integers(keys) or str(len(keys)).encode(), check)
-        yield Ticket(number, position, keys, check)
+        yield Ticket(number, position, keys, check, mark=tracker.mark() if tracker else None)
         position += len(keys)
 
 

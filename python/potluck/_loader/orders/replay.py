@@ -14,7 +14,7 @@ from potluck.errors import PotluckError
 
 class ReplayPass(Pass):
     def __init__(self, plan: Plan, epochs: Epochs, recorded: RecordedPass) -> None:
-        super().__init__(plan, epochs)
+        super().__init__(plan.under(recorded.layers), epochs)
         self.recorded = recorded
         self.seed, self.worker_seed = recorded.seed, recorded.worker_seed
         self._settled = epochs.resumed["batches"] if epochs.resumed else 0

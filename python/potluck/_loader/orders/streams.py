@@ -1,13 +1,16 @@
 """The orders of an iterable dataset. Each worker is asked again when its batch is delivered."""
 
+import dataclasses
 import itertools
 import secrets
 
 from potluck._loader.feed import Feed
 from potluck._loader.orders.base import Epochs, Pass, Ticket
 from potluck._loader.plan import Plan
-from potluck._loader.state import State
+from potluck._loader.state import State, pack_place, unpack_place
 from potluck._log import count, say
+from potluck._stateful import Place, Tracker
+from potluck.errors import InvalidArgument
 
 _stream_numbers = itertools.count(1)
 
@@ -23,13 +26,43 @@ class StreamPass(Pass):
         saved = epochs.resumed or {"seed": self.worker_seed, "batches": 0}
         self.seed = self.worker_seed = saved["seed"]
         self._delivered, self._delivered_before = 0, saved["batches"]
-        if self._delivered_before:
+        workers = plan.workers.count or 1
+        self._places = self._starting_places(epochs, saved, workers)
+        """Where each worker's stream is, as of the last batch that was delivered from it."""
+        self._ended: set[int] = set(saved.get("ended", ()))
+        self._next_worker: int = saved.get("next_worker", 0)
+        self._is_stateful = "places" in saved or not saved["batches"]
+        if "places" in saved:
+            self._delivered = saved["batches"]
+        elif self._delivered_before:
             say(f"resuming a stream by reading past {count(saved['batches'], 'batch', 'es')}")
         self._numbers, self._stream = itertools.count(), next(_stream_numbers)
         self.is_exhausted = True
-        for _ in range(plan.workers.prefetch_factor):
-            for worker in range(plan.workers.count or 1):
+        for turn in range(plan.workers.prefetch_factor * workers):
+            if (worker := (self._next_worker + turn) % workers) not in self._ended:
                 self._ask(worker)
+
+    def _starting_places(self, epochs: Epochs, saved: State, workers: int) -> list[Place]:
+        plan, loaded = self.plan, epochs.own_states or {}
+        if stored := saved.get("places") or loaded.get("workers"):
+            if len(stored) != workers:
+                raise InvalidArgument(
+                    f"the state has the places of {count(len(stored), 'worker')} in a stateful "
+                    f"stream, and this loader has num_workers={plan.workers.count}"
+                )
+            places = list(map(unpack_place, stored))
+            starts = places
+            if not plan.workers.count and places[0].ends:
+                Tracker.at(plan.dataset, places[0])
+                starts = []
+            self.plan = dataclasses.replace(plan, places=tuple(starts))
+            return places
+        if plan.workers.count and not plan.workers.persistent:
+            return [Place()] * workers
+        # These copies of the dataset go on from where the last pass has left them.
+        if "iterated" in loaded:
+            return [unpack_place(loaded["iterated"])]
+        return (epochs.current and epochs.current.final_places()) or [Place()] * workers
 
     def _ask(self, worker: int) -> None:
         self._again.append(Ticket(next(self._numbers), worker, None))
@@ -40,6 +73,7 @@ class StreamPass(Pass):
     def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
         if is_empty:
             # This worker has nothing more, so it is not asked again.
+            self._note_end(ticket.position)
             super().settle(ticket, b"", delivered=True)
         elif self._delivered < self._delivered_before:
             self.settle(ticket, b"", delivered=True)
@@ -49,14 +83,35 @@ class StreamPass(Pass):
 
     def settle(self, ticket: Ticket, indices: bytes, delivered: bool) -> None:
         self._delivered += delivered
+        if delivered:
+            worker = ticket.position
+            self._next_worker = (worker + 1) % len(self._places)
+            self._is_stateful &= ticket.is_stateful
+            if ticket.mark:
+                self._places[worker] = Place(ticket.mark)
+            elif ticket.is_stateful:
+                self._note_end(worker)
         self._ask(ticket.position)
         super().settle(ticket, indices, delivered)
+
+    def _note_end(self, worker: int) -> None:
+        if worker not in self._ended:
+            self._ended.add(worker)
+            self._places[worker] = self._places[worker]._replace(ends=self._places[worker].ends + 1)
 
     def progress(self) -> tuple[int, int | None]:
         return self._delivered, None
 
     def saved(self) -> State | None:
-        return {"seed": self.seed, "batches": max(self._delivered, self._delivered_before)}
+        saved: State = {"seed": self.seed, "batches": max(self._delivered, self._delivered_before)}
+        if self._is_stateful and any(map(any, self._places)):
+            saved["places"] = list(map(pack_place, self._places))
+            saved |= {"ended": sorted(self._ended), "next_worker": self._next_worker}
+        return saved
+
+    def final_places(self) -> list[Place]:
+        has_ended = len(self._ended) == len(self._places)
+        return list(self._places) if has_ended and self._is_stateful and self._delivered else []
 
 
 class LatestPass(StreamPass):

@@ -1,0 +1,82 @@
+"""A worker's part in the audit: it makes another trainer's rows again, and compares."""
+
+import json
+from typing import Any, NamedTuple
+
+from potluck import _worker_info
+from potluck._messages import Origin
+from potluck._samples.compare import Difference, differences
+from potluck._samples.pickling import copied
+from potluck._workers.fetch import Fetcher
+from potluck._workers.recipe import Recipe, describe
+
+_TRIES = 3
+# A row is made this often to see which of its fields repeat. Under `fingerprint=` the others are
+# excused, so there even a coin toss must be noticed.
+_REMAKES, _VOUCHED_REMAKES = 2, 16
+# A shared model's floats may be off by this share of their largest, because its batches vary.
+_MODEL_TOLERANCE = 0.01
+
+
+class Verdict(NamedTuple):
+    difference: str
+    repeats: bool
+    """Whether this worker makes the same row each time, so that it is the pipelines that differ."""
+
+    def pack(self) -> bytes:
+        return json.dumps(self).encode()
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Verdict":
+        return Verdict(*json.loads(packed))
+
+
+class Checker:
+    def __init__(self, recipe: Recipe, fetcher: Fetcher) -> None:
+        self._is_vouched, self._fetcher = recipe.is_vouched, fetcher
+        self._excused: set[str] = set()
+
+    def check(self, origin: Origin, theirs: list[Any]) -> Verdict | None:
+        ours = self._make(origin)
+        for row, (our_row, their_row) in enumerate(zip(ours, theirs, strict=True)):
+            if not (found := self._counted(our_row, their_row)):
+                continue
+            varying = self._varying(origin, row)
+            if self._is_vouched:
+                self._excused |= {it.path for it in varying if not it.is_structural}
+                found = self._counted(our_row, their_row)
+                varying = [it for it in varying if it.is_structural]
+            if found:
+                key = origin.keys[row if origin.rows is None else origin.rows[row]]
+                first = (varying or found)[0]
+                return Verdict(f"{first.path} of {describe(key)} ({first.detail})", not varying)
+        return None
+
+    def _counted(self, ours: Any, theirs: Any) -> list[Difference]:
+        tolerance = _MODEL_TOLERANCE if _worker_info.has_called_model else -1
+        return [
+            found
+            for found in differences(ours, theirs)
+            if found.is_structural
+            or not (found.relative_gap <= tolerance or self._is_excused(found))
+        ]
+
+    def _is_excused(self, found: Difference) -> bool:
+        """The items of a list that varies are excused with it, since their number may vary too."""
+        return found.path in self._excused or found.path.rpartition("[")[0] in self._excused
+
+    def _varying(self, origin: Origin, row: int) -> list[Difference]:
+        if origin.rows is None:
+            origin, row = Origin([origin.keys[row]], [origin.seeds[row]]), 0
+        first = self._make(origin)[row]
+        remakes = _VOUCHED_REMAKES if self._is_vouched else _REMAKES
+        others = (self._make(origin)[row] for _ in range(remakes - 1))
+        return [found for other in others for found in self._counted(first, other)]
+
+    def _make(self, origin: Origin) -> list[Any]:
+        """Copies of the rows, because a dataset may reuse its buffers. It may also fail once."""
+        for _ in range(_TRIES):
+            samples, errors = self._fetcher.fetch(origin, one_by_one=origin.rows is None)
+            if not errors:
+                return [copied(samples[row]) for row in origin.rows or range(len(origin.keys))]
+        raise next(iter(errors.values()))
