@@ -20,8 +20,10 @@ $(BIN)/uv:
 	$(INSTALL) --requirements pyproject.toml --extra demo --group $*
 	touch $@
 
+# Hundreds of processes import the package in the tests, and may not be allowed to cache bytecode.
 build: .venv/build.installed
 	$(BIN)/maturin develop --quiet --release --uv
+	$(BIN)/python -m compileall -q python
 
 # Zig links against glibc 2.28, whichever this machine has, and maturin checks the result.
 wheel: .venv/wheel.installed
@@ -38,7 +40,7 @@ test-tools:
 test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py --exclude potluck-cluster --exclude potluck-flight
@@ -71,3 +73,4 @@ bench: .venv/bench.installed build
 	$(BIN)/python benchmarks/first_batch.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/cache.py
+	$(BIN)/python benchmarks/images.py

@@ -6,7 +6,6 @@ The contenders of each figure take turns, and a figure is the median of the turn
 """
 
 import argparse
-import itertools
 import logging
 import multiprocessing
 import statistics
@@ -24,7 +23,6 @@ from potluck._demo.display import table
 
 TURNS = 3
 JOBS, SAMPLES, EPOCHS = 5, 10_000, 2
-SECONDS = 2
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -110,12 +108,18 @@ class Ready:
         return 1_000_000
 
     def __getitem__(self, index):
-        return self.samples[index % 16]
+        # A new tensor each time, as from any real dataset. torch would share a held one for free.
+        return as_tensors(self.samples[index % 16])
+
+
+def as_tensors(sample):
+    if isinstance(sample, tuple):
+        return tuple(map(torch.from_numpy, sample))
+    return torch.from_numpy(sample) if isinstance(sample, np.ndarray) else sample
 
 
 def detection(rng):
-    image = torch.ones(3, *rng.integers(450, 550, 2))
-    return image, {"boxes": torch.ones(rng.integers(1, 20), 4)}
+    return np.ones((3, *rng.integers(450, 550, 2)), "f4"), np.ones((rng.integers(1, 20), 4), "f4")
 
 
 def regroup(samples):
@@ -123,7 +127,7 @@ def regroup(samples):
 
 
 def audio(rng):
-    return torch.ones(rng.integers(2 * 16_000, 9 * 16_000))
+    return np.ones(rng.integers(2 * 16_000, 9 * 16_000), "f4")
 
 
 def tokens(rng):
@@ -135,25 +139,29 @@ def pad_lists(samples):
     return torch.tensor([row + [0] * (longest - len(row)) for row in samples])
 
 
-def rate(make_loader, jobs):
+def rate(make_loader, jobs, seconds=2):
     """Batches a second, for all jobs together."""
 
     def job(_, barrier):
         batches = iter(make_loader())
         next(batches)
         barrier.wait()
-        counts = []
-        # The first span warms up.
+        # The first span warms up. The second ends with a batch, so that none counts in part.
         for _ in range(2):
-            end = time.monotonic() + SECONDS
-            counts.append(sum(1 for _ in itertools.takewhile(partial(is_before, end), batches)))
-        return counts[1] / SECONDS
+            began, count = time.monotonic(), 0
+            while time.monotonic() - began < seconds:
+                next(batches)
+                count += 1
+        measured = count / (time.monotonic() - began)
+        # The others must not have the cores to themselves for the end of their span.
+        with finished.get_lock():
+            finished.value += 1
+        while finished.value < jobs:
+            next(batches)
+        return measured
 
+    finished = _FORK.Value("i")
     return sum(in_processes(job, jobs))
-
-
-def is_before(end, _):
-    return time.monotonic() < end
 
 
 def ragged():

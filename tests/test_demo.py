@@ -49,6 +49,8 @@ def test_the_sweep_learns_and_decodes_less_when_shared(scratch):
     assert shared < separate * 0.6
     assert min(figures(result.stdout, "accuracy")[0]) > 50
     assert min(figures(result.stdout, "CPU seconds")[0]) > 0
+    for way in ("Pillow and NumPy", "the image path", "the cache, after one epoch", "both"):
+        assert min(figures(result.stdout, way)[0]) > 0
     assert "\x1b" not in result.stdout
     assert leftovers(scratch) == []
 

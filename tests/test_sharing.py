@@ -185,10 +185,11 @@ def test_the_audit_tells_apart_what_only_the_samples_show(tmp_path):
             return int((tmp_path / "value").read_text())
 
     loaders = []
-    for value in (1, 2):
-        (tmp_path / "value").write_text(str(value))
-        loaders.append(DataLoader(FromFile(), 200, True, num_workers=1, share="a"))
-        assert set(next(iter(loaders[-1])).tolist()) == {value}
+    with pytest.warns(UserWarning, match="2 against 1"):
+        for value in (1, 2):
+            (tmp_path / "value").write_text(str(value))
+            loaders.append(DataLoader(FromFile(), 200, True, num_workers=1, share="a"))
+            assert set(next(iter(loaders[-1])).tolist()) == {value}
     assert len(feeds()) == 2
 
 

@@ -34,6 +34,6 @@ def __getattr__(name: str) -> Any:
         from potluck._cache import cache
 
         return cache
-    if name in ("batching", "cluster", "rendezvous"):
+    if name in ("batching", "cluster", "rendezvous", "vision"):
         return importlib.import_module(f"potluck.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# NumPy imports this on first use, which would otherwise be once in each worker.
+import numpy.random
+
 from potluck._fingerprint import held_generators
 
 _LOW_32 = 0xFFFF_FFFF

@@ -17,6 +17,7 @@ mod rendezvous;
 mod session;
 mod shared_window;
 mod task_pool;
+mod vision;
 mod watch;
 mod worker;
 
@@ -49,6 +50,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(digest::digest_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(digest::first_difference, module)?)?;
     module.add_function(wrap_pyfunction!(digest::holds_same, module)?)?;
+    module.add_function(wrap_pyfunction!(vision::render_image, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::keep_freed_memory, module)?)?;
     batching::register(module)?;
     cache::register(module)?;
     cluster::register(module)?;

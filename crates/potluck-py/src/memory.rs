@@ -91,3 +91,8 @@ pub fn copy_rows(
     }
     Ok(())
 }
+
+#[pyfunction]
+pub fn keep_freed_memory() {
+    potluck_shm::keep_freed_memory();
+}

@@ -12,11 +12,12 @@ use crate::allocator::ALIGNMENT;
 /// Below this, the allocator reuses memory well enough by itself.
 const POOLED_FROM: usize = 64 << 10;
 
-/// For Potluck's own processes only. glibc would give each freed network buffer back to the
-/// kernel, and faulting it in again costs more than all the copying.
+/// For Potluck's own processes only. glibc would give each freed batch or network buffer back to
+/// the kernel, and faulting it in again costs more than all the copying.
 pub fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 8 << 20), (libc::M_TRIM_THRESHOLD, 64 << 20)]
+    for (setting, bytes) in
+        [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 128 << 20)]
     {
         // SAFETY: `mallopt` takes no pointer, and these two only tune when memory is mapped.
         unsafe { libc::mallopt(setting, bytes) };

@@ -1,4 +1,4 @@
-"""`potluck demo`: one learning-rate sweep, run with separate loaders and then with a shared one."""
+"""`potluck demo`: a sweep with separate loaders and with a shared one, and then one job alone."""
 
 import argparse
 import importlib.util
@@ -34,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="potluck demo",
         description="Train a sweep of small classifiers on JPEGs, first with a loader each and "
-        "then with a shared one, and compare the two.",
+        "then with a shared one, and compare the two. Then show what the cache and the image path "
+        "gain one job.",
     )
     parser.add_argument(
         "--data",

@@ -16,6 +16,7 @@ from potluck import _limits
 from potluck._demo.display import Progress, table
 from potluck._demo.errors import DemoError
 from potluck._demo.images import Example, list_examples, load
+from potluck._demo.one_job import compare_alone
 from potluck._demo.photos import cut_jpegs
 from potluck._demo.processes import Trainers, finished_cpu_seconds
 
@@ -56,7 +57,8 @@ def compare(data: Path | None, images: int, trainers: int, epochs: int) -> None:
         )
         separate = _sweep(split, rates, epochs, share=None)
         shared = _sweep(split, rates, epochs, share=f"demo-{os.getpid()}")
-    _report(rates, separate, shared, split.classes)
+        _report(rates, separate, shared, split.classes)
+        compare_alone(np.load(split.file)["paths"].tolist(), Path(scratch))
 
 
 def _split(examples: list[Example], file: Path) -> _Split:

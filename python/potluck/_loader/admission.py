@@ -15,7 +15,7 @@ from potluck._loader.index_map import held_indices
 from potluck._loader.plan import Plan
 from potluck._messages import Profile, Sharing
 from potluck._workers.child import WorkerConfig
-from potluck._workers.probe import Findings, probe
+from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe
 
 _VOUCH = ". If it is the same in every trainer, vouch for that with fingerprint="
@@ -73,7 +73,21 @@ def pipeline(plan: Plan, tables: Tables) -> Fingerprint:
     return Fingerprint(dataset.digest + setup.digest, opaque, dataset.outline | setup.outline)
 
 
-def judge(plan: Plan, own: Fingerprint, is_as_vouched: bool) -> Admission | str:
+def probe_for(plan: Plan, is_due: bool) -> Probe:
+    """One that `is_due` starts at once where that is safe, so that it runs beside the fingerprint.
+
+    It is safe if the loader would fork workers anyway, whatever the fingerprint says.
+    """
+    workers = plan.workers
+    keys = [] if plan.is_stream or not plan.share else _probe_keys(plan)
+    probe = Probe(workers.context, plan.recipe(True), config(plan, 0), keys, workers.timeout)
+    forks = workers.count and not workers.executor and workers.context.get_start_method() == "fork"
+    if is_due and keys and forks and not multiprocessing.current_process().daemon:
+        probe.start()
+    return probe
+
+
+def judge(plan: Plan, own: Fingerprint, is_as_vouched: bool, probe: Probe) -> Admission | str:
     """`is_as_vouched` says that `fingerprint=` stands for the dataset as it is now."""
     recipe, vouched = plan.recipe(True), plan.vouched
     if plan.is_stream and plan.order != "latest":
@@ -82,12 +96,7 @@ def judge(plan: Plan, own: Fingerprint, is_as_vouched: bool) -> Admission | str:
         return own.opaque + _VOUCH
     if multiprocessing.current_process().daemon and not plan.workers.executor:
         return "a daemonic process cannot start the processes that run a shared dataset"
-    findings = Findings([])
-    if not plan.is_stream:
-        workers = plan.workers
-        findings = probe(
-            workers.context, recipe, config(plan, 0), _probe_keys(plan), workers.timeout
-        )
+    findings = Findings([]) if plan.is_stream else probe.findings()
     if findings.objection:
         return findings.objection
     if findings.varying and not vouched:

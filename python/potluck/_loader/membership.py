@@ -4,7 +4,7 @@ import os
 import secrets
 import weakref
 
-from potluck._fingerprint import Tables, fingerprint, first_difference
+from potluck._fingerprint import Fingerprint, Tables, fingerprint, first_difference
 from potluck._loader import admission
 from potluck._loader.admission import Admission
 from potluck._loader.feed import Feed, History
@@ -13,7 +13,7 @@ from potluck._loader.plan import Plan
 from potluck._messages import Listing, Mismatch, Profile, Sharing
 from potluck._workers.check import Verdict
 from potluck._workers.pool import Processes, WorkerPool
-from potluck._workers.probe import Findings
+from potluck._workers.probe import Findings, Probe
 from potluck.errors import InvalidArgument
 
 # A job that the audit turns away tries this many other feeds, where jobs like it may be.
@@ -48,21 +48,18 @@ class Membership:
 
     def feed(self, plan: Plan, seed: int, may_keep: bool) -> Feed | None:
         """A feed whose workers have the dataset as it is now. None: prepare in this process."""
+        # The probe's process is reaped last, since it takes a while to end.
+        with admission.probe_for(plan, is_due=bool(plan.share) and not self._first_digest) as probe:
+            return self._feed(plan, seed, may_keep, probe)
+
+    def _feed(self, plan: Plan, seed: int, may_keep: bool, probe: Probe) -> Feed | None:
         admitted, keeps = None, False
         stamp = [plan.workers.count, plan.order, plan.index_map and plan.index_map.digest]
         if plan.share:
             own, collate = admission.pipeline(plan, self._tables), fingerprint(plan.collate_fn)
             subject = own.digest, collate.digest, plan.order, admission.weights_digest(plan)
             if self._judged[0] != subject:
-                # What is vouched for is the dataset as it first was.
-                self._first_digest = self._first_digest or own.digest
-                is_as_vouched = bool(plan.vouched) and own.digest == self._first_digest
-                verdict = admission.judge(plan, own, is_as_vouched)
-                if isinstance(verdict, str):
-                    self.notices.refused(plan, verdict)
-                else:
-                    admitted = verdict
-                self._judged, self._variant = (subject, admitted), 0
+                self._judged, self._variant = (subject, self._judge(plan, own, probe)), 0
             admitted, keeps = self._judged[1], not collate.opaque
             stamp += [subject, plan.keys.span]
         if may_keep and (kept := self.kept):
@@ -90,6 +87,16 @@ class Membership:
                 self.kept, self._kept_for = feed, stamp
         return feed
 
+    def _judge(self, plan: Plan, own: Fingerprint, probe: Probe) -> Admission | None:
+        # What is vouched for is the dataset as it first was.
+        self._first_digest = self._first_digest or own.digest
+        is_as_vouched = bool(plan.vouched) and own.digest == self._first_digest
+        verdict = admission.judge(plan, own, is_as_vouched, probe)
+        if isinstance(verdict, str):
+            self.notices.refused(plan, verdict)
+            return None
+        return verdict
+
     def note_mismatch(self, plan: Plan, feed: Feed, mismatch: Mismatch) -> None:
         """Leave the feed if the audit says so. The rest of the pass then finds another."""
         if mismatch.must_leave:
@@ -105,7 +112,8 @@ class Membership:
     def lend(self, plan: Plan, listing: Listing) -> Feed:
         """Lend the plan's workers to a feed, and take no part in it."""
         own = admission.pipeline(plan, self._tables)
-        verdict = admission.judge(plan, own, bool(plan.vouched))
+        with admission.probe_for(plan, is_due=False) as probe:
+            verdict = admission.judge(plan, own, bool(plan.vouched), probe)
         if isinstance(verdict, str):
             raise InvalidArgument(verdict)
         variants = [verdict.sharing(plan, variant) for variant in range(_VARIANTS)]

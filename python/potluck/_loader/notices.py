@@ -50,7 +50,7 @@ class Notices:
         if not feed.sharing or feed.sharing.endpoint:
             return
         if why := feed.session.why_alone(plan.keys.shard[1]):
-            self._warn(plan, f"shares nothing with its neighbours: {why}")
+            self._warn(plan, f"shares nothing with its neighbours, because {why}")
 
     def _warn(self, plan: Plan, text: str) -> None:
         assert plan.share

@@ -16,7 +16,7 @@ from potluck._messages import Check, Collate, Reserved, Task
 from potluck._ray.pickled_recipe import unpack
 from potluck._workers.child import WorkerConfig, set_up
 from potluck._workers.failure import Failure
-from potluck._workers.probe import Findings, probe
+from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe, describe
 from potluck._workers.tasks import Link, Tasks
 from potluck.errors import InvalidArgument
@@ -105,7 +105,8 @@ def _prove(recipe: Recipe, config: WorkerConfig, expected: Findings) -> None:
         importlib.import_module("torch")
     prober = dataclasses.replace(config, trainer_pid=os.getpid())
     recipe = dataclasses.replace(recipe, collate_fn=None)
-    found = probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, timeout=0)
+    with Probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, 0) as probe:
+        found = probe.findings()
     if found.digest != expected.digest:
         raise InvalidArgument(
             f"the Ray node {socket.gethostname()} prepares other samples than the trainer's host "

@@ -61,6 +61,7 @@ def become_worker(recipe: Recipe, config: WorkerConfig) -> Seeder:
     _native.die_with(config.trainer_pid)
     # Collecting the trainer's garbage here would run its finalizers twice, and copy its pages.
     gc.freeze()
+    _native.keep_freed_memory()
     return set_up(recipe, config)
 
 

@@ -40,25 +40,47 @@ class Findings:
     ignores_seed: bool = False
 
 
-def probe(
-    context: Any, recipe: Recipe, config: WorkerConfig, keys: list[Any], timeout: float
-) -> Findings:
-    config = dataclasses.replace(config, number=0, num_workers=min(config.num_workers, 1), seed=0)
-    has_timed_out = False
-    for _ in range(_TRIES):
-        child = Child(context, _prepare, recipe, config, keys)
-        try:
-            if findings := _await(child, timeout):
-                return findings
-        except TimeoutError as error:
-            if has_timed_out:
-                raise Unavailable(str(error)) from None
-            has_timed_out = True
-            say(f"a worker {error}\nStarting another", logging.WARNING)
-        finally:
-            child.end()
-    # The pass will find out which sample is to blame.
-    return Findings(keys, b"the probe kills its worker")
+class Probe:
+    """Its process starts with `start`, or when the findings are asked for."""
+
+    def __init__(
+        self, context: Any, recipe: Recipe, config: WorkerConfig, keys: list[Any], timeout: float
+    ) -> None:
+        workers = min(config.num_workers, 1)
+        config = dataclasses.replace(config, number=0, num_workers=workers, seed=0)
+        self._arguments = context, _prepare, recipe, config, keys
+        self._keys, self._timeout = keys, timeout
+        self._child: Child | None = None
+
+    def __enter__(self) -> "Probe":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+    def start(self) -> Child:
+        self._child = self._child or Child(*self._arguments)
+        return self._child
+
+    def findings(self) -> Findings:
+        has_timed_out = False
+        for _ in range(_TRIES):
+            try:
+                if findings := _await(self.start(), self._timeout):
+                    return findings
+            except TimeoutError as error:
+                if has_timed_out:
+                    raise Unavailable(str(error)) from None
+                has_timed_out = True
+                say(f"a worker {error}\nStarting another", logging.WARNING)
+            self._end()
+        # The pass will find out which sample is to blame.
+        return Findings(self._keys, b"the probe kills its worker")
+
+    def _end(self) -> None:
+        if self._child:
+            self._child.end()
+        self._child = None
 
 
 def _await(child: Child, timeout: float) -> Findings | None:

@@ -51,6 +51,7 @@ impl Losses {
     /// Starts again, because a hub has done its work.
     pub fn forget(&self) {
         self.count.set(0);
+        self.claim.take();
         self.output.take();
     }
 }

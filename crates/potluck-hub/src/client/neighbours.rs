@@ -80,6 +80,6 @@ pub fn why_alone(
     let known: BTreeSet<_> = joined.flatten().collect();
     others.iter().find_map(|other| {
         let stranger = pids(other).into_iter().find(|pid| !known.contains(pid))?;
-        Some(format!("the job with pid {stranger} differs, in {}", why_apart(own, other)))
+        Some(format!("the job with pid {stranger} is set up otherwise: {}", why_apart(own, other)))
     })
 }

@@ -70,7 +70,6 @@ fn hub_lost() -> Error {
 impl Worker {
     pub fn new(trainer: Uninherited) -> Result<Self> {
         let buffers = BufferPool::default();
-        buffers.keep_at_least(4);
         Ok(Self {
             trainer: Link::new(trainer, VERSION)?,
             hub: None,
@@ -156,7 +155,10 @@ impl Worker {
     /// Copies the rows of a collate task, so that `collate_fn` may change them.
     pub fn gather(&mut self, parts: &[Part]) -> Result<Option<Vec<Piece>>> {
         let buffers = self.buffers.clone();
-        self.with_hub(|hub| gather(hub.arena()?, parts, &buffers))
+        let pieces = self.with_hub(|hub| gather(hub.arena()?, parts, &buffers))?;
+        buffers
+            .keep_at_least(2 * pieces.iter().flatten().map(|it| it.columns.len()).sum::<usize>());
+        Ok(pieces)
     }
 
     /// Writes a block's header, and returns its region for the caller to fill.

@@ -1,0 +1,256 @@
+"""`potluck.vision` gives what torchvision gives."""
+
+import io
+import pickle
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import timm.data
+import torch
+from PIL import Image
+from torchvision import datasets
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from forked import in_step, noted, together
+from potluck import DataLoader
+from potluck.vision import ImageFolder, Pipeline, _decode
+
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+FILTERS = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC]
+
+
+def picture(seed, width, height):
+    """Noise, or black and white cells, which are the worst cases for a filter."""
+    rng = np.random.default_rng(seed)
+    if seed % 2:
+        return Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
+    cells = 255 * rng.integers(0, 2, (height // 3 + 1, width // 3 + 1, 3), np.uint8)
+    return Image.fromarray(cells.repeat(3, 0).repeat(3, 1)[:height, :width])
+
+
+def encoded(image, format="BMP", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def seeded(seed, make):
+    """The result, and the next draws after it."""
+    random.seed(seed)
+    torch.manual_seed(seed)
+    return make(), (random.random(), torch.rand(1).item())
+
+
+def assert_same(transform, data, seed=0):
+    expected, draws = seeded(seed, lambda: transform(Image.open(io.BytesIO(data)).convert("RGB")))
+    result, own_draws = seeded(seed, lambda: Pipeline(transform)(data))
+    assert type(result) is type(expected) and own_draws == draws
+    result, expected = np.asarray(result), np.asarray(expected)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    level = 1 if result.dtype == np.uint8 else 1 / 255 / min(STD)
+    assert np.abs(result.astype(float) - expected).max() <= 2.001 * level, transform
+
+
+def random_recipe(rng):
+    t = rng.choice([v1, v2])
+    side, filter = rng.choice([1, 7, 32, 61, 224]), rng.choice(FILTERS)
+    geometry = rng.choice(
+        [
+            [t.RandomResizedCrop(side, interpolation=filter)],
+            [t.RandomResizedCrop((side, 40), (0.01, 1), (0.2, 5), filter)],
+            [t.Resize(side + rng.randrange(33), filter), t.CenterCrop(side)],
+            [t.Resize(side + 8, filter), t.RandomCrop((side, side + 3))],
+            [t.Resize((side, 50), filter)],
+            [t.Resize(20, filter, max_size=100)],
+            [t.CenterCrop(side), t.Resize(48, filter)],
+            [t.RandomCrop(side, padding=2, pad_if_needed=True)],
+        ]
+    )
+    for flip in (t.RandomHorizontalFlip(), t.RandomVerticalFlip()):
+        geometry.insert(rng.randrange(len(geometry) + 1), flip)
+    endings = [[], [t.PILToTensor()], [v1.ToTensor(), t.Normalize(MEAN, STD)]]
+    endings.append(
+        [t.PILToTensor(), t.ConvertImageDtype(torch.float32), t.Normalize([0.5], [0.25])]
+    )
+    endings.append([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), t.Normalize(MEAN, STD)])
+    endings.append([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()])
+    return t.Compose([t.Compose(geometry), *rng.choice(endings)])
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+def test_random_recipes_on_random_sizes(first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        rng = random.Random(seed)
+        width, height = (rng.choice([rng.randint(6, 12), rng.randint(12, 400)]) for _ in range(2))
+        assert_same(random_recipe(rng), encoded(picture(seed, width, height)), seed)
+
+
+TRAINING = v1.Compose(
+    [v1.RandomResizedCrop(32), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize(MEAN, STD)]
+)
+RECIPES = {
+    "v1": TRAINING,
+    "v2, tensor first": v2.Compose(
+        [
+            v2.ToImage(),
+            v2.RandomResizedCrop(32, antialias=True),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(MEAN, STD),
+        ]
+    ),
+    "timm training": timm.data.create_transform(
+        32, True, interpolation="random", color_jitter=None
+    ),
+    "timm validation": timm.data.create_transform(32, interpolation="bicubic"),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_usual_recipes_are_native_throughout(name):
+    assert "as is" not in repr(Pipeline(RECIPES[name]))
+    for seed in range(60):
+        size = [(200, 150), (41, 97), (1, 1), (2, 9)][seed % 4]
+        assert_same(RECIPES[name], encoded(picture(seed, *size)), seed)
+
+
+class Inverted(v1.RandomHorizontalFlip):
+    def forward(self, image):
+        return image.point(lambda level: 255 - level)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [Inverted(), v1.RandomRotation(30), v1.Grayscale(), v1.Resize(20, Image.Resampling.NEAREST)],
+    ids=lambda step: type(step).__name__,
+)
+def test_an_unknown_step_runs_in_its_place(step):
+    steps = [v1.RandomResizedCrop(32), step, v1.RandomHorizontalFlip(), v1.ToTensor()]
+    transform = v1.Compose([*steps, v1.RandomErasing(1), v1.Normalize([0.5], [0.25])])
+    for seed in range(5):
+        assert_same(transform, encoded(picture(seed, 80, 60)), seed)
+    ways = [line.split("  ")[2].strip() for line in repr(Pipeline(transform)).splitlines()[2:]]
+    assert ways == ["native", "as is", "native", "native", "as is", "as is"]
+
+
+def test_two_resizes_and_a_step_that_changes():
+    transform = v1.Compose([v1.Resize(50), v1.RandomHorizontalFlip(1), v1.Resize((20, 30))])
+    data, pipeline = encoded(picture(1, 90, 70)), Pipeline(transform)
+    assert_same(transform, data)
+    transform.transforms[2].size = (8, 9)
+    assert pipeline(data).size == (9, 8)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    image, turned = picture(1, 70, 50), Image.Exif()
+    turned[0x0112] = 6
+    files = {
+        "a/cmyk.jpg": encoded(image.convert("CMYK"), "JPEG"),
+        "a/grey.jpg": encoded(image.convert("L"), "JPEG"),
+        "a/progressive.jpg": encoded(image, "JPEG", progressive=True),
+        "a/tiny.jpg": encoded(picture(1, 1, 1), "JPEG"),
+        "b/alpha.png": encoded(image.convert("RGBA"), "PNG"),
+        "b/exif.jpg": encoded(image, "JPEG", exif=turned),
+        "b/palette.JPEG": encoded(image.convert("P"), "PNG"),
+    }
+    for name, data in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    return tmp_path
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("transform", [None, v1.PILToTensor()])
+def test_a_real_folder(folder, cache, transform):
+    ours = ImageFolder(folder, transform, str, cache=cache)
+    theirs = datasets.ImageFolder(folder, transform, str)
+    assert isinstance(ours, datasets.ImageFolder) and ours.samples == theirs.samples
+    for index in [*range(7)] * 2:
+        (image, label), (expected, expected_label) = ours[index], theirs[index]
+        assert type(image) is type(expected) and label == expected_label
+        assert np.array_equal(image, expected)
+
+
+def test_a_loader_of_ones_own(folder):
+    def grey(path):
+        return Image.open(path).convert("L")
+
+    assert ImageFolder(folder, v1.ToTensor(), loader=grey, cache=True)[0][0].shape == (1, 50, 70)
+
+
+def huge_png():
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (encoded(picture(1, 99, 99), "JPEG")[:-900], "truncated"),
+        (b"", "cannot identify"),
+        (huge_png(), "exceeds limit"),
+    ],
+    ids=["truncated", "empty", "huge"],
+)
+def test_a_bad_file_is_named_and_can_be_skipped(folder, cache, data, cause):
+    (folder / "a/bad.jpg").write_bytes(data)
+    dataset = ImageFolder(folder, TRAINING, cache=cache)
+    with pytest.raises(Exception, match=rf"a/bad\.jpg.*{cause}"):
+        dataset[0]
+    with DataLoader(dataset, 4, num_workers=1, on_error="skip") as loader:
+        assert sum(len(labels) for _, labels in loader) == 8 and loader.stats().skipped == 1
+
+
+def test_the_cache_decodes_once_and_every_crop_is_fresh(folder, monkeypatch):
+    decoded, decode = [], _decode.decode
+    monkeypatch.setattr(_decode, "decode", lambda path: decoded.append(path) or decode(path))
+    path = folder / "a/progressive.jpg"
+    crops = [Pipeline(TRAINING, cache="1 GiB")(path) for _ in range(3)]
+    assert not torch.equal(crops[0], crops[1]) and not torch.equal(crops[1], crops[2])
+    other = pickle.loads(pickle.dumps(Pipeline(v1.PILToTensor(), cache=True)))
+    assert other(str(path)).shape == (3, 50, 70) and len(decoded) == 1
+    path.write_bytes(encoded(picture(1, 9, 8), "JPEG"))
+    assert other(path).shape == (3, 8, 9)
+
+
+def test_a_result_is_the_callers_own():
+    pipeline = Pipeline(v1.Compose([v1.Resize(224), v1.ToTensor()]))
+    kept = [pipeline(encoded(Image.new("RGB", (9, 9), (level,) * 3))) for level in (0, 255)]
+    pipeline(encoded(picture(1, 9, 9))).zero_()
+    assert [round(float(image.mean()), 4) for image in kept] == [0, 1]
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_jobs_share_a_folder_unless_their_steps_differ(folder, cache):
+    def job(number, meet):
+        transform = v1.Compose([v1.RandomResizedCrop(8 + number // 2), v1.ToTensor()])
+        dataset = ImageFolder(folder, transform, cache=cache)
+        dataset.samples *= 40
+        loader = DataLoader(dataset, 8, True, num_workers=1, share="s")
+        with noted() as warnings:
+            in_step(loader, meet)
+        return loader.stats().hits, " ".join(warnings)
+
+    (hits, quiet), (other_hits, _), (_, warning) = together(job, 3)
+    assert hits + other_hits > 100 and not quiet and "(9, 9) against (8, 8)" in warning
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: Pipeline([v1.ToTensor()]), "transform must be callable"),
+        (lambda: Pipeline(None, cache="plenty"), "a size such as"),
+        (lambda: Pipeline(None, cache=[]), "cache must be"),
+        (lambda: Pipeline(None)(3), "a path or bytes, not a int"),
+    ],
+)
+def test_bad_arguments_are_named(make, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        make()
