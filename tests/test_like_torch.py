@@ -318,17 +318,17 @@ def test_rows_are_copied_straight_into_torchs_pinned_buffers(monkeypatch, option
         return tensor
 
     monkeypatch.setattr(torch, "empty", empty)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(getattr(torch, "accelerator", torch.cuda), "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     batches = list(DataLoader(Samples(), 8, num_workers=1, pin_memory=True, **options))
     assert_exact([one_pass(batches)], 200)
     # The same storage, not just the same address: that is how torch tracks asynchronous copies.
     for tensor in (tensor for batch in batches[4:] for tensor in batch):
-        assert tensor.untyped_storage() is pinned.pop(tensor.data_ptr())
+        assert tensor.untyped_storage()._cdata == pinned.pop(tensor.data_ptr())._cdata
 
 
 def test_pin_memory_without_an_accelerator_warns_as_torch_does(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(getattr(torch, "accelerator", torch.cuda), "is_available", lambda: False)
     with pytest.warns(UserWarning, match="no accelerator"):
         assert_exact([one_pass(DataLoader(Samples(), 8, pin_memory=True, num_workers=1))], 200)
 

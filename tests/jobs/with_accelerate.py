@@ -14,6 +14,9 @@ from jobs.common import (
 )
 from potluck import DataLoader
 
+# Accelerate calls this in a job of several CPU processes, and torch 2.1 lacks it.
+vars(torch.cpu).setdefault("set_device", lambda device: None)
+
 
 def accelerator_with(**options):
     loading = accelerate.DataLoaderConfiguration(**options)
