@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import shutil
@@ -9,6 +10,9 @@ import pytest
 from harness import Trainer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+# Many tests define a dataset on the spot, which only a forked worker can have. The trainers that
+# they start as processes keep their Python's default, which from 3.14 on is forkserver.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True)

@@ -80,9 +80,16 @@ class Trainer:
         return self.send(line).answer()
 
     def workers(self):
+        """Under forkserver, they are the children of that server."""
+        found = []
         with contextlib.suppress(psutil.Error):
-            return [child.pid for child in psutil.Process(self.pid).children() if is_live(child)]
-        return []
+            for child in filter(is_live, psutil.Process(self.pid).children()):
+                with contextlib.suppress(psutil.Error):
+                    command = " ".join(child.cmdline())
+                    if "multiprocessing.resource_tracker" not in command:
+                        is_server = "multiprocessing.forkserver" in command
+                        found += child.children() if is_server else [child]
+        return [process.pid for process in found if is_live(process)]
 
     def log(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()

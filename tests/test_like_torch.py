@@ -319,7 +319,7 @@ def test_rows_are_copied_straight_into_torchs_pinned_buffers(monkeypatch, option
 
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(getattr(torch, "accelerator", torch.cuda), "is_available", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
     batches = list(DataLoader(Samples(), 8, num_workers=1, pin_memory=True, **options))
     assert_exact([one_pass(batches)], 200)
     # The same storage, not just the same address: that is how torch tracks asynchronous copies.

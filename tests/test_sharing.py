@@ -247,7 +247,7 @@ def test_the_window_fills_only_for_a_trainer_that_lags(start):
 
 
 SWEEP = """
-    import json, sys, datasets, torchvision
+    import json, multiprocessing, sys, datasets, torchvision
     from torchvision import transforms as T
     from potluck import DataLoader
 
@@ -263,6 +263,7 @@ SWEEP = """
         folder.samples = folder.samples[:files]
         return folder
 
+    multiprocessing.set_start_method("fork")
     hits, loaders = [], []
     for options in json.loads(sys.argv[2]):
         loader = DataLoader(build(sys.argv[1], **options), 4, True, num_workers=1, share="sweep")

@@ -44,8 +44,8 @@ for name in ${COMBINATIONS:-oldest newest}; do
         base=$(interpreter "$name")
         uv venv --quiet --clear --python "$base" "$environments/$name"
     fi
-    uv pip install --quiet --python "$python" --upgrade --group "$name"
-    uv pip install --quiet --python "$python" --reinstall --no-deps "$wheel"
+    uv pip install --quiet --python "$python" --compile-bytecode --upgrade --group "$name"
+    uv pip install --quiet --python "$python" --compile-bytecode --reinstall --no-deps "$wheel"
     "$python" -c "import sys, torch; print('$name: torch', torch.__version__, 'on', sys.version)"
     "$python" -m pytest tests/test_{like_torch,odd_samples,sharing,index_maps,resume,stateful,streams,vision}.py \
         tests/test_frameworks.py::test_accelerate "$@" || status=1

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import sys
@@ -7,6 +8,9 @@ import warnings
 from pathlib import Path
 
 import torch
+
+# The jobs run as they are imported, so a worker must not import them anew.
+multiprocessing.set_start_method("fork", force=True)
 
 SAMPLES, BATCH = 48, 4
 BROKEN = (3, 4, 17, 30)

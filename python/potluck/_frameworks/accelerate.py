@@ -189,7 +189,9 @@ def _check_supported(plan: Plan, accelerator: Any) -> None:
 
 def _agreed_seed(plan: Plan, accelerator: Any) -> int:
     generator = plan.keys.torch_generators().get("own", torch.default_generator)
-    choices = plan.seed, accelerator.dataloader_config.data_seed, generator.initial_seed()
+    # Accelerate has `data_seed` only from 1.1 on.
+    data_seed = getattr(accelerator.dataloader_config, "data_seed", None)
+    choices = plan.seed, data_seed, generator.initial_seed()
     own = next(seed for seed in choices if seed is not None)
     return int(broadcast_object_list([own % 2**62])[0])
 

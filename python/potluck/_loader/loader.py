@@ -12,7 +12,7 @@ from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
 from potluck._loader.stats import Stats
-from potluck.errors import InvalidArgument
+from potluck.errors import Internal, InvalidArgument
 
 if TYPE_CHECKING:
     from potluck._frameworks.accelerate import Prepared
@@ -136,11 +136,15 @@ class DataLoader(base.Loader[_Sample]):
             from potluck._frameworks.accelerate import Prepared
 
             accelerator, placement = caller.f_locals["self"], caller.f_locals["device_placement"]
-            self._plan()
-            prepared = Prepared(self._engine, accelerator, placement)
-            # Through `vars`, because torch forbids assigning a sampler or a dataset.
-            vars(self).update(prepared.attributes(accelerator), _prepared=prepared)
-            checkpoints.add_hooks(self, accelerator)
+            try:
+                self._plan()
+                prepared = Prepared(self._engine, accelerator, placement)
+                # Through `vars`, because torch forbids assigning a sampler or a dataset.
+                vars(self).update(prepared.attributes(accelerator), _prepared=prepared)
+                checkpoints.add_hooks(self, accelerator)
+            except AttributeError as error:
+                # Accelerate asks with a default, which would hide this error.
+                raise Internal(f"this version of Accelerate is not supported: {error}") from error
         return self._prepared is not None
 
     @_is_accelerate_prepared.setter
