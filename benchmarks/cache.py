@@ -6,7 +6,6 @@ The contenders of each figure take turns, and a ratio is the median of the turns
 Every cache is read from the page cache.
 """
 
-import argparse
 import itertools
 import multiprocessing
 import os
@@ -19,6 +18,7 @@ import diskcache
 import joblib
 import numpy as np
 import torch
+from parts import chosen
 from torchvision import datasets, transforms
 
 import potluck
@@ -204,18 +204,13 @@ def per_hit(contenders, keys, calls):
 
 
 def main():
-    parts = {part.__name__: part for part in (decodes, validation, volumes, hit)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    chosen = parser.parse_args().parts or list(parts)
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}")
+    parts = chosen(__doc__, decodes, validation, volumes, hit)
     torch.set_num_threads(1)
     os.environ.pop("POTLUCK_CACHE_LIMIT", None)
     rows = [("work", "Potluck", "peer", "speed over the peer", "goal", "")]
-    for name in chosen:
+    for part in parts:
         with tempfile.TemporaryDirectory() as scratch:
-            for *cells, is_met in parts[name](Path(scratch)):
+            for *cells, is_met in part(Path(scratch)):
                 rows.append((*cells, "met" if is_met else "**missed**"))
     print(table(rows))
 

@@ -7,7 +7,6 @@ batches of 64. The contenders take turns, and a ratio is the median of the turns
 DALI and FFCV take part if they are installed.
 """
 
-import argparse
 import importlib.util
 import itertools
 import logging
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from parts import chosen
 from sweeps import rate
 from torchvision import datasets, transforms
 
@@ -131,19 +131,14 @@ def compare(title, contenders, peers, jobs):
 
 
 def main():
-    parts = {part.__name__: part for part in (alone, sharing)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    chosen = parser.parse_args().parts or list(parts)
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}")
+    parts = chosen(__doc__, alone, sharing)
     torch.set_num_threads(1)
     logging.getLogger("potluck").setLevel("ERROR")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"POTLUCK_CACHE_DIR": f"{scratch}/cache", "POTLUCK_CACHE_LIMIT": "10GB"}
         list(cut_jpegs(Path(scratch, "images"), IMAGES))
-        for name in chosen:
-            print(parts[name](Path(scratch, "images")), flush=True)
+        for part in parts:
+            print(part(Path(scratch, "images")), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@
 The contenders of each figure take turns, and a figure is the median of the turns.
 """
 
-import argparse
 import logging
 import multiprocessing
 import statistics
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from parts import chosen
 from torch.utils import data
 
 import potluck
@@ -181,16 +181,11 @@ def ragged():
 
 
 def main():
-    parts = {part.__name__: part for part in (splits, ragged)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    chosen = parser.parse_args().parts or list(parts)
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}")
+    parts = chosen(__doc__, splits, ragged)
     torch.set_num_threads(1)
     logging.getLogger("potluck").setLevel("ERROR")
-    for name in chosen:
-        print(table(list(parts[name]())), flush=True)
+    for part in parts:
+        print(table(list(part())), flush=True)
 
 
 if __name__ == "__main__":
