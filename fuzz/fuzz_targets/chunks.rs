@@ -6,8 +6,10 @@ use libfuzzer_sys::fuzz_target;
 use potluck_link::chunks::{Assembler, header};
 use potluck_shm::{Allocator, OwnedArena};
 
+type Input<'a> = (Result<u8, &'a [u8]>, &'a [u8], bool);
+
 // Each chunk has a short length or any bytes as its header, and may be the last of its block.
-fuzz_target!(|chunks: Vec<(Result<u8, &[u8]>, &[u8], bool)>| {
+fuzz_target!(|chunks: Vec<Input>| {
     let allocator = Allocator::default();
     let mut assembler = Assembler::new(OwnedArena::new(allocator.clone()).unwrap());
     let (mut sent, mut headers) = (Vec::new(), Vec::new());
