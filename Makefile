@@ -40,7 +40,7 @@ test-tools:
 test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py --exclude potluck-cluster --exclude potluck-flight

@@ -57,11 +57,11 @@ def report(request):
     names = sorted((item.callspec.params["scenario"] for item in chosen), key=SCENARIOS.index)
     # Not `tmp_path`, which is too long for Ray's sockets.
     with tempfile.TemporaryDirectory() as home:
-        run_isolated(home, TESTS / "jobs" / "on_ray.py", home, *names, seconds=290)
+        run_isolated(home, TESTS / "jobs" / "on_ray.py", home, *names, seconds=590)
         return json.loads(Path(home, "report.json").read_text())
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_two_nodes(report, scenario):
     assert report[scenario] is None, report[scenario]

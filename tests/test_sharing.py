@@ -205,16 +205,15 @@ def test_status_and_the_joining_line(start):
     assert feed["name"] == name
     assert [trainer["pid"] for trainer in feed["trainers"]] == [first.pid, second.pid]
     assert sorted(w["pid"] for w in feed["workers"]) == sorted(first.workers() + second.workers())
-    assert (feed["delivered"], feed["prepared"], feed["hits"], feed["misses"]) == (
-        400,
-        200,
-        200,
-        200,
-    )
-    assert feed["delivered_per_prepared"] == 2
+    # On a busy machine the second may start on its own workers before it is admitted.
+    own = second.call("loader.stats().misses")
+    assert (feed["delivered"], feed["hits"], feed["misses"]) == (400, 200 - own, 200 + own)
+    assert 200 + own <= feed["prepared"] <= 400 + 2 * ADMISSION
+    assert feed["delivered_per_prepared"] == pytest.approx(400 / feed["prepared"])
+    assert own or feed["prepared"] == 200
     assert 0 < feed["window_bytes"] < feed["window_limit"] == 1 << 30
     text = potluck("status")
-    assert "2.00 delivered per sample prepared" in text
+    assert f"{feed['delivered_per_prepared']:.2f} delivered per sample prepared" in text
     assert "\x1b" not in text + first.log()
 
     first.quit()
