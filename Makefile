@@ -37,12 +37,12 @@ test-tools:
 		command -v $$tool >/dev/null || missing="$$missing $$tool"; done; \
 	test -z "$$missing" || { echo "The tests need programs that are not on PATH:$$missing" >&2; exit 1; }
 
-# Ray's clusters take both cores of a small machine, so their tests run by themselves.
+# A slow test starts enough processes to fill a small machine, so those run one at a time.
 test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/test_ray.py
-	$(BIN)/pytest tests/test_ray.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -m slow
 
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py --exclude potluck-cluster --exclude potluck-flight

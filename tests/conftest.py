@@ -50,7 +50,7 @@ def start():
 
 # These need a training framework, another large library, Ray or a cluster. `make quick` omits them.
 SLOW = re.compile(
-    r"cluster/|shared_model/|test_(ddp|demo|docs|examples|frameworks|ray|vision|\w*libraries)\.py"
+    r"cluster/|shared_model/|test_(ddp|demo|docs|examples|frameworks|ray|run|vision|\w*libraries)\.py"
     r"|test_real_pipelines"
 )
 
