@@ -6,6 +6,7 @@
 //! writes back stays an upper bound however late it is written.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, FlockOperation, OFlags};
 
@@ -15,6 +16,8 @@ use crate::{Key, SECOND, now};
 
 /// Sweeps that nothing calls for take at most one part in this many of one core.
 const REST_PER_SWEEP: u64 = 100;
+/// A sweep's count stands if it is too high by at most one part in this many.
+const TOLERATED_EXCESS: u64 = 32;
 /// If a sweep's process dies or is stopped, another sweeps after this long.
 const TAKEOVER: u64 = 30 * SECOND;
 const MAX_REST: u64 = 3600 * SECOND;
@@ -39,7 +42,8 @@ pub fn sweep(root: &Root, ledger: &Ledger, target: u64, idle_before: u64) -> io:
             continue;
         }
         let Ok(own) = std::fs::metadata(root.path(&folder)) else { continue };
-        size = size.saturating_add(disk_size(own.len()));
+        // A folder that grew in pieces takes blocks beyond its length, which list those pieces.
+        size = size.saturating_add(disk_size(own.len().max(own.blocks().saturating_mul(512))));
         for (name, found) in root.list(&folder).into_iter().flatten() {
             size = size.saturating_add(disk_size(found.len()));
             if let Some(arguments) = directory::parse_digest(&name)
@@ -60,6 +64,13 @@ pub fn sweep(root: &Root, ledger: &Ledger, target: u64, idle_before: u64) -> io:
     ledger.set(Word::Correction, size.wrapping_sub(before.totals().written_bytes))?;
     if idle.is_empty() && ledger.get(Word::IdleBefore) == idle_before {
         ledger.set(Word::IdleBefore, 0)?;
+    }
+    // What was written meanwhile may now count twice. If that is much, the cache would refuse
+    // entries that it has room for, so the next writer sweeps again.
+    let meanwhile =
+        ledger.read()?.totals().written_bytes.wrapping_sub(before.totals().written_bytes);
+    if meanwhile > size / TOLERATED_EXCESS {
+        return ledger.set(Word::NextSweep, 0);
     }
     let rest = now().saturating_sub(began).saturating_mul(REST_PER_SWEEP);
     ledger.set(Word::NextSweep, now() + rest.min(MAX_REST))

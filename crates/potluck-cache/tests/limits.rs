@@ -15,8 +15,10 @@ const LIMIT: u64 = 300 * 16_384;
 
 /// Looks an entry up, and offers it to the store if it is missing. Returns whether it was a hit.
 fn request(store: &Store, function: u128, number: u128) -> bool {
-    let arguments = xxhash_rust::xxh3::xxh3_128(&number.to_le_bytes());
-    let key = Key { function, arguments };
+    // Both halves of a key are digests, and the store tells keys apart by a few of their bits.
+    let digest = |text: String| xxhash_rust::xxh3::xxh3_128(text.as_bytes());
+    let key =
+        Key { function: digest(format!("f{function}")), arguments: digest(number.to_string()) };
     let is_hit = store.find(key).is_some();
     if !is_hit {
         let lengths = vec![VALUE.len() as u64];
@@ -88,7 +90,8 @@ fn the_limit_holds_for_many_writers() {
             });
         }
     });
-    assert!((LIMIT * 9 / 10..=LIMIT).contains(&disk_usage(directory.path())));
+    let used = disk_usage(directory.path());
+    assert!((LIMIT * 9 / 10..=LIMIT).contains(&used), "{used} of {LIMIT}");
 }
 
 #[test]
@@ -99,7 +102,8 @@ fn a_lower_limit_shrinks_the_cache_and_is_remembered() {
     assert!(store.shrink_to_limit().unwrap() > LIMIT / 3);
     assert!(request(&store, 1, 249));
     epochs(&Store::create(directory.path(), None).unwrap(), 1, 250, 1, false);
-    assert!((LIMIT / 4..=LIMIT / 3).contains(&disk_usage(directory.path())));
+    let used = disk_usage(directory.path());
+    assert!((LIMIT / 4..=LIMIT / 3).contains(&used), "{used} of {}", LIMIT / 3);
 }
 
 #[test]
