@@ -76,14 +76,16 @@ def test_an_exception_is_not_stored_for_later_trainers(start, tmp_path):
     assert_exact(start(dataset).call("finish()"), 200)
 
 
-def test_errors_of_other_user_code_arrive():
+@pytest.mark.parametrize("kind", [ZeroDivisionError, TimeoutError])
+def test_errors_of_other_user_code_arrive(kind):
     def fail(_):
-        raise ZeroDivisionError("mine")
+        raise kind("mine")
 
     for options in ({"collate_fn": fail}, {"worker_init_fn": fail}):
         for share in (None, "a"):
-            with pytest.raises(ZeroDivisionError, match="mine"):
+            with pytest.raises(kind, match="mine") as raised:
                 list(DataLoader(Samples(), num_workers=1, share=share, **options))
+            assert not isinstance(raised.value, errors.Unavailable)
     with pytest.raises(Exception, match=r"(?s)dataset\[1\].*pickle"):
         list(DataLoader([1, lambda: 2], 2, num_workers=1))
 

@@ -40,6 +40,10 @@ class Findings:
     ignores_seed: bool = False
 
 
+class _TimedOut(Exception):
+    """It is no `TimeoutError`, because the user's code may raise one of those."""
+
+
 class Probe:
     """Its process starts with `start`, or when the findings are asked for."""
 
@@ -68,7 +72,7 @@ class Probe:
             try:
                 if findings := _await(self.start(), self._timeout):
                     return findings
-            except TimeoutError as error:
+            except _TimedOut as error:
                 if has_timed_out:
                     raise Unavailable(str(error)) from None
                 has_timed_out = True
@@ -95,7 +99,7 @@ def _await(child: Child, timeout: float) -> Findings | None:
             return None
         waited = time.monotonic() - since
         if waited > (timeout or math.inf):
-            raise TimeoutError(
+            raise _TimedOut(
                 f"timed out after {timeout} seconds, waiting for {doing}\n{child.stack()}"
             )
         if waited > _REPORT_SECONDS and not is_reported:
