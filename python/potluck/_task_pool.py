@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from potluck._loaded import is_instance
 from potluck._native import TaskPoolCore
 from potluck.errors import InvalidArgument
 
@@ -100,8 +101,7 @@ def _is_future(handle: Any) -> bool:
 
 
 def _is_ray_ref(handle: Any) -> bool:
-    # Whoever holds a ref has imported Ray.
-    return isinstance(handle, getattr(sys.modules.get("ray"), "ObjectRef", ()))
+    return is_instance(handle, "ray", "ObjectRef")
 
 
 def _wait_for_any(handles: list[Any], timeout: float) -> tuple[list[Any], list[Any]]:

@@ -1,11 +1,11 @@
 """The Hugging Face Trainer, reading its training data through Potluck."""
 
-import sys
 from typing import Any
 
 import transformers
 
 from potluck._frameworks import checkpoints
+from potluck._loaded import is_instance
 from potluck._loader.arguments import is_stream
 from potluck._loader.loader import DataLoader
 from potluck.errors import InvalidArgument
@@ -39,7 +39,7 @@ class Trainer(transformers.Trainer):
             raise InvalidArgument("training needs a train_dataset")
         if args.train_sampling_strategy == "batch_rebalance":
             raise InvalidArgument("Potluck does not support the batch_rebalance strategy")
-        if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        if is_instance(dataset, "datasets", "Dataset"):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:
             collate = self._get_collator_with_removed_columns(collate, description="Training")

@@ -7,6 +7,8 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from potluck._loaded import is_instance
+
 _MAX_DEPTH = 8
 # A longer container is data, and is not searched for functions.
 _MAX_LENGTH = 256
@@ -47,7 +49,7 @@ def data_of(subject: Any) -> Any:
         # A lambda has only its code for a name.
         name = (code.co_code, code.co_names, constants) if code.co_name == "<lambda>" else None
         return name, [value for value in cells if isinstance(value, str | int | float | PurePath)]
-    if isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if is_instance(subject, "torch.nn", "Module"):
         return type(subject).__qualname__
     if isinstance(subject, type):
         return subject.__qualname__
