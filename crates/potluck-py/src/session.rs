@@ -264,10 +264,6 @@ impl Session {
         Ok(self.inner.get()?.has_had_company())
     }
 
-    fn namesakes(&self) -> usize {
-        self.sharing.as_ref().map_or(0, Sharing::namesakes)
-    }
-
     fn why_alone(&self, py: Python<'_>, ranks: usize) -> Option<String> {
         py.detach(|| self.sharing.as_ref()?.why_alone(ranks))
     }

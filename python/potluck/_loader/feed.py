@@ -201,11 +201,6 @@ class Feed:
             line = f"joined {feed}, sharing with {others} (pid {pids}) and {workers}"
         if hub.window_bytes != sharing.window_bytes:
             line += f"; the first trainer's window of {hub.window_bytes} bytes applies"
-        if namesakes := self.session.namesakes():
-            others = count(namesakes, "other feed")
-            line += (
-                f"; not sharing with {others} of this name, whose dataset, code or order differs"
-            )
         return line
 
     def _replace(self, number: int, can_replace: bool) -> None:

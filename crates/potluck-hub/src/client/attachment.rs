@@ -66,11 +66,6 @@ impl Sharing {
         Join { share, order, pipeline, window_bytes, lends_only, job, profile, ..Join::default() }
     }
 
-    /// How many other feeds have this name.
-    pub fn namesakes(&self) -> usize {
-        self.address().namesakes().len()
-    }
-
     /// Why this process shares nothing with the other jobs that use its feed's name, if it has
     /// such neighbours. Its own job has so many `ranks`.
     pub fn why_alone(&self, ranks: usize) -> Option<String> {
