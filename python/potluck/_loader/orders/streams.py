@@ -45,24 +45,28 @@ class StreamPass(Pass):
     def _starting_places(self, epochs: Epochs, saved: State, workers: int) -> list[Place]:
         plan, loaded = self.plan, epochs.own_states or {}
         if stored := saved.get("places") or loaded.get("workers"):
-            if len(stored) != workers:
-                raise InvalidArgument(
-                    f"the state has the places of {count(len(stored), 'worker')} in a stateful "
-                    f"stream, and this loader has num_workers={plan.workers.count}"
-                )
-            places = list(map(unpack_place, stored))
-            starts = places
-            if not plan.workers.count and places[0].ends:
-                Tracker.at(plan.dataset, places[0])
-                starts = []
-            self.plan = dataclasses.replace(plan, places=tuple(starts))
-            return places
+            return self._resume_at(list(map(unpack_place, stored)), workers)
         if plan.workers.count and not plan.workers.persistent:
             return [Place()] * workers
         # These copies of the dataset go on from where the last pass has left them.
         if "iterated" in loaded:
             return [unpack_place(loaded["iterated"])]
         return (epochs.current and epochs.current.final_places()) or [Place()] * workers
+
+    def _resume_at(self, places: list[Place], workers: int) -> list[Place]:
+        plan = self.plan
+        if len(places) != workers:
+            raise InvalidArgument(
+                f"the state has the places of {count(len(places), 'worker')} in a stateful "
+                f"stream, and this loader has num_workers={plan.workers.count}"
+            )
+        if not plan.workers.count and places[0].ends:
+            # The trainer's own dataset is taken past its end here, and then iterated afresh.
+            Tracker.at(plan.dataset, places[0])
+            self.plan = dataclasses.replace(plan, places=())
+        else:
+            self.plan = dataclasses.replace(plan, places=tuple(places))
+        return places
 
     def _ask(self, worker: int) -> None:
         self._again.append(Ticket(next(self._numbers), worker, None))
