@@ -16,8 +16,13 @@ import pytest
 import torch
 from PIL import Image
 
+from potluck import _worker_info
+from potluck._messages import Origin
 from potluck._samples import compare
 from potluck._samples.compare import Difference, differences
+from potluck._workers.check import Checker
+from potluck._workers.fetch import Fetcher
+from potluck._workers.recipe import Recipe
 
 Point = collections.namedtuple("Point", "x y")
 Colour = enum.Enum("Colour", "RED GREEN")
@@ -95,6 +100,28 @@ def test_only_the_last_bits_of_a_float_may_differ(dtype):
 def test_a_huge_value_does_not_hide_the_others():
     for huge in ([np.finfo("f4").min] * 9, [1e9]):
         assert differences(np.float32([*huge, 1, 1, 1]), np.float32([*huge, 1, 1, 1.01]))
+
+
+@pytest.mark.parametrize(
+    ("has_model", "shifts", "differing"),
+    [
+        (True, {"score": 1e-3}, None),
+        (False, {"score": 1e-3}, "score"),
+        (True, {"score": 0.1}, "score"),
+        (True, {"score": float("nan")}, "score"),
+        (True, {"weight": 1e-3}, "weight"),
+        (True, {"label": 1}, "label"),
+    ],
+)
+def test_a_models_rounding_is_measured_by_its_own_field(monkeypatch, has_model, shifts, differing):
+    monkeypatch.setattr(_worker_info, "has_called_model", has_model)
+    rows = [{"score": score, "weight": score / 1000, "label": 1000} for score in (0.0, 2.0, 1e-5)]
+    recipe = Recipe(rows, None, None, True, False, False, False)
+    checker = Checker(recipe, Fetcher(recipe, None))
+    for keys in ([0, 1], [2]):
+        theirs = [{name: it + shifts.get(name, 0) for name, it in rows[k].items()} for k in keys]
+        verdict = checker.check(Origin(keys, keys), theirs)
+        assert f'["{differing}"]' in verdict.difference if differing else verdict is None
 
 
 def test_the_address_of_a_transform_is_no_difference():

@@ -14,7 +14,7 @@ import reprlib
 import sys
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +41,10 @@ class Difference:
     is_structural: bool
     """True if the type, keys, dtype or number of dimensions differ, or if the part cannot be read.
     False if only values or lengths do."""
-    relative_gap: float = math.inf
-    """For floats, the largest gap over the largest magnitude."""
+    gap: float = field(default=math.inf, compare=False)
+    """For finite floats, the largest gap between two values."""
+    magnitude: float = field(default=0.0, compare=False)
+    """For finite floats, the largest magnitude on our side."""
 
 
 def differences(ours: Any, theirs: Any, root: str = "sample") -> list[Difference]:
@@ -82,10 +84,9 @@ class _Pair(NamedTuple):
             path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 + 3 :]}"
         return _Pair(path, ours, theirs)
 
-    def differs(
-        self, detail: str, is_structural: bool = False, gap: float = math.inf
-    ) -> Difference:
-        return Difference(_printable(self.path), _printable(detail[:_MAX_PATH]), is_structural, gap)
+    def differs(self, detail: str, is_structural: bool = False, **sizes: float) -> Difference:
+        path, detail = _printable(self.path), _printable(detail[:_MAX_PATH])
+        return Difference(path, detail, is_structural, **sizes)
 
 
 _Results = Iterator[Difference | _Pair]
@@ -284,12 +285,14 @@ def _arrays(pair: _Pair, ours: Any, theirs: Any, epsilon: float | None = None) -
         with np.errstate(all="ignore"):
             wide = np.complex128 if kind == "c" else np.longdouble
             gaps = np.asarray(np.abs(ours.astype(wide) - theirs.astype(wide)))
-            relative = float(gaps.max() / np.abs(ours).max()) if kind in "fc" else math.inf
         gap = float(gaps[gaps > 0].max(initial=0))
         detail = f"values differ by up to {gap:.3g}" if gap else "NaN against a number"
         if ours.ndim == 0:
             detail = f"{_brief(ours.item())} against {_brief(theirs.item())}"
-        yield pair.differs(detail, gap=relative if math.isfinite(relative) else math.inf)
+        if kind in "fc" and np.isfinite(gaps).all():
+            yield pair.differs(detail, gap=gap, magnitude=float(np.abs(ours).max()))
+        else:
+            yield pair.differs(detail)
     elif ours.ndim == 0:
         yield pair.differs(f"{_brief(ours.item())} against {_brief(theirs.item())}")
     else:

@@ -1,6 +1,7 @@
 """A worker's part in the audit: it makes another trainer's rows again, and compares."""
 
 import json
+from collections import deque
 from typing import Any, NamedTuple
 
 from potluck import _worker_info
@@ -16,6 +17,8 @@ _TRIES = 3
 _REMAKES, _VOUCHED_REMAKES = 2, 16
 # A shared model's floats may be off by this share of their largest, because its batches vary.
 _MODEL_TOLERANCE = 0.01
+# A score near zero is rounded like any other, so the largest is taken over this many rows.
+_SCALE_ROWS = 4
 
 
 class Verdict(NamedTuple):
@@ -35,9 +38,12 @@ class Checker:
     def __init__(self, recipe: Recipe, fetcher: Fetcher) -> None:
         self._is_vouched, self._fetcher = recipe.is_vouched, fetcher
         self._excused: set[str] = set()
+        self._recent: deque[Any] = deque(maxlen=_SCALE_ROWS)
 
     def check(self, origin: Origin, theirs: list[Any]) -> Verdict | None:
         ours = self._make(origin)
+        if _worker_info.has_called_model:
+            self._recent.extend(ours)
         for row, (our_row, their_row) in enumerate(zip(ours, theirs, strict=True)):
             if not (found := self._counted(our_row, their_row)):
                 continue
@@ -53,17 +59,19 @@ class Checker:
         return None
 
     def _counted(self, ours: Any, theirs: Any) -> list[Difference]:
-        tolerance = _MODEL_TOLERANCE if _worker_info.has_called_model else -1
-        return [
-            found
-            for found in differences(ours, theirs)
-            if found.is_structural
-            or not (found.relative_gap <= tolerance or self._is_excused(found))
-        ]
+        found = [it for it in differences(ours, theirs) if not self._is_excused(it)]
+        if not (found and _worker_info.has_called_model):
+            return found
+        largest = {it.path: it.magnitude for it in found}
+        for other in self._recent:
+            for it in differences(other, ours):
+                largest[it.path] = max(largest.get(it.path, 0), it.magnitude)
+        return [it for it in found if it.gap > _MODEL_TOLERANCE * largest[it.path]]
 
     def _is_excused(self, found: Difference) -> bool:
         """The items of a list that varies are excused with it, since their number may vary too."""
-        return found.path in self._excused or found.path.rpartition("[")[0] in self._excused
+        paths = found.path, found.path.rpartition("[")[0]
+        return not found.is_structural and not self._excused.isdisjoint(paths)
 
     def _varying(self, origin: Origin, row: int) -> list[Difference]:
         if origin.rows is None:
