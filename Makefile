@@ -45,8 +45,8 @@ test: test-tools .venv/test.installed build
 	$(BIN)/pytest -m slow
 
 quick: lint build
-	cargo test --quiet --workspace --exclude potluck-py --exclude potluck-cluster --exclude potluck-flight
-	$(BIN)/pytest --quiet --numprocesses 4 -m "not slow"
+	cargo test --quiet --workspace --exclude potluck-py
+	$(BIN)/pytest --quiet --numprocesses 2 -m "not slow and not lengthy"
 
 # This wheel is for this machine alone, so it reuses what `make build` has compiled.
 test-versions: .venv/build.installed

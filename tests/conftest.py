@@ -48,14 +48,32 @@ def start():
         trainer.discard()
 
 
-# These need a training framework, another large library, Ray or a cluster. `make quick` omits them.
-SLOW = re.compile(
-    r"cluster/|shared_model/|test_(ddp|demo|docs|examples|frameworks|ray|run|vision|\w*libraries)\.py"
-    r"|test_real_pipelines"
-)
+# `make quick` omits the tests with these markers, which pyproject.toml explains.
+MARKED = {
+    "slow": re.compile(
+        r"cluster/|shared_model/|test_real_pipelines"
+        r"|test_(ddp|demo|docs|examples|frameworks|ray|run|vision|\w*libraries)\.py"
+    ),
+    "lengthy": re.compile(
+        r"test_(cache_loaders|containers|environment|faults|stuck_workers|watching)\.py"
+        r"|test_random_structures|test_other_start_methods|test_ray_object_refs|test_no_pair_of"
+        r"|test_a_seeded_run_repeats|test_a_state_between_passes|test_substitutes_and_collation"
+        r"|test_four_trainers|test_late_slow|test_the_world_size|test_after_a_kill"
+        r"|test_stateful\.py::test_a_\w*(stream|sampler)\[.*num_workers"
+    ),
+}
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Files that will not run are not imported, since their libraries make every fork slower."""
+    name = os.path.relpath(collection_path, Path(__file__).parent)
+    if config.option.markexpr.startswith("not slow") and MARKED["slow"].search(name):
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW.search(item.nodeid):
-            item.add_marker(pytest.mark.slow)
+        for marker, pattern in MARKED.items():
+            if pattern.search(item.nodeid):
+                item.add_marker(marker)
