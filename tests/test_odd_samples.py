@@ -12,6 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from forked import noted
 from potluck import DataLoader, _limits
+from potluck._fingerprint import fingerprint
 from potluck._loader import pinning
 from potluck._samples.compare import differences
 
@@ -162,6 +163,15 @@ def test_only_a_tensor_that_starts_a_pinned_block_points_into_it(monkeypatch, op
                 lent += 1
                 assert address == block.data_ptr() == leaf.untyped_storage().data_ptr()
     assert lent or "collate_fn" in options
+
+
+def test_a_tensor_is_known_for_as_long_as_it_lives():
+    moved = torch.ones(2)
+    before = fingerprint(moved)
+    for _ in range(300):
+        assert not fingerprint(torch.ones(2)).opaque
+        assert fingerprint(torch.ones(2).share_memory_()).opaque
+    assert fingerprint(moved.share_memory_()) == before
 
 
 def test_the_default_window_follows_the_memory_limit(monkeypatch):

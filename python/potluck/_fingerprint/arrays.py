@@ -3,9 +3,8 @@
 import bisect
 import os
 import sys
-import weakref
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -18,10 +17,6 @@ DataMode = Literal["path", "content", "skip"]
 
 _SLAB_BYTES = 1 << 24
 _MAX_SMALL_BYTES = 1 << 16
-
-# Starting a worker by spawn moves the trainer's tensors to shared memory. That is transport and
-# not a channel of the user's, so a storage that was once seen private is not called shared later.
-_once_private: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -135,10 +130,24 @@ class Arrays:
         return mappings
 
 
+@cache
+def _once_private() -> dict[int, object]:
+    """It takes torch's weak references, because Python's dangle on a storage of torch 2.1."""
+    table: dict[int, object] = sys.modules["torch"].multiprocessing.reductions.SharedCache()
+    return table
+
+
 def _is_shared(storage: Any) -> bool:
-    if not storage.is_shared():
-        _once_private[id(storage)] = storage
-    return id(storage) not in _once_private
+    """Whether the storage has been in shared memory since it was first seen.
+
+    Starting a worker by spawn moves the trainer's tensors there. That is transport, and not a
+    channel of the user's.
+    """
+    seen, address = _once_private(), storage._cdata
+    if address not in seen and not storage.is_shared():
+        # While the reference is in the table, no other storage can get this address.
+        seen[address] = sys.modules["torch"].multiprocessing.reductions.StorageWeakRef(storage)
+    return address not in seen
 
 
 def simplify_array(array: Any) -> list[object] | None:
