@@ -189,7 +189,8 @@ def test_wrong_states_are_refused():
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("state-*.json")), ids=lambda path: path.stem)
 def test_stored_states_still_open(path):
     stored = json.loads(path.read_text())
-    loader = DataLoader(Samples(), 8, shuffle=True, num_workers=1, **stored["options"])
+    dataset = data.Subset(Samples(), stored["subset"]) if "subset" in stored else Samples()
+    loader = DataLoader(dataset, 8, shuffle=True, num_workers=1, **stored["options"])
     loader.load_state_dict(stored["state"])
     rest = one_pass(loader)
     if stored["state"]["order"] == "any":
