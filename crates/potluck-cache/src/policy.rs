@@ -22,7 +22,7 @@ const WIDTH: usize = 4;
 /// The unit of [`Period::clock`]: a span of this many is long.
 const LONG: u64 = PATIENCE * 16;
 
-pub const PERIOD_WORDS: usize = 5 + LEVELS * WIDTH;
+pub const PERIOD_WORDS: usize = 6 + LEVELS * WIDTH;
 
 /// Processes update this without a lock. A lost update only moves the end of a period a little.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,8 @@ pub struct Period {
     /// The clock when an entry was last used for the first time in this period.
     last_first_use: u64,
     has_repeat: bool,
+    /// Whether the period began because the cache had just filled up.
+    is_first: bool,
     /// Half of a key's hash, and half of the clock when it was refused.
     remembered: [u64; LEVELS * WIDTH],
 }
@@ -53,14 +55,19 @@ impl Period {
     /// the time before which an entry's last use makes it idle.
     pub fn note_refusal(&mut self, hash: u64, cost: u64, limit: u64, now: u64) -> Option<u64> {
         if self.began == 0 || self.began > now {
-            *self = Self::beginning_at(now);
+            *self = Self { is_first: true, ..Self::beginning_at(now) };
         }
         let share = cost.saturating_mul(2 * LONG) / limit.max(1);
         self.clock = self.clock.wrapping_add(share.clamp(LONG / PATIENCE, LONG));
         let (tag, clock) = (hash >> 32 | 1, self.clock as u32);
-        self.has_repeat |= self.remembered.iter().any(|&earlier| {
+        let is_repeat = self.remembered.iter().any(|&earlier| {
             earlier >> 32 == tag && u64::from(clock.wrapping_sub(earlier as u32)) >= LONG
         });
+        if is_repeat && !self.has_repeat && self.is_first {
+            // The epoch that fills the cache can have no hits, so the wait for one begins now.
+            self.last_first_use = self.clock;
+        }
+        self.has_repeat |= is_repeat;
         let level = (self.refusals / WIDTH as u64).trailing_zeros() as usize;
         let place = level.min(LEVELS - 1) * WIDTH + self.refusals as usize % WIDTH;
         self.remembered[place] = tag << 32 | u64::from(clock);
@@ -70,12 +77,46 @@ impl Period {
     }
 
     pub fn from_words(words: [u64; PERIOD_WORDS]) -> Self {
-        let [began, refusals, clock, last_first_use, has_repeat, remembered @ ..] = words;
-        Self { began, refusals, clock, last_first_use, has_repeat: has_repeat != 0, remembered }
+        let [began, refusals, clock, last_first_use, has_repeat, is_first, remembered @ ..] = words;
+        let (has_repeat, is_first) = (has_repeat != 0, is_first != 0);
+        Self { began, refusals, clock, last_first_use, has_repeat, is_first, remembered }
     }
 
     pub fn words(&self) -> Vec<u64> {
-        let Self { began, refusals, clock, last_first_use, has_repeat, remembered } = *self;
-        [&[began, refusals, clock, last_first_use, has_repeat.into()][..], &remembered].concat()
+        let Self { began, refusals, clock, last_first_use, has_repeat, is_first, remembered } =
+            *self;
+        let counters = [began, refusals, clock, last_first_use, has_repeat.into(), is_first.into()];
+        [&counters[..], &remembered].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::seq::SliceRandom;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_second_shuffled_epoch_finds_no_entry_idle() {
+        const HELD: u64 = 300;
+        for seed in 0..500 {
+            let mut random = StdRng::seed_from_u64(seed);
+            let mut period = Period::from_words([0; PERIOD_WORDS]);
+            let mut requests = Vec::new();
+            for _ in 0..HELD {
+                let refused = random.random();
+                assert_eq!(period.note_refusal(refused, 1, HELD, 1), None);
+                requests.extend([Some(refused), None]);
+            }
+            requests.shuffle(&mut random);
+            for request in requests {
+                match request {
+                    Some(key) => assert_eq!(period.note_refusal(key, 1, HELD, 1), None, "{seed}"),
+                    None => period.note_first_use(),
+                }
+            }
+        }
     }
 }

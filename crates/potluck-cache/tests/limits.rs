@@ -64,6 +64,9 @@ fn unused_entries_give_way_to_a_new_working_set() {
         let directory = tempfile::tempdir().unwrap();
         let store = Store::create(directory.path(), Some(LIMIT)).unwrap();
         epochs(&store, 1, 400, 2, shuffle);
+        // A sweep may find room for one more entry, and would otherwise come at any moment.
+        store.recount().unwrap();
+        request(&store, 1, 400);
         let shares = epochs(&store, 2, length, 5, shuffle);
         assert_eq!(shares[4], 1.0, "{length} entries: {shares:?}");
         assert!(disk_usage(directory.path()) <= LIMIT);
