@@ -37,7 +37,7 @@ test-tools:
 		command -v $$tool >/dev/null || missing="$$missing $$tool"; done; \
 	test -z "$$missing" || { echo "The tests need programs that are not on PATH:$$missing" >&2; exit 1; }
 
-# A slow test starts enough processes to fill a small machine, so those run one at a time.
+# A slow test fills a small machine with processes or needs it idle, so those run one at a time.
 test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
