@@ -11,7 +11,7 @@ from typing import Any
 
 from potluck import _hub, _limits, _native, rendezvous
 from potluck._loader import base
-from potluck._loader.feed import AuditFailed, Feed
+from potluck._loader.feed import AuditFailed, Feed, MustRejoin
 from potluck._loader.loader import DataLoader
 from potluck._loader.membership import Membership
 from potluck._loader.notices import explained
@@ -138,6 +138,8 @@ class _Lender:
             try:
                 while event := feed.session.next(None, True, 0):
                     feed.handle(event)
+            except MustRejoin:
+                self._feeds.pop(key).close()
             except AuditFailed as failed:
                 if failed.mismatch.must_leave:
                     self._feeds.pop(key).close()

@@ -67,6 +67,7 @@ class Profile(NamedTuple):
     repeats: bool = False
     audit_keys: Sequence[int] = ()
     timeout: float = 0
+    window_limit: int | None = None
 
 
 class PassSettings(NamedTuple):
@@ -74,6 +75,14 @@ class PassSettings(NamedTuple):
     collation: Collation
     own_order: bool
     wants_origins: bool
+    checks_files: bool
+
+
+class Lane(NamedTuple):
+    """Which worker is to make a batch, and unless it is empty, the state that it goes on from."""
+
+    worker: int
+    start: bytes
 
 
 class Joined(NamedTuple):
@@ -88,6 +97,12 @@ class CutOff(NamedTuple):
 
 class SeedAgreed(NamedTuple):
     seed: int
+
+
+class Outdated(NamedTuple):
+    """The feed has read a file that has changed since, so all its workers must be replaced."""
+
+    change: str
 
 
 class WorkerDied(NamedTuple):
@@ -105,6 +120,7 @@ class Received(NamedTuple):
     skipped: int
     foreign: int
     """How many rows another trainer's worker has made."""
+    lane_state: bytes
 
 
 class Failed(NamedTuple):
@@ -115,6 +131,7 @@ class Failed(NamedTuple):
     """The packed exception at each position that failed."""
     error: bytes | None
     """An exception that no one sample is to blame for. With neither, workers keep dying."""
+    lane_state: bytes
 
 
 class PendingTask(NamedTuple):
@@ -140,6 +157,8 @@ class Fetch(NamedTuple):
     collate_seed: int | None
     deadly: list[int]
     one_by_one: bool
+    lane_start: bytes | None = None
+    """Set if this is the next batch of the worker's lane, which is not seeded. See `Lane`."""
 
 
 class Collate(NamedTuple):
@@ -159,6 +178,19 @@ class Draw(NamedTuple):
     collate: bool
     stream: int
     """The worker's iterator starts anew when this changes. Stream 0 is the endless one."""
+    lane_start: bytes | None
+
+
+class CheckFiles(NamedTuple):
+    notes: list[bytes]
+
+
+class Notes(NamedTuple):
+    """What a worker says of a task. `protocol.rs` in potluck-hub explains the fields."""
+
+    lane_state: bytes = b""
+    files: bytes = b""
+    kept_files: bytes = b""
 
 
 class Dismissed(NamedTuple):
@@ -185,6 +217,14 @@ class ImageJob(NamedTuple):
 
 
 Event: TypeAlias = (
-    Joined | CutOff | SeedAgreed | WorkerDied | Received | Failed | PendingTask | Mismatch
+    Joined
+    | CutOff
+    | SeedAgreed
+    | WorkerDied
+    | Received
+    | Failed
+    | PendingTask
+    | Mismatch
+    | Outdated
 )
-Task: TypeAlias = Fetch | Collate | Check | Draw
+Task: TypeAlias = Fetch | Collate | Check | Draw | CheckFiles

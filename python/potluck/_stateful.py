@@ -65,8 +65,14 @@ class Tracker:
     def restore(self) -> dict[str, Any]:
         """Load the iterable's own state, and return all states of the start."""
         states: dict[str, Any] = loads(self._start, plain_only=True) if self._start else {}
+        streams = _hugging_face_streams(self._source)
+        for stream in streams:
+            if isinstance(stream._starting_state_dict, _ForOnePass):
+                stream._starting_state_dict = None
         if "iterable" in states:
             _load(self._source, states["iterable"])
+            for stream in filter(lambda it: it._starting_state_dict, streams):
+                stream._starting_state_dict = _ForOnePass(stream._starting_state_dict)
         return states
 
     def __iter__(self) -> Iterator[Any]:
@@ -96,6 +102,20 @@ class Tracker:
                 logging.WARNING,
             )
             return None
+
+
+class _ForOnePass(dict[str, Any]):
+    """A state that Potluck has loaded into a Hugging Face stream.
+
+    Such a stream begins every iteration at its loaded state until its epoch changes. So Potluck
+    takes the state away before the next iteration, unless it was the script that loaded it.
+    """
+
+
+def _hugging_face_streams(source: object) -> list[Any]:
+    """The source, or the streams that it wraps."""
+    candidates = [source, *getattr(source, "__dict__", {}).values()]
+    return [it for it in candidates if is_instance(it, "datasets", "IterableDataset")]
 
 
 def _load(owner: Any, state: Any) -> None:

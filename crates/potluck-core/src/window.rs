@@ -35,6 +35,17 @@ impl<T> Window<T> {
         self.max_bytes
     }
 
+    /// Changes that size, and returns what that evicted.
+    pub fn set_max_bytes(&mut self, max_bytes: u64) -> Vec<T> {
+        self.max_bytes = max_bytes;
+        self.shrink(Cursor::MAX, max_bytes)
+    }
+
+    /// The elements held, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.held.iter().map(|(element, _)| element)
+    }
+
     /// The number that the next element will get.
     pub fn end(&self) -> Cursor {
         self.first + self.held.len() as u64

@@ -12,6 +12,7 @@ pub struct OpenRequests {
     pub proposal: Option<PassSeed>,
     open: BTreeMap<BatchId, Request>,
     next_batch: BatchId,
+    pub is_resting: bool,
 }
 
 impl OpenRequests {
@@ -19,6 +20,12 @@ impl OpenRequests {
         self.open.clear();
         self.pass = pass.clone();
         ToHub::Begin(pass)
+    }
+
+    pub fn rest(&mut self) -> ToHub {
+        self.begin(Pass::default());
+        (self.is_resting, self.proposal) = (true, None);
+        ToHub::Rest
     }
 
     pub fn request(&mut self, request: Request) -> (BatchId, ToHub) {
@@ -56,6 +63,7 @@ impl OpenRequests {
     pub fn replay(&self) -> impl Iterator<Item = ToHub> {
         let requests = self.open.iter().map(|(id, request)| ToHub::Request(*id, request.clone()));
         let proposal = self.proposal.map(ToHub::ProposeSeed);
-        std::iter::once(ToHub::Begin(self.pass.clone())).chain(requests).chain(proposal)
+        let first = if self.is_resting { ToHub::Rest } else { ToHub::Begin(self.pass.clone()) };
+        std::iter::once(first).chain(requests).chain(proposal)
     }
 }

@@ -61,12 +61,15 @@ pub enum ToHub {
     Lend(Loan),
     /// Abandons the trainer's pass, if any, and begins another.
     Begin(Pass),
+    /// Ends the trainer's pass and takes back its workers, which finish the tasks that they have.
+    /// The trainer stays admitted.
+    Rest,
     Request(BatchId, Request),
     /// Puts other samples at some positions of a batch that failed.
     Substitute(BatchId, Vec<(u32, Item)>),
     /// The trainer no longer reads the batch's blocks, or has given the batch up.
     Release(BatchId),
-    /// Proposes the seed of a pass in fixed order. The first proposal holds for every trainer.
+    /// Proposes the seed of a pass in fixed order. The first proposal holds for every job.
     ProposeSeed(PassSeed),
     Ping,
     /// How its training loop is doing, a few times a second at most.
@@ -89,7 +92,7 @@ pub struct Join {
     pub pipeline: Pipeline,
     pub window_bytes: u64,
     pub pid: u32,
-    /// A random number that all the loaders of one process have in common.
+    /// A random number that all the loaders and ranks of one job have in common.
     pub job: u64,
     /// Set by `potluck lend`, which asks for nothing and counts as no trainer.
     pub lends_only: bool,
@@ -118,6 +121,9 @@ pub struct Profile {
     /// Some random keys of its own, from which rows can be made to be checked.
     pub audit_keys: Vec<i64>,
     pub timeout: Option<Duration>,
+    /// The largest window that its memory limit allows, since any page of the window may be
+    /// charged to the job whose worker writes it first.
+    pub window_limit: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -140,11 +146,16 @@ pub struct Pass {
     pub own_order: bool,
     /// Whether deliveries say how their rows were made.
     pub wants_origins: bool,
+    /// Whether to make sure, before its first batch, that no file has changed since the feed read it.
+    pub checks_files: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PassSeed {
+    /// Names a pass and a rank, alike in every job.
     pub pass: u64,
+    /// Equal for two trainers of one job exactly if torch would give them the same random draws.
+    pub draws: u64,
     pub seed: u64,
 }
 
@@ -163,6 +174,18 @@ pub enum Collation {
 pub struct Request {
     pub want: Want,
     pub collate_seed: u64,
+    pub lane: Option<Lane>,
+}
+
+/// Makes a batch the next one of a certain worker of the trainer's own, as torch would.
+///
+/// That worker's random generators go on from batch to batch. It reports their state with each
+/// batch, so that a successor can go on from there. The hub does not look into a state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lane {
+    pub worker: u32,
+    /// Unless it is empty, the state to go on from.
+    pub start: ByteBuf,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -174,9 +197,8 @@ pub enum Want {
     Recorded(Vec<Origin>),
     /// This many of the next rows in the window.
     Latest(u32),
-    /// The next rows of one worker's own iterator, which starts anew when `pass` changes.
+    /// The next rows of the iterator of the lane's worker, which starts anew when `pass` changes.
     Stream {
-        worker: u32,
         rows: u32,
         pass: u64,
     },
@@ -194,6 +216,9 @@ pub enum ToTrainer {
     Seed(PassSeed),
     /// The audit has found a difference. The trainer must give up its open requests.
     Mismatch(Mismatch),
+    /// The feed has read a file that has changed since, as this text says. The trainer must leave,
+    /// and may join again with new workers.
+    Outdated(String),
     /// One of its workers has been at one sample for too long, or has gone on after all.
     Stuck(u32, Option<PendingTask>),
     Pong(Pong),
@@ -231,6 +256,8 @@ pub struct Delivery {
     pub indices: Vec<u32>,
     pub origins: Vec<Origin>,
     pub counts: RowCounts,
+    /// See [`Notes::lane_state`].
+    pub lane_state: ByteBuf,
     pub cursor: Cursor,
     pub prepared: u64,
     /// What the window holds now. Another host need keep no more than that.
@@ -254,6 +281,8 @@ pub struct Failures {
     pub round: u32,
     pub indices: Vec<u32>,
     pub cause: Cause,
+    /// See [`Notes::lane_state`].
+    pub lane_state: ByteBuf,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -297,6 +326,8 @@ pub enum ToWorker {
 pub struct Task {
     pub id: TaskId,
     pub work: Work,
+    /// Set if the task is the next one of the worker's lane. See [`Lane::start`].
+    pub lane_start: Option<ByteBuf>,
     /// Where to write the block. The size is a guess.
     pub region: Region,
 }
@@ -326,6 +357,9 @@ pub enum Work {
         parts: Vec<Part>,
         origin: Origin,
     },
+    /// Looks at the files in some workers' [`Notes`]. It writes no block, and fails with
+    /// [`Cause::Task`] and a text if one has changed.
+    CheckFiles(Vec<ByteBuf>),
 }
 
 impl Work {
@@ -333,17 +367,29 @@ impl Work {
     pub fn inputs(&mut self) -> &mut [Part] {
         match self {
             Self::Collate { parts, .. } | Self::Check { parts, .. } => parts,
-            Self::Fetch { .. } | Self::Stream { .. } => &mut [],
+            Self::Fetch { .. } | Self::Stream { .. } | Self::CheckFiles(_) => &mut [],
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     /// The size of the block, which leaves out the rows that failed.
     pub bytes: u64,
     pub rows: u32,
     pub failure: Option<Cause>,
+    pub notes: Notes,
+}
+
+/// What a worker says of a task, in a form that only Python reads. Each part may be empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Notes {
+    /// The state of the worker's lane after the task, if the task has changed it.
+    pub lane_state: ByteBuf,
+    /// The files that the task's rows were made from.
+    pub files: ByteBuf,
+    /// Files that the worker may keep in memory, so that its later rows are made from them too.
+    pub kept_files: Vec<ByteBuf>,
 }
 
 /// What a task cost, in seconds. Time spent waiting for a free CPU is in neither.

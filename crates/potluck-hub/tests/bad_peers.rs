@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Collation, Item, Join, Key, Loan, Origin, Outcome, Pass, PassSeed, Profile, Progress,
-    Request, TaskTime, ToHub, ToWorker, Want,
+    Cause, Collation, Item, Join, Key, Lane, Loan, Notes, Origin, Outcome, Pass, PassSeed, Profile,
+    Progress, Request, TaskTime, ToHub, ToWorker, Want,
 };
 use potluck_hub::{Feed, Outgoing, PeerId, Probe};
 use rand::rngs::SmallRng;
@@ -75,6 +75,7 @@ impl Babbler {
             seeds_together,
             is_audited,
             is_shuffled,
+            window_limit: (self.below(4) == 0).then(|| self.number()),
             ..Profile::default()
         }
     }
@@ -85,7 +86,7 @@ impl Babbler {
         match self.below(7) {
             6 => Want::Recorded(self.list(Self::origin)),
             0 => Want::Latest(rows),
-            1 => Want::Stream { worker: self.number() as u32, rows, pass: self.number() },
+            1 => Want::Stream { rows, pass: self.number() },
             2 | 3 => Want::Fixed(self.list(Self::item)),
             _ => Want::Any(rows),
         }
@@ -96,16 +97,25 @@ impl Babbler {
             0 | 1 => {
                 let collation =
                     [Collation::Rows, Collation::Separate, Collation::Fused][self.below(3)];
-                let (own_order, wants_origins) = self.0.random();
+                let (own_order, wants_origins, checks_files) = self.0.random();
                 let needs = self.list(Self::bytes);
-                ToHub::Begin(Pass { needs, collation, own_order, wants_origins })
+                ToHub::Begin(Pass { needs, collation, own_order, wants_origins, checks_files })
             }
             2 => ToHub::Substitute(self.number(), self.list(|b| (b.number() as u32, b.item()))),
             3..6 => ToHub::Release(self.number()),
             6 if self.0.random() => ToHub::Ping,
-            6 => ToHub::ProposeSeed(PassSeed { pass: self.number(), seed: self.number() }),
+            6 => {
+                let (pass, draws, seed) = (self.number(), self.number(), self.number());
+                ToHub::ProposeSeed(PassSeed { pass, draws, seed })
+            }
+            7 if self.below(4) == 0 => ToHub::Rest,
             7 => ToHub::Status,
-            _ => ToHub::Request(self.number(), Request { want: self.want(), collate_seed: 0 }),
+            _ => {
+                let (want, worker) = (self.want(), self.number() as u32);
+                let has_lane = matches!(want, Want::Stream { .. }) || self.below(16) == 0;
+                let lane = has_lane.then(|| Lane { worker, start: self.bytes() });
+                ToHub::Request(self.number(), Request { want, collate_seed: 0, lane })
+            }
         }
     }
 
@@ -124,7 +134,9 @@ impl Babbler {
             _ => None,
         };
         let bytes = if self.0.random() { room } else { self.number() };
-        let outcome = Outcome { bytes, rows: self.number() as u32, failure };
+        let (lane_state, files) = (self.bytes(), self.bytes());
+        let notes = Notes { lane_state, files, kept_files: self.list(Self::bytes) };
+        let outcome = Outcome { bytes, rows: self.number() as u32, failure, notes };
         match self.below(8) {
             0 => ToHub::Ready(self.list(|this| this.number() as u16)),
             1 => ToHub::Enlarge(1 << self.below(64)),

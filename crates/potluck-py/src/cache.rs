@@ -43,6 +43,12 @@ impl FileStamp {
     fn exists(&self) -> bool {
         self.0.state.is_some()
     }
+
+    /// The file's size, inode, and times of modification and change, unless it does not exist.
+    #[getter]
+    fn state(&self) -> Option<(u64, u64, i64, i64)> {
+        self.0.state.map(|state| (state.size, state.inode, state.modified, state.changed))
+    }
 }
 
 /// Returns `None` if the file changed so recently that another change might not show.

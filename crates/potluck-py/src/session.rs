@@ -11,12 +11,13 @@ use potluck_core::Error;
 use potluck_flight::GatewaySupervisor;
 use potluck_hub::client::{self, Event, HubAddress, Received, Sharing};
 use potluck_hub::protocol::{
-    BatchId, Cause, Collation, Failures, Loan, Mismatch, Pass, PassSeed, PendingTask, Profile,
-    Request, RowCounts, Want,
+    BatchId, Cause, Collation, Failures, Lane, Loan, Mismatch, Pass, PassSeed, PendingTask,
+    Profile, Request, RowCounts, Want,
 };
 use potluck_hub::seeds;
 use potluck_link::RuntimeDir;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::descriptor::duplicate;
 use crate::endpoint::Endpoint;
@@ -53,6 +54,17 @@ struct PassSettings {
     collation: String,
     own_order: bool,
     wants_origins: bool,
+    checks_files: bool,
+}
+
+/// `Lane` in `_messages.py`.
+#[derive(FromPyObject)]
+struct PyLane<'py>(u32, Bound<'py, PyBytes>);
+
+impl From<PyLane<'_>> for Lane {
+    fn from(PyLane(worker, start): PyLane<'_>) -> Self {
+        Self { worker, start: start.as_bytes().to_vec().into() }
+    }
 }
 
 /// `Profile` in `_messages.py`.
@@ -67,6 +79,7 @@ struct PyProfile<'py> {
     repeats: bool,
     audit_keys: Vec<i64>,
     timeout: f64,
+    window_limit: Option<u64>,
 }
 
 impl From<PyProfile<'_>> for Profile {
@@ -81,6 +94,7 @@ impl From<PyProfile<'_>> for Profile {
             repeats: given.repeats,
             audit_keys: given.audit_keys,
             timeout: Duration::try_from_secs_f64(given.timeout).ok().filter(|t| !t.is_zero()),
+            window_limit: given.window_limit,
         }
     }
 }
@@ -113,7 +127,12 @@ fn address_of(
 
 impl Session {
     fn request(&self, want: Want, collate_seed: u64) -> PyResult<BatchId> {
-        self.inner.get()?.request(Request { want, collate_seed }).or_raise()
+        self.request_in(None, want, collate_seed)
+    }
+
+    fn request_in(&self, lane: Option<PyLane>, want: Want, collate_seed: u64) -> PyResult<BatchId> {
+        let lane = lane.map(Lane::from);
+        self.inner.get()?.request(Request { want, collate_seed, lane }).or_raise()
     }
 }
 
@@ -167,7 +186,7 @@ impl Session {
     }
 
     fn begin(&self, settings: PassSettings) -> PyResult<()> {
-        let PassSettings { needs, collation, own_order, wants_origins } = settings;
+        let PassSettings { needs, collation, own_order, wants_origins, checks_files } = settings;
         let collation = match collation.as_str() {
             "rows" => Collation::Rows,
             "separate" => Collation::Separate,
@@ -175,12 +194,20 @@ impl Session {
             other => return Err(to_python(Error::invalid(format!("no collation {other:?}")))),
         };
         let needs = needs.into_iter().map(Into::into).collect();
-        let pass = Pass { needs, collation, own_order, wants_origins };
+        let pass = Pass { needs, collation, own_order, wants_origins, checks_files };
         self.inner.get()?.begin(pass).or_raise()
     }
 
-    fn propose_seed(&self, number: u64, seed: u64) -> PyResult<()> {
-        self.inner.get()?.propose_seed(PassSeed { pass: number, seed }).or_raise()
+    fn rest(&self) -> PyResult<()> {
+        self.inner.get()?.rest().or_raise()
+    }
+
+    fn flush(&self) -> PyResult<()> {
+        self.inner.get().map(client::Session::flush)
+    }
+
+    fn propose_seed(&self, number: u64, draws: u64, seed: u64) -> PyResult<()> {
+        self.inner.get()?.propose_seed(PassSeed { pass: number, draws, seed }).or_raise()
     }
 
     fn request_any(&self, rows: u32, collate_seed: u64) -> PyResult<BatchId> {
@@ -191,21 +218,21 @@ impl Session {
         self.request(Want::Latest(rows), collate_seed)
     }
 
-    fn request_stream(&self, worker: u32, rows: u32, stream: u64) -> PyResult<BatchId> {
-        self.request(Want::Stream { worker, rows, pass: stream }, 0)
+    fn request_stream(&self, lane: PyLane<'_>, rows: u32, stream: u64) -> PyResult<BatchId> {
+        self.request_in(Some(lane), Want::Stream { rows, pass: stream }, 0)
     }
 
     fn request_fixed(
         &self,
         keys: Vec<Object<'_>>,
         pickle: Object<'_>,
-        seed: u64,
-        position: u64,
-        seeds_together: bool,
+        seeding: (u64, u64, bool),
         collate_seed: u64,
+        lane: Option<PyLane<'_>>,
     ) -> PyResult<BatchId> {
+        let (seed, position, seeds_together) = seeding;
         let items = seeds::items(to_keys(&keys, &pickle)?, seed, position, seeds_together);
-        self.request(Want::Fixed(items), collate_seed)
+        self.request_in(lane, Want::Fixed(items), collate_seed)
     }
 
     fn request_recorded(
@@ -306,22 +333,28 @@ fn split(cause: Cause) -> (BTreeMap<u32, Vec<u8>>, Option<Vec<u8>>) {
 
 fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
     match event {
-        Event::Batch(id, Received { pieces, indices, origins, counts }) => {
+        Event::Batch(id, Received { pieces, indices, origins, counts, lane_state }) => {
             let indices: Vec<u8> = indices.into_iter().flat_map(u32::to_ne_bytes).collect();
             let origins: PyResult<Vec<_>> =
                 origins.into_iter().map(|origin| from_origin(py, origin)).collect();
             let (pieces, origins) = (from_pieces(py, pieces)?, origins?);
             let RowCounts { hits, misses, skipped, foreign } = counts;
-            named(py, "Received", (id, pieces, indices, origins, hits, misses, skipped, foreign))
+            let state = &lane_state[..];
+            named(
+                py,
+                "Received",
+                (id, pieces, indices, origins, hits, misses, skipped, foreign, state),
+            )
         }
-        Event::Failed(id, Failures { round, indices, cause }) => {
+        Event::Failed(id, Failures { round, indices, cause, lane_state }) => {
             let (samples, error) = split(cause);
-            named(py, "Failed", (id, round, indices, samples, error))
+            named(py, "Failed", (id, round, indices, samples, error, &lane_state[..]))
         }
         Event::Mismatch(Mismatch { cause, must_leave, was_admitted }) => {
             let (rows, error) = split(cause);
             named(py, "Mismatch", (rows.into_values().next(), error, must_leave, was_admitted))
         }
+        Event::Outdated(change) => named(py, "Outdated", (change,)),
         Event::Stuck(task) => from_task(py, task),
         Event::Joined(hub) => named(py, "Joined", (hub.window_bytes, hub.trainers, hub.workers)),
         Event::CutOff(why) => named(py, "CutOff", (why.message,)),

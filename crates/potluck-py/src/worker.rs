@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use potluck_core::{Error, Result};
 use potluck_hub::client::{self, Wake};
-use potluck_hub::protocol::{Cause, Origin, Work};
+use potluck_hub::protocol::{Cause, Notes, Origin, Work};
 use potluck_shm::block::{Column, Header, Layout};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::descriptor::duplicate;
 use crate::errors::OrRaise;
@@ -21,6 +22,18 @@ use crate::process_local::ProcessLocal;
 enum Width {
     Dense(u64),
     Ragged(Vec<u64>),
+}
+
+/// `Notes` in `_messages.py`.
+#[derive(FromPyObject)]
+struct PyNotes<'py>(Bound<'py, PyBytes>, Bound<'py, PyBytes>, Bound<'py, PyBytes>);
+
+impl From<PyNotes<'_>> for Notes {
+    fn from(PyNotes(lane_state, files, kept): PyNotes<'_>) -> Self {
+        let [lane_state, files, kept] = [lane_state, files, kept].map(|it| it.as_bytes().to_vec());
+        let kept_files = if kept.is_empty() { Vec::new() } else { vec![kept.into()] };
+        Self { lane_state: lane_state.into(), files: files.into(), kept_files }
+    }
 }
 
 #[pyclass(frozen, module = "potluck._native")]
@@ -55,24 +68,31 @@ impl Worker {
         let task = match self.with(py, |worker| worker.next(timeout))? {
             Wake::Idle => return Ok(None),
             Wake::Dismissed => named(py, "Dismissed", ()),
-            Wake::Work(Work::Fetch { items, collate_seed, deadly, one_by_one }) => {
+            Wake::Work(Work::Fetch { items, collate_seed, deadly, one_by_one }, start) => {
                 let origin = from_origin(py, Origin { items, rows: None })?;
-                named(py, "Fetch", (origin, collate_seed, deadly, one_by_one))
+                named(
+                    py,
+                    "Fetch",
+                    (origin, collate_seed, deadly, one_by_one, start.map(|it| it.into_vec())),
+                )
             }
-            Wake::Work(Work::Collate { parts, seed }) => {
+            Wake::Work(Work::Collate { parts, seed }, _) => {
                 let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
                     return Ok(None);
                 };
                 named(py, "Collate", (from_pieces(py, pieces)?, seed))
             }
-            Wake::Work(Work::Check { parts, origin }) => {
+            Wake::Work(Work::Check { parts, origin }, _) => {
                 let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
                     return Ok(None);
                 };
                 named(py, "Check", (from_pieces(py, pieces)?, from_origin(py, origin)?))
             }
-            Wake::Work(Work::Stream { rows, collate, pass }) => {
-                named(py, "Draw", (rows, collate, pass))
+            Wake::Work(Work::Stream { rows, collate, pass }, start) => {
+                named(py, "Draw", (rows, collate, pass, start.map(|it| it.into_vec())))
+            }
+            Wake::Work(Work::CheckFiles(notes), _) => {
+                named(py, "CheckFiles", (Vec::from_iter(notes.iter().map(|note| &note[..])),))
             }
         };
         task.map(Some)
@@ -111,11 +131,13 @@ impl Worker {
         py: Python<'_>,
         failed: BTreeMap<u32, Vec<u8>>,
         error: Option<Vec<u8>>,
+        notes: PyNotes<'_>,
     ) -> PyResult<()> {
         let failed: Vec<_> = failed.into_iter().map(|(row, error)| (row, error.into())).collect();
         let samples = (!failed.is_empty()).then_some(Cause::Samples(failed));
         let failure = error.map(|error| Cause::Task(error.into())).or(samples);
-        self.with(py, |worker| worker.finish(failure))
+        let notes = notes.into();
+        self.with(py, |worker| worker.finish(failure, notes))
     }
 }
 

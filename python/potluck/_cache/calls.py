@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from potluck import _native
-from potluck._cache import arguments, files, job, randomness, values
+from potluck import _files, _native
+from potluck._cache import arguments, job, randomness, values
 from potluck._cache.disk import Disk, Options
 from potluck._cache.identity import Identity
 from potluck._cache.job import Counters, Event
@@ -122,8 +122,8 @@ class Cache:
             return self._recheck(call, value)
         self._counters.add(job.SAVED_NANOSECONDS, entry.compute_time)
         self._disk.count(1, 0, entry.compute_time)
-        if files.is_noting():
-            files.note_inner_call(entry.files)
+        if _files.is_noting():
+            _files.note_inner_call(entry.files)
         return value
 
     def _recheck(self, call: _Call, stored: Any) -> Any:
@@ -171,7 +171,7 @@ class Cache:
             held = [*held, *held_generators(call.objects)]
         draws = randomness.Draws(held)
         try:
-            with files.Reads(call.arguments) as reads:
+            with _files.Reads(arguments.possible_paths(call.arguments)) as reads:
                 began = time.perf_counter_ns()
                 value = call.run()
                 nanoseconds = time.perf_counter_ns() - began
@@ -183,7 +183,7 @@ class Cache:
         finally:
             has_changed = identity.accept_changes(subject) if is_main else identity.has_changed()
         stamps = [*reads.stamps(), *identity.loaded_files(reads.unnamed(), has_changed)]
-        files.note_inner_call(stamps)
+        _files.note_inner_call(stamps)
         is_sound = reads.is_reliable and (is_main or not has_changed)
         return _Computed(value, parts if is_sound else None, stamps, nanoseconds)
 

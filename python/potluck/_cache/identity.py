@@ -8,9 +8,9 @@ from typing import Any
 from potluck._cache import job
 from potluck._cache.arguments import Uncacheable
 from potluck._cache.vouching import data_of
-from potluck._cache.watch import watch
 from potluck._fingerprint import Fingerprint, fingerprint, held_generators
 from potluck._native import FileStamp, Watch, digest_bytes
+from potluck._watch import Reach
 
 # The fingerprint is taken again when that adds at most one part in this many to a process's time.
 _REST_PER_FINGERPRINT = 100
@@ -140,7 +140,7 @@ class Identity:
     def _look(self, subject: object, is_own_change: bool) -> None:
         began = time.thread_time()
         # The watch is made first, so that it sees a change that comes during the fingerprint.
-        new_watch = watch(subject)
+        new_watch = Reach(subject).watch
         found = self._fingerprint(subject)
         if found != self._seen and not is_own_change:
             self._digest = digest_bytes(self._name.encode(errors="replace") + found.digest)

@@ -1,7 +1,7 @@
 """Does for a loader what `accelerator.prepare` does by replacing it: shards, moves and reports."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +92,7 @@ class Prepared:
         elif self.seed is not None:
             self._sampler.generator = torch.Generator().manual_seed(mix(self.seed, number))
 
-    def run(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def run(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """One pass, whose last batch is announced to gradient accumulation and to metrics."""
         self._set_epoch()
         # What is left of a resumed pass is dealt anew, so its padding may be anywhere.
@@ -100,7 +100,7 @@ class Prepared:
         report, gradients = _Report(self._remainder, padding), GradientState()
         gradients._add_dataloader(report)
         try:
-            for batch, report.end_of_dataloader in self._marking_last(batches):
+            for batch, report.end_of_dataloader in self._marking_last(begin()):
                 if self._device is not None:
                     batch = send_to_device(batch, self._device, non_blocking=self._non_blocking)
                 yield batch

@@ -21,19 +21,21 @@ def has_ended_epoch(caller: FrameType) -> bool:
     return False
 
 
-def is_worker_seeder(worker_init_fn: object) -> bool:
-    """Whether this is the function that `seed_everything(workers=True)` adds to a loader."""
-    name = getattr(getattr(worker_init_fn, "func", None), "__name__", None)
-    return name == "pl_worker_init_function"
+def rebuilt_from(caller: FrameType) -> object:
+    """The loader that Lightning is building again with a sampler of its own, if it is."""
+    frame: FrameType | None = caller
+    while frame and not (is_calling(frame) and "orig_object" in frame.f_code.co_varnames):
+        frame = frame.f_back
+    return frame and frame.f_locals["orig_object"]
 
 
-def catch_up(caller: FrameType, number: int) -> bool:
-    """Fabric counts epochs from 0 again after a resume, and would repeat the first shuffles.
+def catch_up(caller: FrameType, number: int, is_resumed: bool) -> bool:
+    """Whether the samplers have a wrong epoch after a resume, and would repeat the first shuffle.
 
-    Returns whether its count was behind, and so has given the samplers a wrong epoch.
+    The Trainer sets the epoch only after its first `iter()`, and Fabric counts from 0 again.
     """
     if not module_of(caller).endswith("fabric.wrappers"):
-        return False
+        return is_resumed and is_calling(caller)
     wrapper = caller.f_locals["self"]
     is_behind: bool = wrapper._num_iter_calls <= number
     wrapper._num_iter_calls = max(wrapper._num_iter_calls, number + 1)

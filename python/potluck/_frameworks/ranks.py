@@ -1,10 +1,42 @@
-"""The states of all ranks of a job."""
+"""The ranks of a job: who they are, and their stored states."""
 
+import os
+import secrets
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from potluck._seeding import mix
 from potluck.errors import InvalidArgument
+
+_PROCESS_SALT = secrets.randbits(63)
+# A launcher gives all ranks of a job the same values of these, before they have formed a group.
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "WORLD_SIZE")
+
+
+class Rank(NamedTuple):
+    job: int
+    """A number that is the same in all ranks of this job, and in no other job."""
+    number: int = 0
+    world_size: int = 1
+
+
+def own_rank() -> Rank:
+    """This never waits for another rank, since a script may read a loader in only one of them."""
+    number, world_size = _place()
+    if world_size > 1:
+        return Rank(_job_in_group(), number, world_size)
+    announced = [os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE")]
+    if all(map(str.isdecimal, announced)) and int(announced[1]) > 1:
+        job = mix(*(os.environ.get(name, "") for name in _JOB_VARIABLES))
+        return Rank(job, *map(int, announced))
+    return Rank(_PROCESS_SALT ^ os.getpid())
+
+
+def _job_in_group() -> int:
+    """The first rank to ask leaves a random number in the group's store for the others."""
+    store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    return int(store.compare_set("potluck/job", "", str(secrets.randbits(63))))
 
 
 def _place() -> tuple[int, int]:

@@ -4,12 +4,12 @@ import dataclasses
 import hashlib
 import multiprocessing
 import os
-import secrets
 from typing import NamedTuple
 
 import numpy as np
 
 from potluck._fingerprint import Fingerprint, Tables, fingerprint, only_seeds
+from potluck._frameworks.ranks import own_rank
 from potluck._loader import base
 from potluck._loader.index_map import held_indices
 from potluck._loader.plan import Plan
@@ -19,8 +19,8 @@ from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe
 
 _VOUCH = ". If it is the same in every trainer, vouch for that with fingerprint="
-_JOB_SALT = secrets.randbits(64)
 _AUDIT_KEYS = 256
+_HISTORY_KEYS = 32
 
 
 class Admission(NamedTuple):
@@ -39,7 +39,7 @@ class Admission(NamedTuple):
         # The first difference is the one that is reported, and the outline's are the most exact.
         named = {"fingerprint=": parts["fingerprint="], **self.outline}
         named |= {name: text[:9] if text[0] == "#" else text for name, text in parts.items()}
-        length, job = base.length_of(plan.dataset), _JOB_SALT ^ os.getpid()
+        length, job = base.length_of(plan.dataset), own_rank().job
         key, listed = _digest(parts), list(named.items())
         return Sharing(
             share.name, order, key, share.window_bytes, listed, length, share.endpoint, job
@@ -47,8 +47,12 @@ class Admission(NamedTuple):
 
     def recipe(self, plan: Plan) -> Recipe:
         period = _span(plan) if plan.order == "any" else 0
-        ignores_seed = self.findings.ignores_seed
-        return dataclasses.replace(plan.recipe(True), ignores_seed=ignores_seed, period=period)
+        return dataclasses.replace(
+            plan.recipe(True),
+            ignores_seed=self.findings.ignores_seed,
+            kept_suffixes=self.findings.kept_suffixes,
+            period=period,
+        )
 
     def profile(self, plan: Plan) -> Profile:
         return Profile(
@@ -61,13 +65,15 @@ class Admission(NamedTuple):
             repeats=self.findings.ignores_seed,
             audit_keys=_audit_keys(plan),
             timeout=plan.workers.timeout,
+            window_limit=plan.share.window_limit if plan.share else None,
         )
 
 
 def pipeline(plan: Plan, tables: Tables) -> Fingerprint:
     is_audited = plan.order != "latest"
-    dataset = fingerprint(plan.dataset, tables=tables, audited=is_audited)
     counted = None if is_audited and only_seeds(plan.worker_init_fn) else plan.worker_init_fn
+    # A `worker_init_fn` that does more than seed can read any setting that the dataset holds.
+    dataset = fingerprint(plan.dataset, tables=tables, audited=is_audited and counted is None)
     setup = fingerprint(counted, "worker_init_fn", audited=is_audited)
     opaque = dataset.opaque or setup.opaque
     return Fingerprint(dataset.digest + setup.digest, opaque, dataset.outline | setup.outline)
@@ -80,7 +86,9 @@ def probe_for(plan: Plan, is_due: bool) -> Probe:
     """
     workers = plan.workers
     keys = [] if plan.is_stream or not plan.share else _probe_keys(plan)
-    probe = Probe(workers.context, plan.recipe(True), config(plan, 0), keys, workers.timeout)
+    others = _spread_keys(plan, _HISTORY_KEYS) if keys else []
+    recipe = plan.recipe(True)
+    probe = Probe(workers.context, recipe, config(plan, 0), keys, others, workers.timeout)
     forks = workers.count and not workers.executor and workers.context.get_start_method() == "fork"
     if is_due and keys and forks and not multiprocessing.current_process().daemon:
         probe.start()
@@ -99,6 +107,11 @@ def judge(plan: Plan, own: Fingerprint, is_as_vouched: bool, probe: Probe) -> Ad
     findings = Findings([]) if plan.is_stream else probe.findings()
     if findings.objection:
         return findings.objection
+    if findings.changes_itself and not plan.workers.count:
+        return (
+            f"reading a sample changes the dataset ({findings.changes_itself}), and without "
+            "workers the script may rely on seeing that. With num_workers=1 it can share"
+        )
     if findings.varying and not vouched:
         return f"{findings.varying} differs between two tries with the same seed{_VOUCH}"
     parts = {"fingerprint=": _text(vouched), "__getitems__": str(recipe.fetches_batches)}
@@ -117,9 +130,9 @@ def weights_digest(plan: Plan) -> bytes:
     return hashlib.blake2b(plan.keys.weights().data).digest() if plan.is_drawn else b""
 
 
-def config(plan: Plan, seed: int) -> WorkerConfig:
-    is_endless = plan.order == "latest"
-    return WorkerConfig(0, plan.workers.count, seed, os.getpid(), base.HAS_TORCH, is_endless)
+def config(plan: Plan, seed: int, seeds_as_torch: bool = False) -> WorkerConfig:
+    is_endless, count = plan.order == "latest", plan.workers.count
+    return WorkerConfig(0, count, seed, os.getpid(), base.HAS_TORCH, is_endless, seeds_as_torch)
 
 
 def _span(plan: Plan) -> int:
@@ -129,8 +142,12 @@ def _span(plan: Plan) -> int:
 
 def _probe_keys(plan: Plan) -> list[int]:
     """A Ray node is compared with the trainer's host on several samples. Otherwise one will do."""
+    return _spread_keys(plan, 3 if plan.workers.executor else 1)
+
+
+def _spread_keys(plan: Plan, count: int) -> list[int]:
     own = plan.index_map.keys if plan.index_map else range(base.length_of(plan.dataset) or 0)
-    places = {0, len(own) // 2, len(own) - 1} if plan.workers.executor else {0}
+    places = {step * (len(own) - 1) // max(count - 1, 1) for step in range(count)}
     return [int(own[place]) for place in sorted(places)] if len(own) else []
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from potluck import _limits, _native
-from potluck._frameworks import lightning
 from potluck._loader import base
 from potluck._loader.index_map import places_in
 from potluck._loader.indices import MAX_SHUFFLED
@@ -113,9 +112,13 @@ def seed(value: Any) -> int | None:
     return None if value is None else int(value)
 
 
+def _affordable_window() -> int:
+    return int(_WINDOW_SHARE * _limits.memory_bytes())
+
+
 def window_bytes(value: Any) -> int:
     if value is None:
-        return min(_WINDOW_BYTES, int(_WINDOW_SHARE * _limits.memory_bytes()))
+        return min(_WINDOW_BYTES, _affordable_window())
     complaint = (
         f"window must be a positive number of bytes, or a size such as '1GiB', not {value!r}"
     )
@@ -168,7 +171,7 @@ def _keys(given: Mapping[str, Any], stream: bool) -> Keys:
     return Keys(batches, True, None, 1, False, generator)
 
 
-def _may_reorder(keys: Keys, dataset: Any) -> bool:
+def may_reorder(keys: Keys, dataset: Any) -> bool:
     if keys.is_subset_shuffle:
         return places_in(dataset, keys.sampler.indices) is not None
     if keys.draws_with_replacement:
@@ -178,12 +181,13 @@ def _may_reorder(keys: Keys, dataset: Any) -> bool:
 
 def _order(given: Mapping[str, Any], keys: Keys, stream: bool) -> str:
     if given["order"] is None:
-        is_free = given["share"] and given["seed"] is None
-        return "any" if is_free and keys.is_uniform_shuffle else "fixed"
+        is_free = given["_stands_for_shuffle"] or not keys.chosen_by
+        may_share = given["share"] and given["seed"] is None
+        return "any" if may_share and is_free and keys.is_uniform_shuffle else "fixed"
     name = choice("order", given["order"], "any", "fixed", "latest")
     _require(name != "latest" or stream, "order='latest' needs an iterable dataset")
     _require(
-        name != "any" or _may_reorder(keys, given["dataset"]),
+        name != "any" or may_reorder(keys, given["dataset"]),
         "order='any' needs a uniform shuffle or independent draws: shuffle=True, a plain "
         "RandomSampler, SubsetRandomSampler or shuffling DistributedSampler, or a "
         "WeightedRandomSampler with replacement",
@@ -203,7 +207,8 @@ def _share(given: Mapping[str, Any]) -> Share | None:
         return None
     if address is None:
         address = os.environ.get("POTLUCK_ENDPOINT", "").strip() or None
-    return Share(name, window, None if address is None else _native.Endpoint(address))
+    endpoint = None if address is None else _native.Endpoint(address)
+    return Share(name, window, max(window, _affordable_window()), endpoint)
 
 
 def _path(name: str, value: Any, stream: bool) -> Path | None:
@@ -231,10 +236,6 @@ def resolve(given: Mapping[str, Any]) -> Plan:
     _require(not given["timeout"] or count or given["share"], "timeout needs num_workers above 0")
     keys, collate_fn = _keys(given, stream), given["collate_fn"]
     default_collate = base.default_collate if keys.is_batched else base.default_convert
-    worker_init_fn = given["worker_init_fn"] if count else None
-    if given["share"] and lightning.is_worker_seeder(worker_init_fn):
-        # It holds the rank, which would give each rank a feed of its own. A feed seeds rows anyway.
-        worker_init_fn = None
     workers = Workers(
         count=count,
         executor=given["executor"],
@@ -249,10 +250,11 @@ def resolve(given: Mapping[str, Any]) -> Plan:
         is_stream=stream,
         keys=keys,
         order=_order(given, keys, stream),
+        is_order_given=given["order"] is not None,
         seed=given["seed"],
         skips_errors=skips and not replay,
         collate_fn=None if collate_fn in (None, default_collate) else collate_fn,
-        worker_init_fn=worker_init_fn,
+        worker_init_fn=given["worker_init_fn"] if count else None,
         workers=workers,
         share=_share(given),
         vouched=given["fingerprint"],

@@ -1,34 +1,115 @@
-"""The iterator that a training loop holds."""
+"""The iterator that a training loop holds. As in torch, the workers belong to it."""
 
-from typing import Any, Protocol
+import contextlib
+import os
+from typing import Any
 
-from potluck._loader import pinning
+from potluck._loader import admission, pinning
 from potluck._loader.engine import Engine
 from potluck._loader.feed import AuditFailed, Feed, MustRejoin
-from potluck._loader.feed_reader import FeedReader
+from potluck._loader.feed_reader import FeedReader, MustReadHere
 from potluck._loader.inline_reader import InlineReader
+from potluck._loader.live_dataset import LiveDataset
+from potluck._loader.membership import reading
 from potluck._loader.orders.base import Delivery, Pass
-from potluck._loader.plan import Plan
 from potluck._log import warn
 from potluck._samples.output import OUTPUTS
-from potluck.errors import InvalidArgument
-
-
-class Reader(Protocol):
-    def next(self, timeout: float) -> Delivery | None:
-        """The next batch of a pass, or None at its end. A batch that raises has been settled."""
+from potluck.errors import PotluckError
 
 
 class Batches:
-    """The iterator of one pass. The pass begins with the first `next()`."""
+    """The iterator of one pass, or with persistent workers of one pass after another."""
 
-    def __init__(self, engine: Engine, plan: Plan) -> None:
-        self._engine, self._plan, self._output = engine, plan, OUTPUTS[plan.output]
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._pid = engine, os.getpid()
         self._pass: Pass | None = None
-        self._reader: Reader | None = None
+        self._earlier: Pass | None = None
+        """The last pass of these workers, until the next has begun."""
+        self._reader: FeedReader | InlineReader | None = None
         self._feed: Feed | None = None
-        self._turn = self._count = 0
-        self._pins = self._is_over = False
+        self._purpose: object = None
+        """What the workers were started for."""
+        self._live: LiveDataset | None = None
+        self._reset()
+
+    def _reset(self, loader: object = None) -> None:
+        """Begin the next pass. torch's `__iter__` calls this name on a persistent iterator."""
+        engine, earlier = self._engine, self._pass
+        if self._pid != os.getpid():
+            # A forked child is a trainer of its own.
+            self._pid, self._feed, self._reader = os.getpid(), None, None
+        if isinstance(self._reader, FeedReader):
+            try:
+                self._reader.abandon(engine.plan.workers.timeout)
+            except (MustRejoin, PotluckError):
+                self._release()
+        self._plan = engine.refreshed_plan()
+        self._output = OUTPUTS[self._plan.output]
+        self._earlier, self._pass, self._reader = earlier or self._earlier, None, None
+        self._count = 0
+        self._pins = self._is_counted = self._is_over = False
+        # Such a pass depends on its number and on no draw of the script's. It begins with the first
+        # `next()`, so that an iterator that is never read does not use up a number.
+        if not self._plan.is_seeded_by_row:
+            self._begin()
+
+    def _begin(self) -> Pass:
+        engine, feed = self._engine, self._feed
+        if feed and (engine.epochs.is_loaded or not feed.close.alive):
+            self._release()
+        self._epochs, self._reader = engine.epochs, None
+        current = self._pass = engine.open(self._plan, self._earlier if self._feed else None)
+        self._earlier = None
+        plan, workers = current.plan, current.plan.workers
+        self._pins = pinning.can_pin(plan)
+        if self._feed and self._feed.sharing:
+            current.lanes = None
+        if self._feed and self._purpose != self._purpose_of(current):
+            self._release()
+        if not self._feed:
+            self._join(current)
+        if self._feed and self._feed.sharing:
+            # Asking would mean waiting for the other jobs, which `iter()` does not do.
+            current.read_ahead(workers.prefetch_factor * workers.count)
+        elif isinstance(reader := self._reader_for(current), FeedReader) and not plan.replay:
+            reader.prefetch()
+        return current
+
+    @staticmethod
+    def _purpose_of(current: Pass) -> object:
+        plan = current.plan
+        return plan.workers.count, reading(plan), bool(current.lanes)
+
+    def _join(self, current: Pass) -> None:
+        plan, membership = current.plan, self._engine.membership
+        config = admission.config(plan, current.worker_seed, seeds_as_torch=bool(current.lanes))
+        feed = self._feed = membership.feed(plan, config)
+        self._live = None
+        if feed and feed.sharing:
+            current.lanes = None
+            if not (plan.is_order_given or plan.order == "any" or plan.seed is not None):
+                membership.notices.kept_order(plan)
+            if not (plan.workers.count or plan.is_stream):
+                self._live = LiveDataset(feed, membership.sample_seconds * plan.keys.batch_size)
+        self._purpose = self._purpose_of(current)
+
+    def _release(self) -> None:
+        feed, self._feed, self._reader, self._live = self._feed, None, None, None
+        if feed and self._pid == os.getpid():
+            self._engine.membership.release(feed)
+
+    def _shutdown_workers(self) -> None:
+        """Scripts call this name on torch's iterator."""
+        self._is_over = True
+        self._release()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self._release()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A loader that is pickled or copied leaves its persistent iterator behind."""
+        return type(None), ()
 
     def __iter__(self) -> "Batches":
         return self
@@ -42,12 +123,19 @@ class Batches:
         engine = self._engine
         engine.loop_stats.enter()
         try:
-            if self._pass is None:
-                self._pass, self._pins = engine.begin(self._plan), pinning.can_pin(self._plan)
-                engine.loop_stats.begin(self._pass.number, *self._pass.progress())
-            return self._advance(self._pass)
+            return self._advance(self._pass if self._is_counted and self._pass else self._first())
         finally:
             engine.loop_stats.leave(engine.counts.delivered)
+
+    def _first(self) -> Pass:
+        engine, current = self._engine, self._pass
+        if current is None or self._epochs is not engine.epochs:
+            # A state that was loaded after `iter()` still decides what this pass is.
+            current = self._begin()
+        engine.count(current)
+        self._is_counted = True
+        engine.loop_stats.begin(current.number, *current.progress())
+        return current
 
     def _advance(self, current: Pass) -> Any:
         lost_before, delivery = current.lost_batches, None
@@ -68,33 +156,34 @@ class Batches:
         return batch
 
     def _read(self, current: Pass) -> Delivery | None:
+        membership = self._engine.membership
         while True:
             try:
-                return self._reader_for(current).next(self._engine.plan.workers.timeout)
+                if self._live and (why := self._live.why_read_here()):
+                    raise MustReadHere(why)
+                reader = self._reader or self._reader_for(current)
+                return reader.next(self._engine.plan.workers.timeout)
+            except MustReadHere as why:
+                membership.notices.reads_here(current.plan, str(why))
+                self._release()
+                current.restart()
             except MustRejoin:
-                current.restart()
-                self._feed = self._reader = None
+                self._restart(current).close()
             except AuditFailed as failed:
-                feed, self._reader = self._feed, None
-                assert feed
-                current.restart()
-                self._feed = None if failed.mismatch.must_leave else feed
-                self._engine.membership.note_mismatch(current.plan, feed, failed.mismatch)
+                membership.note_mismatch(current.plan, self._restart(current), failed.mismatch)
 
-    def _reader_for(self, current: Pass) -> Reader:
-        engine, may_keep = self._engine, True
-        if self._feed and self._feed.turn != self._turn:
-            # A later pass has taken the feed, so this one goes on in another.
-            if not current.can_move:
-                raise InvalidArgument("a later pass has taken this one's persistent workers")
-            current.restart()
-            self._feed, self._reader, may_keep = None, None, False
-        if self._reader:
-            return self._reader
-        if not (self._feed and self._feed.close.alive):
-            self._feed = engine.membership.feed(current.plan, current.worker_seed, may_keep)
+    def _restart(self, current: Pass) -> Feed:
+        """Give up the open requests. If the feed is then closed, the pass goes on in another."""
+        assert self._feed
+        current.restart()
+        self._reader = None
+        return self._feed
+
+    def _reader_for(self, current: Pass) -> FeedReader | InlineReader:
+        engine = self._engine
+        if self._feed and not self._feed.close.alive:
+            self._join(current)
         if feed := self._feed:
-            self._turn = feed.turn = feed.turn + 1
             feed.session.report_from(engine.loop_stats)
             current.attach(feed)
         if engine.recorder:
@@ -129,6 +218,8 @@ class Batches:
             engine.show_inline_loop()
         elif self._feed.sharing and not engine.counts.hits:
             notices.look_for_neighbours(current.plan, self._feed, current.is_complete)
+        elif current.lanes and (current.is_complete or self._count.bit_count() == 1):
+            notices.look_at_lanes(current.plan, current.lanes)
         if engine.reported_length is not None and self._count == engine.reported_length + 1:
             warn(
                 f"Length of IterableDataset {type(self._plan.dataset).__name__} was reported to be "
@@ -137,9 +228,9 @@ class Batches:
             )
 
     def _end(self, current: Pass) -> None:
-        feed, self._feed, self._reader, self._is_over = self._feed, None, None, True
-        if feed and feed is not self._engine.membership.kept:
-            feed.close()
+        self._reader, self._is_over = None, True
+        if not self._plan.workers.persistent:
+            self._release()
         if self._engine.recorder:
             self._engine.recorder.ended(current)
         self._engine.end(current)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from potluck._loader import arguments, base, own_states, state
 from potluck._loader.feed import History
 from potluck._loader.identity import identify
 from potluck._loader.index_map import IndexMap
+from potluck._loader.lanes import Lanes, to_store
 from potluck._loader.membership import Membership
 from potluck._loader.orders import pass_class
 from potluck._loader.orders.base import Epochs, Pass
@@ -28,10 +30,13 @@ _SHOWN_AFTER_SECONDS = 0.5
 class Engine:
     def __init__(self, given: Mapping[str, Any], identity: State | None = None) -> None:
         self._given, self.plan = given, arguments.resolve(given)
+        self._batching = _batching(given)
         self._identity = identity or identify(self.plan.dataset, self.plan.vouched)
         self.recorder = Recorder(self.plan) if self.plan.record else None
         self.replayer = Replayer(self.plan) if self.plan.replay else None
         self.epochs = Epochs()
+        self._opened: weakref.ref[Pass] | None = None
+        self._resumed_order = self.plan.order
         self.counts = Stats()
         self.loop_stats = _native.LoopStats()
         self._membership, self._pid = Membership(), os.getpid()
@@ -47,10 +52,17 @@ class Engine:
         return Engine, (self._given, self._identity)
 
     def follow(self, given: Mapping[str, Any]) -> Plan:
-        """The plan is resolved again only if somebody has replaced an attribute of the loader."""
-        if any(value is not self._given[name] for name, value in given.items()):
-            self._given, self.plan = given, arguments.resolve(given)
+        """The plan is resolved again only if the script has changed the loader or its batching."""
+        batching = _batching(given)
+        pairs = zip(
+            [*given.values(), *batching], [*self._given.values(), *self._batching], strict=True
+        )
+        if any(value is not known for value, known in pairs):
+            self._given, self._batching, self.plan = given, batching, arguments.resolve(given)
         return self.plan
+
+    def refreshed_plan(self) -> Plan:
+        return self.follow(self._given)
 
     @property
     def membership(self) -> Membership:
@@ -66,26 +78,41 @@ class Engine:
             if hasattr(listener, "set_epoch"):
                 listener.set_epoch(number)
 
-    def begin(self, plan: Plan) -> Pass:
-        epochs, sampler = self.epochs, plan.keys.sampler
-        if plan.keys.is_sharded:
-            if epochs.resumed and epochs.resumed["sampler_epoch"] is not None:
-                sampler.set_epoch(epochs.resumed["sampler_epoch"])
-            is_next = epochs.current and epochs.current.is_complete and sampler.shuffle
-            if is_next and sampler.epoch == epochs.sampler_epoch and not self._has_warned_of_epoch:
+    def open(self, plan: Plan, earlier: Pass | None) -> Pass:
+        """A pass that does not count yet. `earlier` is the last one of its persistent workers."""
+        epochs = self.epochs
+        epochs.keeps_workers = bool(earlier)
+        if not epochs.is_loaded:
+            epochs.base_seed, epochs.lanes = (
+                earlier.base_seed if earlier else None,
+                earlier.lanes if earlier else None,
+            )
+        if resumed := epochs.resumed:
+            plan = _for_the_rest(plan, resumed, self._resumed_order)
+            if plan.keys.is_sharded and resumed["sampler_epoch"] is not None:
+                plan.keys.sampler.set_epoch(resumed["sampler_epoch"])
+        if self.replayer:
+            opened: Pass = self.replayer.begin(plan, epochs)
+        else:
+            opened = pass_class(plan)(plan.on_base(self._index_map), epochs)
+        self._index_map, self._opened = opened.plan.index_map, weakref.ref(opened)
+        return opened
+
+    def count(self, begun: Pass) -> None:
+        """Make a pass the current one, now that the loop has asked it for a batch."""
+        epochs, keys, last = self.epochs, begun.plan.keys, self.epochs.current
+        if keys.is_sharded and keys.sampler.shuffle and last and last.is_complete:
+            # A loader with workers has read its sampler already.
+            epoch = begun.sampler_epoch if begun.plan.workers.count else keys.sampler.epoch
+            if epoch == last.sampler_epoch and not self._has_warned_of_epoch:
                 self._has_warned_of_epoch = True
                 warn(
-                    f"the DistributedSampler is still at epoch {sampler.epoch}, so this rank reads "
-                    "the same shard again. Call set_epoch(epoch) before each pass"
+                    f"the DistributedSampler is still at epoch {epoch}, so this rank reads the "
+                    "same shard again. Call set_epoch(epoch) before each pass"
                 )
-            epochs.sampler_epoch = sampler.epoch
-        if self.replayer:
-            begun: Pass = self.replayer.begin(plan, epochs)
-        else:
-            begun = pass_class(plan)(plan.on_base(self._index_map), epochs)
-        epochs.current, epochs.resumed, epochs.number = begun, None, begun.number + 1
-        self._index_map, epochs.own_states = begun.plan.index_map, None
-        return begun
+        begun.number = epochs.number
+        epochs.current, epochs.number, self._opened = begun, begun.number + 1, None
+        epochs.resumed, epochs.own_states, epochs.is_loaded = None, None, False
 
     def show_inline_loop(self) -> None:
         """Only a hub answers `top` and `doctor`, so a loop that needs none gets an idle one."""
@@ -107,9 +134,10 @@ class Engine:
             self.counts.correlation = previous.correlation(self._positions) if previous else None
 
     def stats(self) -> Stats:
-        if (feed := self.membership.kept) and feed.close.alive:
-            feed.session.refresh()
-            self.counts.prepared += feed.newly_prepared()
+        for feed in self.membership.open_feeds():
+            if feed.sharing:
+                feed.session.refresh()
+                self.counts.prepared += feed.newly_prepared()
         return dataclasses.replace(self.counts, waited_seconds=self.loop_stats.waited_seconds)
 
     @property
@@ -117,17 +145,24 @@ class Engine:
         return "replay" if self.replayer else self.plan.order
 
     def save(self, is_pass_over: bool) -> State:
-        epochs, history, current = self.epochs, self.membership.history, self.epochs.current
-        number, progress = epochs.number, epochs.resumed
+        epochs, history = self.epochs, self.membership.history
+        # A pass that `iter()` has opened has made its draws already, though it does not count yet.
+        opened = self._opened and self._opened()
+        current = opened or epochs.current
+        number, progress, order = epochs.number, epochs.resumed, self._order
         if is_pass_over:
             progress = None
-        elif not progress and current and not current.is_complete and (saved := current.saved()):
-            number, progress = current.number, {"sampler_epoch": epochs.sampler_epoch, **saved}
+        elif progress:
+            order = self._resumed_order
+        elif current and not current.is_complete and (saved := current.saved()):
+            number = epochs.number if opened else current.number
+            progress = {"sampler_epoch": current.sampler_epoch, **saved}
+            order = order if self.replayer else current.plan.order
         rank, world_size = self.plan.keys.shard
         generators = {name: pack(data) for name, data in self.plan.keys.random_states().items()}
         fields = {
             "dataset": self._identity,
-            "order": self._order,
+            "order": order,
             "rank": rank,
             "world_size": world_size,
             "epoch": number,
@@ -139,13 +174,23 @@ class Engine:
             "feed_passes": history.passes,
             "has_had_company": history.has_had_company,
         }
+        lanes = epochs.lanes if epochs.is_loaded else current and current.lanes
+        if lanes and self.plan.workers.persistent and not progress:
+            fields["lanes"] = to_store(lanes.states)
         if states := own_states.save(self.plan, epochs, is_within_pass=bool(progress)):
             fields["own_states"] = states
         return state.sealed(fields)
 
     def load(self, stored: object) -> None:
-        own = state.read(stored, self.plan.keys.shard, self._order, self._identity)
-        self.epochs = Epochs(own["epoch"], None, own["progress"], own["base_seed"])
+        plan, orders = self.plan, [self._order]
+        # The default order depends on the release and on the arguments, and the state may be older.
+        is_default = not (plan.is_order_given or plan.replay) and plan.seed is None
+        if is_default and arguments.may_reorder(plan.keys, plan.dataset):
+            orders.append("any")
+        own = state.read(stored, plan.keys.shard, orders, self._identity)
+        lanes = Lanes.stored(own["lanes"]) if "lanes" in own and plan.workers.persistent else None
+        self.epochs = Epochs(own["epoch"], None, True, own["progress"], own["base_seed"], lanes)
+        self._resumed_order, self._opened = own["order"], None
         own_states.load(self.plan, self.epochs, own.get("own_states"))
         cursor = own["cursor"] and tuple(own["cursor"])
         self.membership.resume(History(cursor, own["feed_passes"], own["has_had_company"]))
@@ -153,3 +198,21 @@ class Engine:
         self.plan.keys.set_random_states({n: unpack(s) for n, s in generators.items() if s})
         if self.replayer:
             self.replayer.rewind()
+
+
+def _batching(given: Mapping[str, Any]) -> list[object]:
+    """torch reads these anew in each pass, and scripts set them."""
+    batches = given["batch_sampler"]
+    if type(batches) is not base.BatchSampler:
+        return [None] * 3
+    return [batches.sampler, batches.batch_size, batches.drop_last]
+
+
+def _for_the_rest(plan: Plan, progress: State, order: str) -> Plan:
+    """The rest of a stored pass has that pass's order, and a worker for each of its lanes."""
+    if plan.replay:
+        return plan
+    if "lanes" in progress and "places" not in progress and not plan.is_seeded_by_row:
+        count = len(progress["lanes"])
+        plan = dataclasses.replace(plan, workers=dataclasses.replace(plan.workers, count=count))
+    return dataclasses.replace(plan, order=order)

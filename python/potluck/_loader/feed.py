@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from potluck import _hub, _native
 from potluck._log import count, say
@@ -17,6 +18,7 @@ from potluck._messages import (
     Event,
     Joined,
     Mismatch,
+    Outdated,
     PassSettings,
     PendingTask,
     Profile,
@@ -33,6 +35,7 @@ from potluck.errors import Internal
 
 # How often a worker may die in a row before it has started.
 _FALSE_STARTS = 8
+_START_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -61,41 +64,57 @@ class AuditFailed(Exception):
         self.mismatch = mismatch
 
 
+class Crew(NamedTuple):
+    """The workers that a trainer lends to its feed."""
+
+    recipe: Recipe
+    config: WorkerConfig
+    pool: WorkerPool
+    is_unchanged: Callable[[], bool] = lambda: True
+    """Whether a new worker would have the fingerprint that the feed was joined with."""
+
+
 class Feed:
+    """The session outlasts a pass and its workers, so the trainer stays admitted."""
+
     def __init__(
         self,
-        recipe: Recipe,
-        config: WorkerConfig,
-        pool: WorkerPool,
+        crew: Crew,
         profile: Profile,
         wants_origins: bool,
         sharing: Sharing | None = None,
         history: History | None = None,
-        is_unchanged: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.recipe, self.sharing, self.history = recipe, sharing, history or History()
-        self.dump_key = partial(dump_key, plain_only=recipe.plain_only)
+        self.sharing, self.history = sharing, history or History()
         self.collation: Collation = "rows"
-        self.turn = 0
-        """Counts the passes that have read from the feed, which serves only the newest."""
-        self._config, self._pool, self._is_unchanged = config, pool, is_unchanged
         self.replaced_stuck = 0
         """Counts the workers that were killed for being stuck."""
         self._wants_origins, self._timeout = wants_origins, profile.timeout
-        self._is_isolated = False
         self._false_starts = self._counted = 0
-        self._is_joined = self._is_cut_off = False
+        self._is_joined = self._is_cut_off = self._is_isolated = False
+        self._pools: list[WorkerPool] = []
         self.session = _native.Session(sharing, profile, _hub.command(), self.history.cursor)
-        self.close = weakref.finalize(self, _leave, os.getpid(), self.session, pool)
+        self.close = weakref.finalize(self, _leave, os.getpid(), self.session, self._pools)
+        self.start_workers(crew)
+
+    def start_workers(self, crew: Crew) -> None:
+        self.recipe, self._config, self._pool, self.is_unchanged = crew
+        self.dump_key = partial(dump_key, plain_only=self.recipe.plain_only)
+        self._pools[:] = [self._pool]
         try:
             while not self._is_joined:
                 self.handle(self.session.next(None, True, 1.0))
             # A trainer without workers has one helper process, which runs its dataset.
-            for number in range(config.num_workers or 1):
+            for number in range(self._config.num_workers or 1):
                 self._start_worker(number)
         except BaseException:
             self.close()
             raise
+
+    def end_workers(self) -> None:
+        self.session.rest()
+        self._is_isolated = False
+        self._pools.pop().end()
 
     def _start_worker(self, number: int) -> None:
         # An endless stream must not repeat itself in a worker's successor.
@@ -107,17 +126,29 @@ class Feed:
         self.history.has_had_company = self.history.has_had_company or self.session.has_had_company
         return self.history.has_had_company
 
-    def agree_on_seed(self, own: int, rank: int) -> int:
-        """The seed of this pass for all the feed's trainers, which is the first one proposed."""
-        self.history.passes += 1
-        proposal = secrets.randbits(63) if self.has_had_company() else own
-        self.session.propose_seed(mix(self.history.passes, rank), proposal)
+    def first_draws(self) -> str:
+        """Equal for two trainers if torch's workers would begin with the same random numbers."""
+        try:
+            while not (digest := self._pool.first_draws(0, _START_POLL_SECONDS)):
+                self.handle(self.session.next(None, True, 0.001))
+        except Exception:
+            self.close()
+            raise
+        return digest.hex()
+
+    def agree_on_seed(self, own: int, draws: int, rank: int) -> int:
+        """The seed of this pass for the same rank of every job, which is the first one proposed."""
+        self.session.propose_seed(mix(self.history.passes, rank), draws, own)
         while not isinstance(event := self.session.next(None, True, 1.0), SeedAgreed):
             self.handle(event)
         return event.seed
 
     def begin(
-        self, needs: Sequence[bytes] = (), own_order: bool = False, fuses: bool | None = None
+        self,
+        needs: Sequence[bytes] = (),
+        own_order: bool = False,
+        fuses: bool | None = None,
+        checks_files: bool = False,
     ) -> None:
         """With `fuses`, one task fetches and collates, which leaves no rows for anybody else."""
         has_workers = bool(self._config.num_workers)
@@ -132,7 +163,7 @@ class Feed:
         else:
             self.collation = "separate" if has_workers else "rows"
         self.session.begin(
-            PassSettings(list(needs), self.collation, own_order, self._wants_origins)
+            PassSettings(list(needs), self.collation, own_order, self._wants_origins, checks_files)
         )
 
     def check_isolation(self) -> None:
@@ -160,6 +191,10 @@ class Feed:
                 say(self._greeting(sharing, event))
             case Mismatch():
                 raise AuditFailed(event)
+            case Outdated():
+                say(f"{event.change}; going on with new workers")
+                self.close()
+                raise MustRejoin
             case PendingTask():
                 self.report_stuck(event, can_replace and 0 < self._timeout <= event.seconds + 1e-3)
             case WorkerDied():
@@ -200,7 +235,7 @@ class Feed:
             )
             line = f"joined {feed}, sharing with {others} (pid {pids}) and {workers}"
         if hub.window_bytes != sharing.window_bytes:
-            line += f"; the first trainer's window of {hub.window_bytes} bytes applies"
+            line += f"; the feed's window of {hub.window_bytes} bytes applies"
         return line
 
     def _replace(self, number: int, can_replace: bool) -> None:
@@ -211,8 +246,7 @@ class Feed:
         if not can_replace:
             raise Internal(f"{exit_reason}, and its part of the iterable dataset cannot be redone")
         say(f"{exit_reason}; starting another", logging.WARNING)
-        if not self._is_unchanged():
-            # A new worker would not have the fingerprint that the feed was joined with.
+        if not self.is_unchanged():
             raise MustRejoin
         self._start_worker(number)
 
@@ -223,9 +257,10 @@ class Feed:
         return self._counted - before
 
 
-def _leave(pid: int, session: _native.Session, pool: WorkerPool) -> None:
+def _leave(pid: int, session: _native.Session, pools: list[WorkerPool]) -> None:
     if os.getpid() == pid:
         try:
             session.close()
         finally:
-            pool.end()
+            for pool in pools:
+                pool.end()

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,19 @@ from potluck._loader.feed import Feed
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.prefetch import Prefetch
 from potluck._loader.skipping import Skipper
-from potluck._messages import Failed, PendingTask, Piece, Received
+from potluck._messages import Failed, Origin, PendingTask, Piece, Received
 from potluck._samples.decode import batch_of, class_of, sample_of, samples_of
 from potluck._samples.output import OUTPUTS
 from potluck._seeding import Seeder
 from potluck._stateful import Marked
 from potluck._workers.failure import Failure
+from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import describe_some
 from potluck.errors import Internal, PotluckError, Unavailable
+
+
+class MustReadHere(Exception):
+    """The helper process of a loader without workers cannot stand in for the trainer's own."""
 
 
 class FeedReader:
@@ -31,38 +37,74 @@ class FeedReader:
         self._output = OUTPUTS[plan.output]
         self._skipper = Skipper(current) if plan.skips_errors else None
         self._open: dict[int, Ticket] = {}
-        self._prefetch = Prefetch(plan.workers, current.may_prefetch_more and not pins)
+        self._prefetch = Prefetch(plan.workers, partial(_may_deepen, current, pins))
         self._buffers_to_lend = self._prefetch.least if pins else 0
         collates_here = recipe.collate_fn and feed.collation == "rows"
         self._seeder = Seeder(recipe.dataset, recipe.collate_fn) if collates_here else None
 
+    def prefetch(self) -> None:
+        """Have as many batches under way as torch has between two calls of `next()`."""
+        self._request(self._prefetch.least - 1 - len(self._open))
+        self._feed.session.flush()
+
+    def _request(self, count: int) -> None:
+        current, feed = self._pass, self._feed
+        while count > 0 and (ticket := current.ticket(feed)):
+            seed = 0 if feed.collation == "rows" else current.seed_for("collate", ticket.number)
+            self._open[current.request(feed, ticket, seed)] = ticket
+            count -= 1
+
+    def abandon(self, timeout: float) -> None:
+        """Persistent workers finish the batches that were prefetched, as they do in torch.
+
+        The next pass goes on from the draws that those batches made.
+        """
+        if not (lanes := self._pass.lanes):
+            return
+        if self._pass.plan.is_stream:
+            self.prefetch()
+        # What was asked for beyond torch's number of batches must leave no trace.
+        counted = list(self._open)[: self._prefetch.least - 1]
+        must_rewind = len(self._open) > len(counted)
+        for batch in counted:
+            event = self._wait(batch, timeout, in_order=True)
+            if (worker := self._open[batch].worker) is not None:
+                lanes.leave(worker, event.lane_state)
+        if must_rewind:
+            lanes.rewind()
+
     def next(self, timeout: float) -> Delivery | None:
+        current = self._pass
+        while True:
+            self._feed.check_isolation()
+            self._request(self._prefetch.room(len(self._open)))
+            if not self._open:
+                return None
+            event = self._wait(next(iter(self._open)), timeout, self._workers.in_order)
+            ticket = self._open[event.batch]
+            ticket.lane_state = event.lane_state or ticket.lane_state
+            if isinstance(event, Failed):
+                self._on_failure(ticket, event)
+                continue
+            del self._open[event.batch]
+            self._prefetch.note(event.pieces)
+            if current.accepts(ticket, is_empty=not event.pieces):
+                return self._deliver(ticket, event)
+
+    def _wait(self, batch: int, timeout: float, in_order: bool) -> Received | Failed:
         current, feed = self._pass, self._feed
         deadline = time.monotonic() + (timeout or math.inf)
         replaced_before, complaint = feed.replaced_stuck, None
         while True:
-            feed.check_isolation()
-            room = self._prefetch.room(len(self._open))
-            while room and (ticket := current.ticket(feed)):
-                seed = 0 if feed.collation == "rows" else current.seed_for("collate", ticket.number)
-                self._open[current.request(feed, ticket, seed)] = ticket
-                room -= 1
-            if not self._open:
-                return None
-            left, oldest = deadline - time.monotonic(), next(iter(self._open))
+            left = deadline - time.monotonic()
             try:
-                event = feed.session.next(oldest, self._workers.in_order, min(left, 1.0))
+                event = feed.session.next(batch, in_order, min(left, 1.0))
             except PotluckError:
                 feed.close()
                 raise
-            if type(event) is Received:
-                ticket = self._open.pop(event.batch)
-                self._prefetch.note(event.pieces)
-                if current.accepts(ticket, is_empty=not event.pieces):
-                    return self._deliver(ticket, event)
-            elif type(event) is Failed:
-                self._on_failure(event)
-            elif event is None and left <= 0:
+            if isinstance(event, Received | Failed):
+                return event
+            if event is None and left <= 0:
                 task, is_first = feed.session.refresh(), complaint is None
                 if is_first or task.worker_pid:
                     complaint = self._timeout_message(task, timeout)
@@ -103,13 +145,15 @@ class FeedReader:
                 return recipe.collate(samples_of(pieces, recipe.plain_only))
         return (batch_of if recipe.batched else sample_of)(pieces, self._output, recipe.plain_only)
 
-    def _on_failure(self, failed: Failed) -> None:
-        ticket, feed, plain_only = (
-            self._open[failed.batch],
-            self._feed,
-            self._feed.recipe.plain_only,
-        )
+    def _on_failure(self, ticket: Ticket, failed: Failed) -> None:
+        feed, plain_only = self._feed, self._feed.recipe.plain_only
         failures = {at: Failure.unpack(packed, plain_only) for at, packed in failed.samples.items()}
+        if ticket.is_repeat and feed.session.give_up(failed.batch, []):
+            self._pass.accepts(self._open.pop(failed.batch), is_empty=False)
+            return None
+        if feed.sharing and not self._workers.count and failures and not failed.attempt:
+            at, failure = next(iter(failures.items()))
+            self._try_here(self._pass.keys_of(ticket, failed.indices)[at], failure)
         try:
             if failures and self._skipper:
                 others = self._skipper.substitutes(ticket, failed.attempt, failures)
@@ -127,6 +171,17 @@ class FeedReader:
                 self._pass.settle(self._open.pop(failed.batch), indices, delivered=False)
                 raise
 
+    def _try_here(self, key: Any, failure: Failure) -> None:
+        """A dataset may need the trainer's own process, as one does that uses CUDA."""
+        if isinstance(failure.exception(), Internal):
+            # The sample has killed its worker, and would kill the trainer too.
+            return
+        recipe = self._feed.recipe
+        with Seeder(recipe.dataset).preserved():
+            _, errors = Fetcher(recipe, None).fetch(Origin([key], [0]), one_by_one=True)
+        if not errors:
+            raise MustReadHere(f"in a helper process, {failure.summary}")
+
     def _timeout_message(self, task: PendingTask, timeout: float) -> str:
         message = f"DataLoader timed out after {timeout} seconds"
         if task.keys:
@@ -136,3 +191,9 @@ class FeedReader:
         if not task.worker_pid:
             return message + "; no worker is free"
         return f"{message} in process {task.worker_pid}{self._feed.stack(task)}"
+
+
+def _may_deepen(current: Pass, pins: bool) -> bool:
+    if pins or not current.may_prefetch_more:
+        return False
+    return not current.lanes or current.lanes.may_run_ahead(current.plan.workers.persistent)

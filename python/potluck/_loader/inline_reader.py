@@ -3,13 +3,11 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from potluck import _native
-from potluck._loader import base
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.skipping import Skipper
 from potluck._messages import Origin
@@ -32,8 +30,9 @@ class InlineReader:
         self._seeder = Seeder(*held) if plan.seed is not None or plan.record else None
         self._fetcher = Fetcher(self._recipe, self._seeder)
         self._skipper = Skipper(current) if plan.skips_errors else None
-        self._stream: Iterator[list[Any]] | None = None
         self._tracker = Tracker(plan.dataset, (plan.places or [Place()])[0].mark)
+        # torch asks a stream for its iterator in `iter()`. With `seed=`, that is seeded too.
+        self._stream = iter(self._tracker) if plan.is_stream and not self._seeder else None
 
     def next(self, timeout: float) -> Delivery | None:
         prepare = self._draw if self._pass.plan.is_stream else self._fetch
@@ -55,10 +54,10 @@ class InlineReader:
     def _draw(self, ticket: Ticket) -> Delivery | None:
         if self._seeder:
             self._seeder.seed(self._pass.seed_for("stream", ticket.number))
-        if self._stream is None:
-            keys = self._pass.plan.keys
-            self._stream = base.in_batches(self._tracker, keys.batch_size, keys.drop_last)
-        samples = next(self._stream, [])
+        self._stream, keys = self._stream or iter(self._tracker), self._pass.plan.keys
+        samples = list(itertools.islice(self._stream, keys.batch_size))
+        if keys.drop_last and len(samples) < keys.batch_size:
+            samples = []
         ticket.mark, ticket.is_stateful = self._tracker.mark(), self._tracker.is_stateful
         batch = self._collate(ticket, samples) if samples else None
         if self._pass.accepts(ticket, is_empty=not samples):
@@ -73,7 +72,11 @@ class InlineReader:
         if columns := _select_rows(self._recipe, self._output, keys):
             batch = [self._output.adopt(column, None) for column in columns]
         else:
-            samples, errors = self._fetcher.fetch(origin)
+            fetch = self._fetcher.fetch if self._seeder else self._fetcher.fetch_as_torch
+            samples, errors = fetch(origin)
+            if errors and not self._skipper:
+                row, error = next(iter(errors.items()))
+                raise _named(error, keys[row])
             if errors:
                 origin = Origin(list(keys), seeds or [0] * len(keys))
                 samples, skipped = self._substitute(ticket, origin, samples, errors), len(errors)
@@ -85,7 +88,7 @@ class InlineReader:
     def _substitute(
         self, ticket: Ticket, origin: Origin, samples: list[Any], errors: dict[int, Exception]
     ) -> list[Any]:
-        """Fill the places of the samples that failed, in `origin` too, or raise the first error."""
+        """Fill the places of the samples that failed, in `origin` too."""
         good: dict[int, Any] = {}
         positions = list(range(len(origin.keys)))
         for attempt in itertools.count():
@@ -93,18 +96,25 @@ class InlineReader:
             good |= zip(kept, samples, strict=True)
             if not errors:
                 break
+            assert self._skipper
             failures = {
                 positions[row]: Failure.of(error, describe(origin.keys[positions[row]]))
                 for row, error in errors.items()
             }
-            if not self._skipper:
-                row, error = next(iter(errors.items()))
-                raise failures[row].exception().with_traceback(error.__traceback__) from None
             positions, others = list(failures), self._skipper.substitutes(ticket, attempt, failures)
             for position, key, seed in zip(positions, others.keys, others.seeds, strict=True):
                 origin.keys[position], origin.seeds[position] = key, seed
             samples, errors = self._fetcher.fetch(others, one_by_one=True)
         return [good[position] for position in sorted(good)]
+
+
+def _named(error: Exception, key: Any) -> BaseException:
+    """The dataset's own exception, which a script may look into, with a note of the sample."""
+    if isinstance(error, StopIteration):
+        # It would end the training loop as if the pass were complete.
+        return Failure.of(error, describe(key)).exception()
+    error.__notes__ = [*getattr(error, "__notes__", ()), f"{describe(key)} failed"]
+    return error
 
 
 def _select_rows(recipe: Recipe, output: Output, keys: list[Any]) -> list[Any] | None:

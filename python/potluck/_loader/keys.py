@@ -51,6 +51,19 @@ class Keys:
         return self.is_plain_random
 
     @property
+    def chosen_by(self) -> str | None:
+        """What shows that the script has chosen one order of a shuffle, or None if nothing does."""
+        if self.generator is not None or getattr(self.sampler, "generator", None) is not None:
+            return "it has a generator of its own"
+        return "its DistributedSampler has a seed of its own" if self.is_sharded else None
+
+    @property
+    def rank(self) -> int | None:
+        """The rank that a sampler says it reads for, as timm's do and torch's."""
+        rank = getattr(self.innermost, "rank", None)
+        return rank if isinstance(rank, int) and hasattr(self.innermost, "num_replicas") else None
+
+    @property
     def is_subset_shuffle(self) -> bool:
         return type(self.sampler) is base.SubsetRandomSampler
 
@@ -113,27 +126,21 @@ class Keys:
         is_stock = type(self.innermost).__module__.startswith(("torch.", "builtins", "potluck."))
         return None if is_stock else Tracker(self.innermost, start)
 
-    def open(
-        self, steps: list[str], seed: int | None, tracker: Tracker | None
-    ) -> tuple[Iterator[list[Any]], int | None]:
-        """Take torch's `steps` and return the batches, and the base seed if a step drew it."""
-        source = self.source if seed is None else self._seeded(seed)
+    def opened(self, seed: int | None, tracker: Tracker | None) -> Any:
+        """The iterable whose entries are a pass's batches, or without batching its keys."""
         if tracker and self.innermost is self.source:
-            source = tracker
-        elif tracker:
-            source = base.BatchSampler(tracker, self.batch_size, self.drop_last)
-        entries: Iterator[Any] = iter(())
-        base_seed = None
-        for step in steps:
-            if step == "iter":
-                entries = iter(source)
-            else:
-                base_seed = draw_seed(self.generator)
+            return tracker
+        if tracker:
+            return base.BatchSampler(tracker, self.batch_size, self.drop_last)
+        return self.source if seed is None else self._seeded(seed)
+
+    def batches(self, entries: Iterator[Any]) -> Iterator[list[Any]]:
+        """This reads the first entry, since a generator draws its randomness only then."""
         # Nothing may call `iter()` on it again: a sampler that is its own iterator would restart.
         entries = map(next, itertools.repeat(entries))
-        # A sampler that is a generator draws its randomness only when it is first read.
-        entries = itertools.chain(list(itertools.islice(entries, 1)), entries)
-        return map(list, entries) if self.is_batched else ([key] for key in entries), base_seed
+        first = list(itertools.islice(entries, 1))
+        entries = itertools.chain(first, entries if first else ())
+        return map(list, entries) if self.is_batched else ([key] for key in entries)
 
     def _seeded(self, seed: int) -> Any:
         """The source, with a stock sampler's own randomness taken from `seed`."""

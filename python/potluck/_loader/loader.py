@@ -12,6 +12,7 @@ from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
 from potluck._loader.stats import Stats
+from potluck._workers.process import makes_threads
 from potluck.errors import Internal, InvalidArgument
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ class DataLoader(base.Loader[_Sample]):
     Args:
         share: Loaders with this name and the same dataset pool their workers and samples.
         order: "any" shares at any offset and speed, "fixed" keeps the sampler's order, and
-            "latest" reads an endless stream. The default is "any" for a shared, unseeded shuffle.
+            "latest" reads an endless stream. The default is "any" for a shared shuffle that
+            has no generator or seed of its own.
         seed: Makes the order and the bytes depend on nothing but this, the pass and the position.
         window: How much memory the feed's newest samples may take. The default is 1 GiB, or
             an eighth of the job's memory limit if that is less.
@@ -44,6 +46,9 @@ class DataLoader(base.Loader[_Sample]):
 
     timeout: Any = callers.NotForCopying()
     _prepared: "Prepared | None" = None
+    _stands_for_shuffle = False
+    """Whether a framework has put the sampler in the place of a shuffle that was free."""
+    _iterator: Any = None
 
     def __init__(
         self,
@@ -82,6 +87,7 @@ class DataLoader(base.Loader[_Sample]):
         arguments.check_torch_arguments(for_torch)
         # torch has `in_order` only from 2.6 on.
         del for_torch["in_order"]
+        self.executor = arguments.executor(executor, num_workers)
         super().__init__(**for_torch)
         self.in_order = in_order
         # Under the arguments' own names, because Lightning rebuilds a loader from its attributes.
@@ -92,9 +98,11 @@ class DataLoader(base.Loader[_Sample]):
         self.fingerprint = arguments.text("fingerprint", fingerprint)
         self.on_error = arguments.choice("on_error", on_error, "raise", "skip")
         self.output = output
-        self.executor = arguments.executor(executor, num_workers)
         self.endpoint = endpoint
         self.record, self.replay = record, replay
+        if isinstance(sampler, base.DistributedSampler):
+            original = lightning.rebuilt_from(callers.caller_of(self))
+            self._stands_for_shuffle = isinstance(original, DataLoader) and original._is_free()
         self._engine = Engine(self._attributes())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -104,20 +112,38 @@ class DataLoader(base.Loader[_Sample]):
             self._plan()
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _ARGUMENTS if name != "shuffle"}
+        return {name: getattr(self, name) for name in _ATTRIBUTES}
+
+    def _is_free(self) -> bool:
+        """Whether the loader shuffles, and the script has left the order to chance."""
+        keys = self._plan().keys
+        return keys.is_uniform_shuffle and (self._stands_for_shuffle or not keys.chosen_by)
 
     def _plan(self) -> Plan:
         return self._engine.follow(self._attributes())
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if lightning.catch_up(callers.caller_of(self), number := self._engine.epochs.number):
-            self.set_epoch(number)
-        return DataLoader._get_iterator(self)
+        epochs = self._engine.epochs
+        if lightning.catch_up(callers.caller_of(self), epochs.number, epochs.is_loaded):
+            self.set_epoch(epochs.number)
+        return self._prepared.run(self._next_pass) if self._prepared else self._next_pass()
+
+    def _next_pass(self) -> Iterator[Any]:
+        """As in torch, persistent workers belong to one iterator, which each pass starts over."""
+        if not self._plan().workers.persistent:
+            return DataLoader._get_iterator(self)
+        if self._iterator is None:
+            self._iterator = DataLoader._get_iterator(self)
+        else:
+            self._iterator._reset(self)
+        return self._iterator  # type: ignore[no-any-return]
 
     def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
-        """A subclass may call this in place of `__iter__`, and would otherwise get torch's."""
-        batches = Batches(self._engine, self._plan())
-        return self._prepared.run(batches) if self._prepared else batches
+        """An iterator with new workers. Some subclasses call this in place of `__iter__`."""
+        if makes_threads(self._plan().workers.context):
+            return base.Loader._get_iterator(self)
+        self.check_worker_number_rationality()
+        return Batches(self._engine)
 
     def __len__(self) -> int:
         if (plan := self._plan()).is_stream:
@@ -125,7 +151,9 @@ class DataLoader(base.Loader[_Sample]):
         return plan.count_batches()
 
     def check_worker_number_rationality(self) -> None:
-        """torch warns of more workers than CPUs. A feed wakes only as many as help."""
+        """torch's warning of more workers than CPUs, which Ray actors are not limited to."""
+        if base.HAS_TORCH and self.executor is None:
+            super().check_worker_number_rationality()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -137,7 +165,7 @@ class DataLoader(base.Loader[_Sample]):
 
             accelerator, placement = caller.f_locals["self"], caller.f_locals["device_placement"]
             try:
-                self._plan()
+                self._stands_for_shuffle = self._is_free()
                 prepared = Prepared(self._engine, accelerator, placement)
                 # Through `vars`, because torch forbids assigning a sampler or a dataset.
                 vars(self).update(prepared.attributes(accelerator), _prepared=prepared)
@@ -199,4 +227,5 @@ class DataLoader(base.Loader[_Sample]):
 
 
 _ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[1:]
+_ATTRIBUTES = [*(name for name in _ARGUMENTS if name != "shuffle"), "_stands_for_shuffle"]
 _TORCH_ARGUMENTS = _ARGUMENTS[: _ARGUMENTS.index("share")]

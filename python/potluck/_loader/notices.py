@@ -1,11 +1,13 @@
-"""Tells a job that asked to share when it does not, and why."""
+"""Tells the user, once, where a loader shares less or draws worse than it could, and why."""
 
 import math
 import time
 
+from potluck._frameworks.ranks import own_rank
 from potluck._loader.feed import Feed
+from potluck._loader.lanes import Lanes
 from potluck._loader.plan import Plan
-from potluck._log import count, warn
+from potluck._log import count, say, warn
 from potluck._messages import Mismatch
 from potluck._workers.check import Verdict
 from potluck._workers.failure import Failure
@@ -21,12 +23,38 @@ class Notices:
         """How many delivered rows were made by the workers of other trainers."""
         self._refusals: set[str] = set()
         self._has_left = False
+        self._said: set[str] = set()
         self._next_look, self._pause = 0.0, _FIRST_PAUSE
 
     def refused(self, plan: Plan, why: str) -> None:
         if why not in self._refusals:
             self._refusals.add(why)
             self._warn(plan, f"has no effect, and this loader works alone: {why}")
+
+    def reads_here(self, plan: Plan, why: str) -> None:
+        assert plan.share
+        if self._is_news(why):
+            say(f"share={plan.share.name!r}: the rest of this pass is read in this process: {why}")
+
+    def kept_order(self, plan: Plan) -> None:
+        if plan.keys.is_uniform_shuffle and plan.keys.chosen_by and self._is_news("order"):
+            say(order_kept("this loader", plan.keys.chosen_by, 'order="any"'))
+
+    def look_at_lanes(self, plan: Plan, lanes: Lanes) -> None:
+        # The workers of a stream often must shuffle alike, so that each can take its own part.
+        if not plan.is_stream and "draws" not in self._said and lanes.repeats_draws():
+            self._said.add("draws")
+            warn(
+                f"{type(plan.dataset).__name__} or its collate_fn holds a random generator, and "
+                "each worker has a copy that gives the same numbers, as it does under torch. Pass "
+                "seed= to potluck.DataLoader, which then seeds it for each sample, or seed it in "
+                "worker_init_fn"
+            )
+
+    def _is_news(self, topic: str) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
 
     def mismatched(self, plan: Plan, mismatch: Mismatch, plain_only: bool) -> None:
         assert plan.share
@@ -49,13 +77,22 @@ class Notices:
         self._next_look, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
         if not feed.sharing or feed.sharing.endpoint:
             return
-        if why := feed.session.why_alone(plan.keys.shard[1]):
+        if why := feed.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
             self._warn(plan, f"shares nothing with its neighbours, because {why}")
 
     def _warn(self, plan: Plan, text: str) -> None:
         assert plan.share
         self._next_look = math.inf
         warn(f"share={plan.share.name!r} {text}", NotSharingWarning)
+
+
+def order_kept(loader: str, why: str, option: str) -> str:
+    """`option` is how the user would give the order up."""
+    return (
+        f"{loader} keeps its sampler's order (order='fixed'), because {why}. So it shares only "
+        f"with jobs that read the same order at about the same time; with {option} it would share "
+        "with jobs of any seed, offset and speed"
+    )
 
 
 def explained(mismatch: Mismatch, plain_only: bool) -> str:

@@ -15,9 +15,9 @@ def save(plan: Plan, epochs: Epochs, is_within_pass: bool) -> State:
     ended = epochs.current.final_places() if epochs.current and not is_within_pass else []
     places, states = {}, {}
     if not plan.is_stream or plan.workers.count:
-        places["dataset"] = Place(Tracker(plan.dataset).mark())
+        places["dataset"] = _unread_place(plan.dataset)
     if not is_within_pass and not (plan.is_stream and plan.workers.count):
-        places["iterated"] = ended[0] if ended else Place(Tracker(_iterated(plan)).mark())
+        places["iterated"] = ended[0] if ended else _unread_place(_iterated(plan))
     elif ended and plan.workers.persistent:
         states["workers"] = list(map(pack_place, ended))
     return states | {name: pack_place(place) for name, place in places.items() if any(place)}
@@ -33,6 +33,16 @@ def load(plan: Plan, epochs: Epochs, states: State | None) -> None:
         if name in states:
             Tracker.at(owner, unpack_place(states[name])).restore()
     plan.keys.set_random_states(generators)
+
+
+def _unread_place(owner: object) -> Place:
+    try:
+        return Place(Tracker(owner).mark())
+    except (AttributeError, KeyError, TypeError):
+        if not hasattr(owner, "__iter__"):
+            raise
+        # An iterable may make its state in `__iter__`, and this copy has never been iterated.
+        return Place()
 
 
 def _iterated(plan: Plan) -> object:

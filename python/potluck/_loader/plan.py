@@ -19,6 +19,8 @@ from potluck.errors import InvalidArgument
 class Share:
     name: str
     window_bytes: int
+    window_limit: int
+    """The largest window of another job's choosing that this job's memory limit allows."""
     endpoint: _native.Endpoint | None
 
 
@@ -40,6 +42,8 @@ class Plan:
     is_stream: bool
     keys: Keys
     order: str
+    is_order_given: bool
+    """Whether `order=` says so. Otherwise it is the default for these arguments."""
     seed: int | None
     skips_errors: bool
     collate_fn: Callable[[Any], Any] | None
@@ -60,6 +64,11 @@ class Plan:
     index_map: IndexMap | None = None
     places: tuple[Place, ...] = ()
     """For each worker, where a resumed stateful stream begins."""
+
+    @property
+    def is_seeded_by_row(self) -> bool:
+        """Whether each row has a seed that Potluck chooses, even in a loader that works alone."""
+        return self.seed is not None or bool(self.record or self.replay)
 
     @property
     def is_drawn(self) -> bool:
@@ -111,7 +120,7 @@ class Plan:
     def recipe(self, is_shared: bool) -> Recipe:
         fetches_batches = self.keys.is_batched and has_getitems(self.dataset)
         # Seeding a batch once costs less, and will do if no row has to be made again alone.
-        seeds_rows = is_shared or self.seed is not None or self.record or self.replay
+        seeds_rows = is_shared or self.is_seeded_by_row
         endpoint = self.share.endpoint if is_shared and self.share else None
         return Recipe(
             dataset=self.dataset,
@@ -121,6 +130,8 @@ class Plan:
             drop_last=self.keys.drop_last,
             fetches_batches=fetches_batches,
             seeds_together=fetches_batches or not seeds_rows,
+            skips_errors=self.skips_errors,
+            is_shared=is_shared,
             plain_only=endpoint is not None and not endpoint.allow_pickle,
             is_vouched=bool(self.vouched),
             whole=self.whole,

@@ -40,7 +40,8 @@ class Skipper:
                 )
                 say(f"skipped a sample: {failure.summary}{rest}", logging.WARNING)
             seed = self._pass.seed_for("substitute", ticket.position + position, attempt)
-            key = self._pass.spares[seed % len(self._pass.spares)]
+            spares = self._pass.spares()
+            key = spares[seed % len(spares)]
             substitutes.keys.append(int(key) if type(key) is np.uint32 else key)
             substitutes.seeds.append(seed)
         return substitutes

@@ -15,7 +15,7 @@ from potluck._seeding import mix
 from potluck._stateful import Place
 from potluck.errors import InvalidArgument
 
-FORMAT = 2
+FORMAT = 3
 _ADDED_IN_FORMAT_2 = {"base_seed": None, "loader_generator": None, "has_had_company": True}
 # No field that Potluck writes is longer than the bitmap of the largest dataset.
 _MAX_FIELD_BYTES = MAX_SHUFFLED // 8
@@ -50,8 +50,11 @@ def sealed(fields: State) -> State:
     return {**plain, "checksum": _checksum(plain)}
 
 
-def read(stored: Any, shard: tuple[int, int], order: str, dataset: State) -> State:
-    """Check one state or all ranks' states, and return the state for this loader."""
+def read(stored: Any, shard: tuple[int, int], orders: list[str], dataset: State) -> State:
+    """Check one state or all ranks' states, and return the state for this loader.
+
+    The loader can finish a pass of any of the `orders`, and the first is its own.
+    """
     if isinstance(stored, Mapping) and set(stored) == {"ranks"}:
         stored = stored["ranks"]
     stored_states = list(stored) if isinstance(stored, list | tuple) and stored else [stored]
@@ -67,16 +70,17 @@ def read(stored: Any, shard: tuple[int, int], order: str, dataset: State) -> Sta
         if any(state["progress"] for state in states):
             raise InvalidArgument("the ranks' states were not taken at the same step")
         return successor
-    if first["order"] != order:
+    if first["order"] not in orders:
         raise InvalidArgument(
             f"the state was taken within a pass under order={first['order']!r}, and this loader "
-            f"has order={order!r}"
+            f"has order={orders[0]!r}"
         )
     return own or {**successor, "progress": _reshard(states, *shard)}
 
 
 def _migrated(state: Mapping[str, Any]) -> State:
-    if state["format"] == FORMAT:
+    # Format 3 only added fields that may be absent.
+    if state["format"] > 1:
         return dict(state)
     # Format 1 did not count the pass that was under way.
     passes = state["feed_passes"] + bool(state["progress"])
@@ -86,7 +90,7 @@ def _migrated(state: Mapping[str, Any]) -> State:
 def _check_intact(state: Any) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise InvalidArgument(f"this is not the state of a Potluck loader: {state!r:.80}")
-    if state["format"] not in (1, FORMAT):
+    if state["format"] not in range(1, FORMAT + 1):
         raise InvalidArgument(
             f"the state has format {state['format']!r:.20}, and this release reads up to {FORMAT}"
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck._messages import Check, Collate, Reserved, Task
+from potluck._messages import Check, Collate, Notes, Reserved, Task
 from potluck._ray.pickled_recipe import unpack
 from potluck._workers.child import WorkerConfig, set_up
 from potluck._workers.failure import Failure
@@ -30,13 +30,14 @@ class Answer:
     columns: list[Any] = field(default_factory=list)
     failed: dict[int, bytes] = field(default_factory=dict)
     error: bytes | None = None
+    notes: Notes = field(default_factory=Notes)
 
     def pass_on(self, link: Link) -> None:
         if self.layout and not self.error and (reserved := link.reserve(*self.layout)):
             block = np.asarray(reserved.memory)
             for column, start in zip(self.columns, reserved.starts, strict=True):
                 block[start : start + len(column)] = column
-        link.finish(self.failed, self.error)
+        link.finish(self.failed, self.error, self.notes)
 
 
 class _Collector:
@@ -56,8 +57,8 @@ class _Collector:
         self.answer.columns = [block[at : at + n] for at, n in zip(starts, sizes, strict=True)]
         return Reserved(block, starts)
 
-    def finish(self, failed: dict[int, bytes], error: bytes | None) -> None:
-        self.answer.failed, self.answer.error = failed, error
+    def finish(self, failed: dict[int, bytes], error: bytes | None, notes: Notes) -> None:
+        self.answer.failed, self.answer.error, self.answer.notes = failed, error, notes
 
 
 class _Column(np.ndarray[Any, Any]):
@@ -78,16 +79,19 @@ class PotluckWorker:
 
     def start(
         self, pickled_recipe: bytes, config: WorkerConfig, expected: Findings | None
-    ) -> Failure | None:
+    ) -> Failure | bytes:
+        """Returns `Tasks.first_draws`, unless the worker cannot start."""
         try:
             recipe = unpack(pickled_recipe)
             if expected and expected.keys:
                 _prove(recipe, config, expected)
             self._collector = _Collector()
-            self._tasks = Tasks(recipe, set_up(recipe, config), self._collector, config.number)
+            self._tasks = Tasks(
+                recipe, config.number, self._collector, lambda: set_up(recipe, config)
+            )
         except Exception as error:
             return Failure.of(error, f"starting worker {config.number} on {socket.gethostname()}")
-        return None
+        return self._tasks.first_draws
 
     def ping(self) -> None:
         pass
@@ -105,7 +109,7 @@ def _prove(recipe: Recipe, config: WorkerConfig, expected: Findings) -> None:
         importlib.import_module("torch")
     prober = dataclasses.replace(config, trainer_pid=os.getpid())
     recipe = dataclasses.replace(recipe, collate_fn=None)
-    with Probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, 0) as probe:
+    with Probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, [], 0) as probe:
         found = probe.findings()
     if found.digest != expected.digest:
         raise InvalidArgument(

@@ -50,12 +50,16 @@ class Actors:
         self._placed[config.number] = proxy, node
         self._dispatcher.add(proxy)
 
+    def first_draws(self, number: int, timeout: float) -> bytes | None:
+        proxy = self._placed[number][0]
+        return proxy.first_draws if proxy.has_started.wait(timeout) else None
+
     def reap(self, number: int) -> tuple[str, bool]:
         proxy, node = self._placed.pop(number)
         if proxy.fatal:
             raise proxy.fatal
         who = f"worker {number} (a Ray actor on {node['NodeManagerAddress']})"
-        return f"{who} was lost ({proxy.exit_reason})", proxy.has_started
+        return f"{who} was lost ({proxy.exit_reason})", proxy.has_started.is_set()
 
     def stack(self, number: int) -> str:
         return ""

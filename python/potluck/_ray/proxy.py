@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, TypeAlias
@@ -24,7 +25,8 @@ class ActorProxy:
         self, session: _native.Session, number: int, actor: Any, arguments: tuple[Any, ...]
     ) -> None:
         self.actor = actor
-        self.has_started = False
+        self.has_started = threading.Event()
+        self.first_draws: bytes | None = None
         self.exit_reason = ""
         self.fatal: BaseException | None = None
         """An error that a successor would meet too."""
@@ -47,8 +49,10 @@ class ActorProxy:
 
     def _live(self, arguments: tuple[Any, ...]) -> Steps:
         try:
-            if failure := (yield self.actor.start.remote(*arguments)).result():
-                return self.give_up(failure.exception())
+            started = (yield self.actor.start.remote(*arguments)).result()
+            if isinstance(started, Failure):
+                return self.give_up(started.exception())
+            self.first_draws = started
             self._lend()
             yield from self._serve()
         except Exception as error:
@@ -65,7 +69,7 @@ class ActorProxy:
             # A host of its own: it does not compete for the CPUs that the hub knows of.
             host = 1 + secrets.randbits(31)
             self._session.lend(self._number, os.getpid(), near.fileno(), False, host)
-        self.has_started = True
+        self.has_started.set()
 
     def _serve(self) -> Steps:
         has_idled = False

@@ -23,37 +23,57 @@ def main(argv: list[str]) -> NoReturn:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("name the script to run")
-    if not options.share:
+    if options.share == "":
         parser.error("--share needs a name")
+    if options.order and not options.share:
+        parser.error("--order needs --share: a job that shares nothing keeps every order")
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("Python's options -E, -I and -S would keep Potluck out of the script")
 
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        SHARE_VARIABLE: options.share,
+        SHARE_VARIABLE: options.share or "",
         ORDER_VARIABLE: options.order or "",
     }
-    if options.module or os.path.exists(command[0]) or not shutil.which(command[0]):
+    if options.module or not _is_program(command[0]):
         separator = "-m" if options.module else "--"
         command = [sys.executable, *_interpreter_options(), separator, *command]
+    elif os.sep not in command[0] and os.path.exists(command[0]):
+        command[0] = os.path.join(os.curdir, command[0])
     try:
         os.execvpe(command[0], command, os.environ | variables)
     except OSError as error:
         parser.error(f"cannot run {command[0]!r}: {error.strerror}")
 
 
+def _is_program(name: str) -> bool:
+    """Whether a shell would start it. Anything else is for Python, which says if it is missing."""
+    if not os.path.exists(name):
+        return bool(shutil.which(name))
+    if name.lower().endswith((".py", ".pyc", ".pyz")) or not os.path.isfile(name):
+        return False
+    try:
+        with open(name, "rb") as file:
+            start = file.readline(256)
+    except OSError:
+        return os.access(name, os.X_OK)
+    if start.startswith(b"#!") and b"python" in start:
+        # An installed command names the Python that has its packages.
+        return os.access(name, os.X_OK)
+    return start.startswith((b"#!", b"\x7fELF"))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="potluck run",
-        usage="%(prog)s --share NAME [--order ORDER] [-m] SCRIPT [ARGUMENT ...]",
+        usage="%(prog)s [--share NAME] [--order ORDER] [-m] SCRIPT [ARGUMENT ...]",
         description="Run an unchanged script with Potluck in place of torch's DataLoader.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add(
         "--share",
-        required=True,
         type=str.strip,
         metavar="NAME",
         help="jobs with this name and the same dataset pool their workers and samples",
@@ -63,14 +83,14 @@ def _parser() -> argparse.ArgumentParser:
         type=lambda text: text.strip().lower(),
         choices=["any", "fixed"],
         help="fixed keeps every sampler's order, and any gives it up wherever the sampler allows "
-        "(default: any, unless the script seems to rely on the order)",
+        "(default: any for a shuffle, unless the script has set a seed)",
     )
     add("-m", "--module", action="store_true", help="run SCRIPT as a module, as python -m does")
     add(
         "command",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT",
-        help="a Python file, or a program on PATH such as torchrun, and its arguments",
+        help="a Python file, or any program such as torchrun or ./train.sh, and its arguments",
     )
     return parser
 

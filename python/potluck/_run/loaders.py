@@ -1,17 +1,19 @@
 """Makes torch's loaders read through Potluck.
 
-torch's class stays where it is, and only its `__iter__` is replaced. So it does not matter how a
-script imports the class or derives from it, and frameworks inspect, rebuild and wrap the loader
-as they always do. Whichever loader is iterated in the end gets a `potluck.DataLoader` with the
-same arguments as its delegate.
+torch's class stays where it is, and only the method that makes its iterator is replaced. So it does
+not matter how a script imports the class or derives from it, and frameworks inspect, rebuild and
+wrap the loader as they always do. Whichever loader is iterated in the end gets a
+`potluck.DataLoader` with the same arguments as its delegate.
 """
 
 import functools
+import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Iterator
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import potluck
 from potluck._log import say, warn
@@ -36,34 +38,43 @@ _OPTIONS = (
 )
 _WORKER_OPTIONS = ("multiprocessing_context", "persistent_workers", "prefetch_factor")
 # A subclass that overrides one of these changes how torch's own iterator reads.
-_ITERATOR_HOOKS = ("_get_iterator", "_index_sampler", "_auto_collation")
+_ITERATOR_HOOKS = ("_index_sampler", "_auto_collation")
+
+
+class _Command(NamedTuple):
+    share: str | None
+    order: str | None
+    first_seed: int
+    """The random seed that torch gave its generator, before the script could set one."""
 
 
 def patch(module: ModuleType) -> None:
     """Patch `torch.utils.data.dataloader`. The rest of torch may not be imported yet."""
-    share, order = os.environ.get(SHARE_VARIABLE), os.environ.get(ORDER_VARIABLE)
-    if not share:
+    if SHARE_VARIABLE not in os.environ:
         return
-    torch_iter = module.DataLoader.__iter__
+    share, order = (os.environ.get(name) or None for name in (SHARE_VARIABLE, ORDER_VARIABLE))
+    command = _Command(share, order, module.torch._C.default_generator.initial_seed())
+    torch_get_iterator = module.DataLoader._get_iterator
     torch_iterator_init = module._BaseDataLoaderIter.__init__
 
-    @functools.wraps(torch_iter)
-    def iterate(loader: "TorchLoader") -> Iterator[Any]:
+    @functools.wraps(torch_get_iterator)
+    def get_iterator(loader: "TorchLoader") -> Iterator[Any]:
         delegate = None
         if _is_ours_to_replace(loader):
-            caller = str(sys._getframe(1).f_globals.get("__name__"))
-            delegate = _Delegation.of(loader).update(loader, share, *_order(loader, order, caller))
-        batches: Iterator[Any] = torch_iter(loader) if delegate is None else iter(delegate)
+            delegate = _Delegation.of(loader).update(loader, command)
+        batches: Iterator[Any] = (
+            torch_get_iterator(loader) if delegate is None else delegate._get_iterator()
+        )
         return batches
 
-    # A subclass whose `__iter__` never calls torch's is noticed only when it makes an iterator.
+    # A subclass that makes an iterator of its own is noticed only when it does.
     @functools.wraps(torch_iterator_init)
     def init_iterator(iterator: object, loader: "TorchLoader", *args: Any, **kwargs: Any) -> None:
         if _is_ours_to_replace(loader):
             _Delegation.of(loader).warn_once(loader)
         torch_iterator_init(iterator, loader, *args, **kwargs)
 
-    module.DataLoader.__iter__ = iterate
+    module.DataLoader._get_iterator = get_iterator
     module._BaseDataLoaderIter.__init__ = init_iterator
 
 
@@ -81,50 +92,77 @@ class _Delegation:
         self._delegate: potluck.DataLoader[Any] | None = None
         self._built_from: dict[str, Any] = {}
         self._refusal = "its class makes its own iterator"
-        self._logged_order: str | None = None
+        self._logged: str | None = None
         self._has_warned = False
 
     @staticmethod
     def of(loader: "TorchLoader") -> "_Delegation":
-        delegation: _Delegation = vars(loader).setdefault("_potluck_delegation", _Delegation())
+        delegation = vars(loader).get("_potluck_delegation") or _Delegation()
+        vars(loader)["_potluck_delegation"] = delegation
         return delegation
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A loader that is pickled or deeply copied leaves its delegate behind."""
-        return _Delegation, ()
+        """In a pickle or a deep copy this becomes None, which needs no Potluck to load."""
+        return type(None), ()
 
-    def update(
-        self, loader: "TorchLoader", share: str, order: str, reason: str
-    ) -> "potluck.DataLoader[Any] | None":
+    def update(self, loader: "TorchLoader", command: _Command) -> "potluck.DataLoader[Any] | None":
         """The delegate for the next pass. It is rebuilt if the script has changed the loader."""
         from torch.utils.data import DataLoader
 
+        from potluck._workers.process import makes_threads
+
         if any(getattr(type(loader), it) is not getattr(DataLoader, it) for it in _ITERATOR_HOOKS):
             return None
-        arguments = _arguments(loader)
-        inputs = {**arguments, "order": order, "pid": os.getpid()}
+        if makes_threads(loader.multiprocessing_context or multiprocessing):
+            self._refusal = "its workers are threads"
+            return None
+        # Without workers the script reads its own dataset, and may rely on that.
+        share = command.share if loader.num_workers else None
+        arguments, kept = _arguments(loader), _why_keep_order(loader, command)
+        inputs = {**arguments, "is_free": not kept, "pid": os.getpid()}
         if _are_same(inputs, self._built_from):
             return self._delegate
-        self._delegate = None
-        build = functools.partial(potluck.DataLoader, share=share, **arguments)
+        self._delegate, self._built_from = None, inputs
         try:
-            try:
-                self._delegate = build(order=order)
-            except InvalidArgument:
-                order, reason = "fixed", "its sampler is not one that Potluck may reorder"
-                self._delegate = build(order=order)
+            self._delegate, line = _build(arguments, share, kept, _describe(loader))
         except (ValueError, NotImplementedError) as refusal:
             self._refusal = str(refusal)
-        self._built_from = inputs
-        if self._delegate is not None and order != self._logged_order:
-            self._logged_order = order
-            say(f"{_describe(loader)} reads with order={order!r}, because {reason}")
+            return None
+        if command.share and line != self._logged:
+            self._logged = line
+            say(line)
         return self._delegate
 
     def warn_once(self, loader: "TorchLoader") -> None:
         if not self._has_warned:
             self._has_warned = True
             warn(f"{_describe(loader)} runs on torch's class and shares nothing: {self._refusal}")
+
+
+def _build(
+    arguments: dict[str, Any], share: str | None, kept: str | None, name: str
+) -> "tuple[potluck.DataLoader[Any], str]":
+    """The delegate, and a line that says how it reads. `kept` is why its order must stay."""
+    from potluck._loader.notices import order_kept
+
+    def build(order: str) -> "potluck.DataLoader[Any]":
+        # torch's constructor has given its warnings already.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return potluck.DataLoader(share=share, order=order, **arguments)
+
+    if not share:
+        return build(
+            "fixed"
+        ), f"{name} has no workers, so it is read in this process and not shared"
+    try:
+        free = build("any")
+    except InvalidArgument:
+        why = "its sampler is not one that Potluck may reorder"
+        return build("fixed"), f"{name} keeps its sampler's order (order='fixed'), because {why}"
+    if kept:
+        return build("fixed"), order_kept(name, kept, "--order any")
+    return free, f"{name} reads with order='any', which shares with jobs of any offset and speed"
 
 
 def _arguments(loader: "TorchLoader") -> dict[str, Any]:
@@ -149,28 +187,27 @@ def _are_same(these: dict[str, Any], those: dict[str, Any]) -> bool:
     )
 
 
-def _order(loader: "TorchLoader", chosen: str | None, caller: str) -> tuple[str, str]:
-    """The order to ask for, and why. `caller` is the module that iterates the loader."""
-    if chosen:
-        return chosen, "--order says so"
+def _why_keep_order(loader: "TorchLoader", command: _Command) -> str | None:
+    if command.order or not command.share:
+        return None if command.order == "any" else "--order says so"
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if loader.generator is not None or getattr(sampler, "generator", None) is not None:
-        return "fixed", "it has a generator of its own"
-    if caller == "accelerate.data_loader":
+        return "it has a generator of its own"
+    if hasattr(sampler, "seed"):
+        return f"its {type(sampler).__name__} has a seed of its own"
+    if sys.modules["torch"].initial_seed() != command.first_seed:
+        return "the script has seeded torch, and may resume by skipping batches or be a replicate"
+    if _is_called_by("accelerate.data_loader"):
         # The run that is interrupted must keep the order too, or the wrong batches are skipped.
-        return "fixed", "Accelerate resumes it by skipping batches"
-    if _world_size() > getattr(sampler, "num_replicas", 1):
-        return "fixed", "several ranks read its shard"
-    return "any", "it shuffles at random"
+        return "Accelerate resumes it by skipping batches"
+    return None
 
 
-def _world_size() -> int:
-    from torch import distributed
-
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_world_size()
-    announced = os.environ.get("WORLD_SIZE", "").strip()
-    return int(announced) if announced.isdecimal() else 1
+def _is_called_by(module: str) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _describe(loader: "TorchLoader") -> str:

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from potluck._messages import Piece
 from potluck._native import Memory
 from potluck._samples.output import Output
-from potluck._samples.pickling import cut_gradient, loads, tensor_dtype, tensor_over
+from potluck._samples.pickling import cut_gradient, loads, permuted, tensor_dtype, tensor_over
 from potluck._samples.schema import (
     Arrays,
     Fields,
     Numbers,
     Objects,
+    Permuted,
     Ragged,
     Schema,
     Tensors,
@@ -67,6 +68,8 @@ class _Columns:
             return self._objects(schema)
         if isinstance(schema, Ragged):
             return self._ragged(schema)
+        if isinstance(schema, Permuted):
+            return [permuted(value, schema.axes) for value in self.samples(schema.children[0])]
         memory = next(self._columns)[0]
         is_whole = rows == 1 and isinstance(schema, Tensors)
         stacked = _stacked(schema, rows, _whole(memory) if is_whole else _divisible(memory))
@@ -82,7 +85,7 @@ class _Columns:
             sequence = tuple if schema.keys is None else list
             children = [self.batch(child, output, sequence) for child in schema.children]
             return _build(schema, list if schema.cls is tuple else schema.cls, children)
-        if isinstance(schema, Objects | Ragged):
+        if isinstance(schema, Objects | Ragged | Permuted):
             return _collated(output, sequence(self.samples(schema)))
         memory = next(self._columns)[0]
         return output.adopt(_stacked(schema, self._rows, _whole(memory)), memory.lender)

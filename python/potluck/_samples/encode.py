@@ -12,12 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck._native import BULK_BYTES, copy_rows
-from potluck._samples.pickling import dumps, is_plain_tensor, tensor_dtype_name, tensor_over
+from potluck._samples.pickling import (
+    dumps,
+    in_memory_order,
+    is_plain_tensor,
+    tensor_dtype_name,
+    tensor_over,
+)
 from potluck._samples.schema import (
     Arrays,
     Fields,
     Numbers,
     Objects,
+    Permuted,
     Ragged,
     Schema,
     Tensors,
@@ -37,8 +44,11 @@ _Bytes = NDArray[np.uint8]
 class Encoded:
     """Samples that are ready to be written. Arrays and tensors are copied only then."""
 
-    def __init__(self, samples: Sequence[Any], plain_only: bool) -> None:
-        self.rows, self._plain_only = len(samples), plain_only
+    def __init__(
+        self, samples: Sequence[Any], plain_only: bool, keeps_layout: bool = False
+    ) -> None:
+        """`keeps_layout` is for a single sample that the training loop gets as it is."""
+        self.rows, self._plain_only, self._keeps_layout = len(samples), plain_only, keeps_layout
         self.widths: list[int | list[int]] = []
         """For each column, the bytes of every row, or of each row."""
         self._writers: list[tuple[int, Callable[[_Bytes], object]]] = []
@@ -53,7 +63,12 @@ class Encoded:
         schema: Schema | None = None
         if len(set(map(type, values))) == 1:
             first = values[0]
-            if type(first) in (np.ndarray, np.memmap):
+            has_layout = self._keeps_layout and (
+                type(first) is np.ndarray or is_plain_tensor(first)
+            )
+            if has_layout and (reordered := in_memory_order(first)):
+                schema = Permuted(reordered[1], (self._describe([reordered[0]], depth),))
+            elif type(first) in (np.ndarray, np.memmap):
                 schema = self._arrays(values)
             elif type(first) in _NUMBER_DTYPES or isinstance(first, np.number | np.bool_):
                 schema = self._numbers(values)

@@ -36,6 +36,20 @@ def copied(sample: Any) -> Any:
     return loads(dumps(sample, plain_only=False), plain_only=False)
 
 
+def device_in(sample: Any) -> str | None:
+    """The device of a tensor in the sample that is not in main memory."""
+    devices = []
+
+    class Search(_WorkerPickler):
+        def reducer_override(self, value: Any) -> Any:
+            if is_instance(value, "torch", "Tensor") and not value.is_cpu:
+                devices.append(str(value.device))
+            return super().reducer_override(value)
+
+    Search(io.BytesIO(), protocol=5).dump(sample)
+    return devices[0] if devices else None
+
+
 def dump_key(key: object, plain_only: bool = False) -> bytes:
     return dumps(key, plain_only, canonical=True)
 
@@ -61,6 +75,28 @@ def is_plain_tensor(value: Any) -> bool:
         and value.layout == sys.modules["torch"].strided
         and not (value.requires_grad or value.is_quantized or value.is_nested or value.__dict__)
     )
+
+
+def in_memory_order(value: Any) -> tuple[Any, tuple[int, ...]] | None:
+    """An array or a tensor with its axes in the order of memory, and the axes that undo that.
+
+    None if they are in that order already. The layout decides which kernels torch uses for a
+    batch, and so the last bits of a loss.
+    """
+    is_array = isinstance(value, np.ndarray)
+    if value.flags.c_contiguous if is_array else value.is_contiguous():
+        return None
+    strides = value.strides if is_array else value.stride()
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    if order == sorted(order) or min(strides) <= 0:
+        return None
+    return permuted(value, tuple(order)), tuple(map(order.index, range(len(order))))
+
+
+def permuted(value: Any, axes: tuple[int, ...]) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.transpose(axes)
+    return value.permute(axes).as_subclass(type(value))
 
 
 def tensor_over(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
@@ -127,6 +163,8 @@ class _WorkerPickler(SamplePickler):
     def reducer_override(self, value: Any) -> Any:
         if is_instance(value, "torch", "Tensor") and not value.is_leaf:
             raise cut_gradient()
+        if is_plain_tensor(value) and (reordered := in_memory_order(value)):
+            return permuted, reordered
         if is_instance(value, "PIL.ImageFile", "ImageFile"):
             # Pillow pickles an opened image as its class, without what that class's methods need.
             return _load_image, (value.copy(), value.format, getattr(value, "filename", ""))

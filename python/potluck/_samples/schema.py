@@ -38,6 +38,14 @@ class Ragged(NamedTuple):
     """`list`, a class of tensor, or None for NumPy's arrays."""
 
 
+class Permuted(NamedTuple):
+    """An array or a tensor whose axes lie in memory in another order, as in `channels_last`."""
+
+    axes: tuple[int, ...]
+    """Permuting the one child by these gives the value."""
+    children: tuple[Any]
+
+
 class Objects(NamedTuple):
     """Anything else, row by row."""
 
@@ -52,9 +60,9 @@ class Fields(NamedTuple):
     children: tuple[Any, ...]
 
 
-Schema: TypeAlias = Tensors | Arrays | Numbers | Ragged | Objects | Fields
+Schema: TypeAlias = Tensors | Arrays | Numbers | Ragged | Permuted | Objects | Fields
 _KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Tensors, Arrays, Numbers, Ragged, Objects, Fields)
+    kind.__name__: kind for kind in (Tensors, Arrays, Numbers, Ragged, Permuted, Objects, Fields)
 }
 
 
@@ -74,7 +82,7 @@ def _to_json(schema: Schema) -> dict[str, Any]:
         node["dtype"] = tensor_dtype_name(schema.dtype)
     elif isinstance(schema, Arrays | Numbers):
         node["dtype"] = str(schema.dtype)
-    elif isinstance(schema, Fields):
+    elif isinstance(schema, Fields | Permuted):
         node["children"] = list(map(_to_json, schema.children))
     if cls := node.get("cls"):
         # Raises, as it does in torch, if another process could not find the class.

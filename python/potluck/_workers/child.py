@@ -6,12 +6,13 @@ import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from potluck import _native, _worker_info
 from potluck._messages import Dismissed
-from potluck._seeding import Seeder
+from potluck._seeding import Seeder, seed_as_torch
 from potluck._workers.failure import Failure
 from potluck._workers.recipe import Recipe
 from potluck._workers.tasks import Tasks
@@ -28,14 +29,17 @@ class WorkerConfig:
     is_endless: bool
     """Only then are the dataset's own generators seeded at the start. Those of a finite stream
     may have to shuffle alike in every worker, and a map-style dataset is seeded for each task."""
+    seeds_as_torch: bool = False
+    """Otherwise every generator gets a hash of `seed`, which stored states rely on."""
 
 
 def work(control: Connection, recipe: Recipe, config: WorkerConfig) -> None:
-    """Do tasks until dismissed. `control` is told None once ready, or the fatal failure."""
+    """Do tasks until dismissed. `control` is told `Tasks.first_draws`, or the fatal failure."""
     with reporting(control, f"starting worker {config.number}"):
-        seeder, link = become_worker(recipe, config), _native.Worker(control.fileno())
-        tasks = Tasks(recipe, seeder, link, config.number)
-        control.send(None)
+        become_worker(config)
+        link = _native.Worker(control.fileno())
+        tasks = Tasks(recipe, config.number, link, partial(set_up, recipe, config))
+        control.send(tasks.first_draws)
     with reporting(control, f"worker {config.number}"):
         while not isinstance(task := link.next(wait=True), Dismissed):
             if task:
@@ -52,8 +56,7 @@ def reporting(control: Connection, doing: str) -> Iterator[None]:
         sys.exit(1)
 
 
-def become_worker(recipe: Recipe, config: WorkerConfig) -> Seeder:
-    """Make a new process a worker, and return the seeder for its tasks."""
+def become_worker(config: WorkerConfig) -> None:
     # Ctrl-C reaches the whole process group. The trainer alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -62,17 +65,19 @@ def become_worker(recipe: Recipe, config: WorkerConfig) -> Seeder:
     # Collecting the trainer's garbage here would run its finalizers twice, and copy its pages.
     gc.freeze()
     _native.keep_freed_memory()
-    return set_up(recipe, config)
 
 
 def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
-    """What every kind of worker does before its first task."""
+    """What every kind of worker does before its first task. Returns the seeder for its tasks."""
     if config.uses_torch:
         _set_up_torch()
 
-    Seeder(recipe.dataset if config.is_endless else None).seed(config.seed)
-    if config.uses_torch:
-        sys.modules["torch"].manual_seed(config.seed)
+    if config.seeds_as_torch:
+        seed_as_torch(config.seed - config.number, config.number)
+    else:
+        Seeder(recipe.dataset if config.is_endless else None).seed(config.seed)
+        if config.uses_torch:
+            sys.modules["torch"].manual_seed(config.seed)
     if config.num_workers:
         whole = recipe.dataset if recipe.whole is None else recipe.whole
         _worker_info.set_worker_info(config.number, config.num_workers, config.seed, whole)
@@ -91,7 +96,9 @@ def _set_up_torch() -> None:
         # In a worker torch stacks into /dev/shm, which is slow, may be small, and is not needed.
         info, worker._worker_info = worker._worker_info, None
         try:
-            return collate.collate_tensor_fn(batch, **options)
+            # The result is contiguous there too, whatever the samples' layout.
+            stacked = collate.collate_tensor_fn(batch, **options)
+            return stacked.contiguous() if info else stacked
         finally:
             worker._worker_info = info
 

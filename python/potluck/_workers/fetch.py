@@ -47,12 +47,27 @@ class Fetcher:
             self._ignores_seed = False
         return self._fetch_rows(origin, deadly, seeder)
 
+    def fetch_as_torch(self, origin: Origin, deadly: Collection[int] = ()) -> tuple[Any, Errors]:
+        """Like `fetch`, with no seeding and no call that torch's loader would not make."""
+        recipe = self._recipe
+        if recipe.fetches_batches and not deadly:
+            try:
+                return recipe.dataset.__getitems__(origin.keys), {}
+            except Exception:
+                if not recipe.skips_errors:
+                    raise
+        return self._fetch_rows(origin, deadly, None, stops_at_error=not recipe.skips_errors)
+
     def _batch_of_one(self, key: Any) -> Any:
         fetched = self._recipe.dataset.__getitems__([key])
         return fetched[0] if isinstance(fetched, list) else fetched
 
     def _fetch_rows(
-        self, origin: Origin, deadly: Collection[int], seeder: Seeder | None
+        self,
+        origin: Origin,
+        deadly: Collection[int],
+        seeder: Seeder | None,
+        stops_at_error: bool = False,
     ) -> tuple[list[Any], Errors]:
         recipe, progress = self._recipe, self.progress
         get = self._batch_of_one if recipe.fetches_batches else recipe.dataset.__getitem__
@@ -67,5 +82,7 @@ class Fetcher:
                 samples.append(get(key))
             except Exception as error:
                 errors[row] = error
+                if stops_at_error:
+                    break
         progress[0] = 0
         return samples, errors

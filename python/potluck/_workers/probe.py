@@ -9,16 +9,18 @@ import logging
 import math
 import multiprocessing.connection
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from potluck import _worker_info
+from potluck import _files, _worker_info
 from potluck._fingerprint import Tables, fingerprint, first_difference, sample_digest
 from potluck._log import say
 from potluck._samples.compare import differences
-from potluck._samples.pickling import copied
-from potluck._workers.child import WorkerConfig, become_worker, reporting
+from potluck._samples.pickling import copied, device_in
+from potluck._workers.child import WorkerConfig, become_worker, reporting, set_up
+from potluck._workers.files import suffix_of
 from potluck._workers.process import Child
 from potluck._workers.recipe import Recipe, describe
 from potluck.errors import Unavailable
@@ -26,6 +28,8 @@ from potluck.errors import Unavailable
 _TRIES = 3
 _SEED = 0x9E3779B97F4A7C15
 _REPORT_SECONDS = 10
+# The search for a history reads at least so many rows, and after so long no further ones.
+_HISTORY_ROWS, _HISTORY_SECONDS = 4, 1.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,11 @@ class Findings:
     objection: str | None = None
     """Why the pipeline cannot be shared, even if it is vouched for."""
     ignores_seed: bool = False
+    changes_itself: str | None = None
+    """What reading a sample changes in the dataset."""
+    kept_suffixes: frozenset[bytes] = frozenset()
+    seconds: float = 0
+    """How long a sample takes."""
 
 
 class _TimedOut(Exception):
@@ -48,11 +57,18 @@ class Probe:
     """Its process starts with `start`, or when the findings are asked for."""
 
     def __init__(
-        self, context: Any, recipe: Recipe, config: WorkerConfig, keys: list[Any], timeout: float
+        self,
+        context: Any,
+        recipe: Recipe,
+        config: WorkerConfig,
+        keys: list[Any],
+        other_keys: list[Any],
+        timeout: float,
     ) -> None:
+        """`other_keys` are read only if the dataset turns out to change as it is read."""
         workers = min(config.num_workers, 1)
         config = dataclasses.replace(config, number=0, num_workers=workers, seed=0)
-        self._arguments = context, _prepare, recipe, config, keys
+        self._arguments = context, _prepare, recipe, config, keys, other_keys
         self._keys, self._timeout = keys, timeout
         self._child: Child | None = None
 
@@ -110,10 +126,14 @@ def _await(child: Child, timeout: float) -> Findings | None:
         multiprocessing.connection.wait([child.pipe], 0.05)
 
 
-def _prepare(pipe: Connection, recipe: Recipe, config: WorkerConfig, keys: list[Any]) -> None:
+def _prepare(
+    pipe: Connection, recipe: Recipe, config: WorkerConfig, keys: list[Any], other_keys: list[Any]
+) -> None:
     with reporting(pipe, "starting a worker"):
-        seeder = become_worker(recipe, config)
+        become_worker(config)
+        seeder = set_up(recipe, config)
     _worker_info.is_probing = True
+    _files.watch_compiled_readers()
 
     def attempt(wanted: list[Any], seed: int | None = _SEED) -> Any:
         pipe.send(", ".join(map(describe, wanted)))
@@ -128,35 +148,100 @@ def _prepare(pipe: Connection, recipe: Recipe, config: WorkerConfig, keys: list[
 
     if not keys:
         return pipe.send(Findings(keys))
+    changes = _Changes(recipe.dataset)
     # One sample is enough to show whether the dataset draws, and whether all is seeded.
     wanted = keys[:1] * (1 + recipe.fetches_batches)
-    samples = attempt(wanted)
-    if not isinstance(samples, list) or len(samples) != len(wanted):
-        objection = "dataset.__getitems__ does not return a list of samples"
+    with _files.Reads() as first_reads:
+        samples = attempt(wanted)
+    if objection := _transport_objection(samples, wanted):
         return pipe.send(Findings(keys, objection=objection))
-    try:
-        first = copied(samples[0])
-    except Exception as error:
-        objection = f"{describe(keys[0])} cannot be sent to another process: {error!s:.300}"
-        return pipe.send(Findings(keys, objection=objection))
-    with seeder.watching() as has_drawn:
-        is_same = not differences(first, attempt(wanted, None)[0])
-    found = [] if is_same else differences(first, attempt(wanted)[0], describe(keys[0]))
+    first, began = copied(samples[0]), time.monotonic()
+    with seeder.watching() as has_drawn, _files.Reads() as second_reads:
+        second = attempt(wanted, None)[0]
+    seconds = (time.monotonic() - began) / len(wanted)
+    is_same = not differences(first, second)
+    varying = [] if is_same else [it.path for it in differences(first, attempt(wanted)[0], "")]
     digest = sample_digest([attempt([key]) for key in keys]) if len(keys) > 1 else b""
+    if (change := changes.since_last()) and (recipe.is_vouched or not varying):
+        made = {_SEED: (wanted, first)}
+        objection = _history_objection(attempt, made, other_keys, varying, change)
+        changes.since_last()
     pipe.send("collate_fn")
-    varying, ignores_seed = found[0].path if found else None, is_same and not has_drawn
-    pipe.send(Findings(keys, digest, varying, _collation_objection(recipe, first), ignores_seed))
+    read_once = {it.path for it in first_reads.stamps()} - {it.path for it in second_reads.stamps()}
+    findings = Findings(
+        keys,
+        digest,
+        varying=describe(keys[0]) + varying[0] if varying else None,
+        objection=objection or _collation_objection(recipe, first, changes),
+        ignores_seed=is_same and not has_drawn,
+        changes_itself=change,
+        kept_suffixes=frozenset(map(suffix_of, read_once)),
+        seconds=seconds,
+    )
+    pipe.send(findings)
 
 
-def _collation_objection(recipe: Recipe, sample: Any) -> str | None:
+class _Changes:
+    """Follows a dataset's fingerprint."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._tables = dataset, Tables()
+        self._last = fingerprint(dataset, tables=self._tables, audited=True)
+
+    def since_last(self) -> str | None:
+        before = self._last
+        self._last = fingerprint(self._dataset, tables=self._tables, audited=True)
+        if before.digest == self._last.digest:
+            return None
+        return first_difference(before.outline, self._last.outline) or "its contents"
+
+
+def _transport_objection(samples: Any, keys: list[Any]) -> str | None:
+    if not isinstance(samples, list) or len(samples) != len(keys):
+        return "dataset.__getitems__ does not return a list of samples"
+    try:
+        copied(samples[0])
+    except Exception as error:
+        return f"{describe(keys[0])} cannot be sent to another process: {error!s:.300}"
+    if device := device_in(samples[0]):
+        # Pickling would put it on that very device in every job and rank.
+        return f"{describe(keys[0])} holds a tensor on the device {device}"
+    return None
+
+
+def _history_objection(
+    attempt: Callable[[list[Any], int], Any],
+    made: dict[int, tuple[list[Any], Any]],
+    keys: list[Any],
+    varying: list[str],
+    change: str,
+) -> str | None:
+    """Makes some rows, and then again in the opposite order. `made` has rows by their seed.
+
+    A dataset that only fills a cache gives the same rows. One that mixes a sample with those that
+    its worker read before would hand one job's samples to another, even its held-out ones.
+    """
+    deadline = time.monotonic() + _HISTORY_SECONDS
+    for seed, key in enumerate(keys):
+        if seed >= _HISTORY_ROWS and time.monotonic() > deadline:
+            break
+        with contextlib.suppress(Exception):
+            made[seed] = [key], copied(attempt([key], seed)[0])
+    for seed, (wanted, sample) in reversed(made.items()):
+        for found in differences(sample, attempt(wanted, seed)[0], ""):
+            if found.path not in varying:
+                return (
+                    f"{describe(wanted[0])}{found.path} depends on the samples that its worker has "
+                    f"read before ({change})"
+                )
+    return None
+
+
+def _collation_objection(recipe: Recipe, sample: Any, changes: _Changes) -> str | None:
     """A worker collates for its own trainer and fetches for all, so the two must stay apart."""
     if recipe.collate_fn is None:
         return None
-    tables = Tables()
-    before = fingerprint(recipe.dataset, tables=tables, audited=True)
     with contextlib.suppress(Exception):
         recipe.collate([copied(sample), copied(sample)])
-    after = fingerprint(recipe.dataset, tables=tables, audited=True)
-    if before.digest == after.digest:
-        return None
-    return f"its collate_fn changes the dataset ({first_difference(before.outline, after.outline)})"
+    change = changes.since_last()
+    return change and f"its collate_fn changes the dataset ({change})"

@@ -7,6 +7,7 @@ import multiprocessing.process
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
@@ -108,6 +109,11 @@ class Child:
         if code >= 0:
             return f"exited with status {code}"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def makes_threads(context: Any) -> bool:
+    """MONAI has such a context. Only torch's own iterator can run its workers."""
+    return isinstance(context.Process, type) and issubclass(context.Process, threading.Thread)
 
 
 def _run(stacks: Connection, target: Callable[..., None], *arguments: Any) -> None:

@@ -22,6 +22,10 @@ class Recipe:
     """Whether the dataset's `__getitems__` is used."""
     seeds_together: bool
     """Whether a block is seeded once, by its first seed, and not each row by its own."""
+    skips_errors: bool = False
+    is_shared: bool = False
+    kept_suffixes: frozenset[bytes] = frozenset()
+    """The suffixes of the files that the probe saw the dataset read once, and then not again."""
     plain_only: bool = False
     """Whether samples, keys and errors may cross hosts, and so must be nothing but data."""
     ignores_seed: bool = False

@@ -1,12 +1,14 @@
 """Does the tasks that a hub gives out."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from potluck._messages import Check, Collate, Draw, Fetch, Origin, Reserved, Task
+from potluck._messages import Check, CheckFiles, Collate, Draw, Fetch, Notes, Origin, Reserved, Task
+from potluck._samples import monai
 from potluck._samples.decode import samples_of
 from potluck._samples.encode import Encoded
 from potluck._samples.output import OUTPUTS
@@ -16,6 +18,8 @@ from potluck._stateful import Marked, Place, Tracker
 from potluck._workers.check import Checker
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Errors, Fetcher
+from potluck._workers.files import FileNotes, first_change
+from potluck._workers.lane import Lane
 from potluck._workers.recipe import Recipe, describe
 from potluck.errors import InvalidArgument
 
@@ -29,26 +33,55 @@ class Link(Protocol):
         self, rows: int, schema: bytes, columns: list[int | list[int]]
     ) -> Reserved | None: ...
 
-    def finish(self, failed: dict[int, bytes], error: bytes | None) -> None: ...
+    def finish(self, failed: dict[int, bytes], error: bytes | None, notes: Notes) -> None: ...
 
 
 class Tasks:
-    def __init__(self, recipe: Recipe, seeder: Seeder, link: Link, number: int) -> None:
+    def __init__(
+        self, recipe: Recipe, number: int, link: Link, set_up: Callable[[], Seeder]
+    ) -> None:
+        """`set_up` seeds the worker and runs `worker_init_fn`, which may read files too."""
         self.link = link
         self._recipe = recipe
-        self._seeder = seeder
-        self._fetcher = Fetcher(recipe, seeder)
+        self._files = FileNotes(recipe.kept_suffixes) if recipe.is_shared else None
+        with self._files.noting() if self._files else contextlib.nullcontext():
+            self._seeder = set_up()
+        self.first_draws = self._seeder.state_digest()
+        """Equal in two workers that would draw the same numbers under torch's loader."""
+        self._fetcher = Fetcher(recipe, self._seeder)
         self._checker = Checker(recipe, self._fetcher)
+        self._lane: Lane | None = None
         self._stream: tuple[int, Tracker, Iterator[Any]] | None = None
         self._start = recipe.places[number] if recipe.places else Place()
         self._doing = ""
 
     def do(self, task: Task) -> None:
         """Do a task and answer it. An exception of the user's code is part of the answer."""
+        if isinstance(task, CheckFiles):
+            change = first_change(task.notes)
+            self.link.finish({}, change.encode(errors="replace") if change else None, Notes())
+        elif isinstance(task, Fetch | Draw) and task.lane_start is not None:
+            self._lane = self._lane or Lane(self._recipe, self._seeder.held)
+            self.link.finish(*self._attempt(task), Notes(self._lane.after_batch()))
+        elif self._files and not isinstance(task, Collate):
+            with self._files.noting():
+                answer = self._attempt(task)
+            self.link.finish(*answer, Notes(b"", *self._files.take()))
+        else:
+            # A seeded task, such as a substitute's, may come at any time and must leave no trace.
+            with self._seeder.preserved() if self._lane else contextlib.nullcontext():
+                answer = self._attempt(task)
+            self.link.finish(*answer, Notes())
+
+    def _attempt(
+        self, task: Fetch | Check | Collate | Draw
+    ) -> tuple[dict[int, bytes], bytes | None]:
+        """Returns what failed at each row, and an error that no one row is to blame for."""
         failed, plain_only = {}, self._recipe.plain_only
         try:
             if isinstance(task, Fetch):
                 keys = self._take_up(task.origin)
+                self._restore_lane(task.lane_start, keys)
                 for row, error in self._fetch(task).items():
                     failed[row] = Failure.of(error, describe(keys[row])).pack(plain_only)
             elif isinstance(task, Check):
@@ -60,11 +93,16 @@ class Tasks:
                 self._doing = "reading samples for collate_fn"
                 self._collate(samples_of(task.pieces, plain_only), task.seed)
             else:
+                self._restore_lane(task.lane_start, [])
                 self._draw(task)
         except Exception as error:
-            self.link.finish({}, Failure.of(error, self._doing).pack(plain_only))
-        else:
-            self.link.finish(failed, None)
+            return {}, Failure.of(error, self._doing).pack(plain_only)
+        return failed, None
+
+    def _restore_lane(self, start: bytes | None, keys: list[Any]) -> None:
+        if start and self._lane:
+            self._doing, first = "restoring a worker's generators", Origin(keys[:1], [])
+            self._lane.restore(start, lambda: keys and self._fetcher.fetch_as_torch(first))
 
     def _take_up(self, origin: Origin) -> list[Any]:
         """Turn the origin's keys into the dataset's own, and let the hub see which is in hand."""
@@ -75,10 +113,20 @@ class Tasks:
 
     def _fetch(self, task: Fetch) -> Errors:
         self._doing, plain_only = "fetching a batch", self._recipe.plain_only
-        samples, errors = self._fetcher.fetch(task.origin, task.deadly, task.one_by_one)
+        # A task that keeps killing its worker is done sample by sample, to find which one does.
+        is_laned = task.lane_start is not None and not task.one_by_one
+        if is_laned:
+            samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
+        else:
+            samples, errors = self._fetcher.fetch(task.origin, task.deadly, task.one_by_one)
+        if self._recipe.is_shared:
+            monai.forget_transform_ids(samples)
+        if errors and (
+            task.collate_seed is not None or (is_laned and not self._recipe.skips_errors)
+        ):
+            return errors
         if task.collate_seed is not None:
-            if not errors:
-                self._collate(samples, task.collate_seed)
+            self._collate(samples, None if is_laned else task.collate_seed)
             return errors
 
         rows = [row for row in range(len(task.origin.keys)) if row not in errors]
@@ -88,7 +136,7 @@ class Tasks:
                 "unless the loader has a collate_fn and shares nothing"
             )
         try:
-            encoded = Encoded(list(samples), plain_only)
+            encoded = Encoded(list(samples), plain_only, is_laned and not self._recipe.batched)
         except Exception:
             if self._recipe.fetches_batches and not (errors or task.one_by_one):
                 # The hub takes every block with a failure to have been fetched one by one.
@@ -104,7 +152,7 @@ class Tasks:
         batch = self._recipe.collate(samples)
         self._doing = "sending the result of collate_fn"
         # A collated batch stays on its host.
-        self._write(Encoded([batch], plain_only=False))
+        self._write(Encoded([batch], plain_only=False, keeps_layout=True))
 
     def _draw(self, task: Draw) -> None:
         """Take the next samples of an iterable dataset."""
@@ -128,11 +176,12 @@ class Tasks:
         if stream and tracker.is_stateful:
             self._doing = "collating a batch"
             batch = self._recipe.batch_of(samples, OUTPUTS[self._recipe.output])
-            self._write(Encoded([Marked(batch, mark)], plain_only=False))
+            self._write(Encoded([Marked(batch, mark)], plain_only=False, keeps_layout=True))
         elif task.collate:
             self._collate(samples, None)
         else:
-            self._write(Encoded(samples, self._recipe.plain_only))
+            is_whole_batch = bool(stream) and not self._recipe.batched
+            self._write(Encoded(samples, self._recipe.plain_only, is_whole_batch))
 
     def _write(self, encoded: Encoded) -> None:
         if not encoded.rows:

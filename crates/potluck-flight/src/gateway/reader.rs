@@ -59,7 +59,7 @@ fn read_pass(
     let (mut converter, send) = (Converter::default(), |batch| _ = client.blocking_send(Ok(batch)));
     while !client.is_closed() {
         for want in wants.by_ref().take(PREFETCH - open.len()) {
-            open.push_back(session.request(Request { want, collate_seed: 0 })?);
+            open.push_back(session.request(Request { want, collate_seed: 0, lane: None })?);
         }
         let Some(&batch) = open.front() else { break };
         match session.poll(Some(batch), true)? {
@@ -72,6 +72,7 @@ fn read_pass(
             Some(Event::Failed(..)) => {
                 return Err(Error::internal("the dataset failed on a sample"));
             }
+            Some(Event::Outdated(change)) => return Err(Error::unavailable(change)),
             Some(_) => {}
             None => session.wait(Duration::from_secs(1))?,
         }

@@ -172,8 +172,12 @@ impl Receiver {
                 self.shared.receiver_wakeup.reset();
             }
             let may_have_died = is_beat || fds[2..].iter().any(|fd| !fd.revents().is_empty());
-            for (number, _) in workers.iter().filter(|(_, it)| may_have_died && it.has_ended()) {
+            for (number, dead) in workers.iter().filter(|(_, it)| may_have_died && it.has_ended()) {
                 let mut state = self.shared.lock();
+                // It may have been taken back meanwhile, and its number given to another.
+                if !state.workers.get(number).is_some_and(|it| Arc::ptr_eq(&it.process, dead)) {
+                    continue;
+                }
                 state.workers.remove(number);
                 state.notices.push_back(Event::WorkerDied(*number));
                 self.notify(&mut state);
@@ -226,6 +230,10 @@ impl Receiver {
                     state.notices.push_back(Event::Mismatch(mismatch));
                     self.notify(&mut state);
                 }
+                ToTrainer::Outdated(change) => {
+                    state.notices.push_back(Event::Outdated(change));
+                    self.notify(&mut state);
+                }
                 ToTrainer::Stuck(number, task) => {
                     let is_older = |event: &Event| matches!(event, Event::Stuck(t) if t.own_worker == Some(number));
                     state.notices.retain(|event| !is_older(event));
@@ -239,7 +247,8 @@ impl Receiver {
     }
 
     fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
-        let Delivery { parts, indices, origins, counts, cursor, prepared, .. } = delivery;
+        let Delivery { parts, indices, origins, counts, lane_state, cursor, prepared, .. } =
+            delivery;
         let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
         let columns = || pieces.iter().flat_map(|piece| &piece.columns);
         self.shared.buffers.keep_at_least(3 * columns().count());
@@ -252,9 +261,8 @@ impl Receiver {
         }
         state.queue(&ToHub::Release(id))?;
         if state.requests.settle(id, &indices) {
-            state
-                .arrived
-                .insert(id, Event::Batch(id, Received { pieces, indices, origins, counts }));
+            let received = Received { pieces, indices, origins, counts, lane_state };
+            state.arrived.insert(id, Event::Batch(id, received));
             if !is_tiny {
                 self.notify(&mut state);
             }

@@ -13,6 +13,7 @@ use potluck_core::window::Cursor;
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Link, Process, Wakeup, socket_pair, wait_for};
 use potluck_shm::{BufferPool, Doing, Piece, Uninherited};
+use serde_bytes::ByteBuf;
 
 use super::attachment::{Attachment, HubAddress};
 use super::loop_stats::{LoopStats, Reporter};
@@ -30,6 +31,7 @@ pub struct Received {
     pub indices: Vec<u32>,
     pub origins: Vec<Origin>,
     pub counts: RowCounts,
+    pub lane_state: ByteBuf,
 }
 
 #[derive(Debug)]
@@ -46,6 +48,8 @@ pub enum Event {
     WorkerDied(u32),
     /// Answer by beginning the rest of the pass again, here or elsewhere.
     Mismatch(Mismatch),
+    /// Answer by joining again with new workers. The text names the file that has changed.
+    Outdated(String),
     /// One of the trainer's own workers makes no progress.
     Stuck(PendingTask),
 }
@@ -173,6 +177,7 @@ impl Session {
         self.shared.receiver_wakeup.notify();
         self.act(|state| match process {
             Ok(process) => {
+                state.requests.is_resting = false;
                 state.workers.insert(loan.number, Lent { loan, control, process: process.into() });
                 state.introduce(loan.number)
             }
@@ -204,6 +209,23 @@ impl Session {
             let message = state.requests.begin(pass);
             state.queue(&message)
         })
+    }
+
+    /// Ends the pass and takes back all workers, whose deaths are then no news.
+    pub fn rest(&self) -> Result<()> {
+        self.act(|state| {
+            state.arrived.clear();
+            state.failed.clear();
+            state.workers.clear();
+            state.notices.retain(|it| !matches!(it, Event::WorkerDied(_) | Event::Stuck(_)));
+            let message = state.requests.rest();
+            state.queue(&message)
+        })
+    }
+
+    /// Sends the requests that were made since the last [`poll`](Self::poll).
+    pub fn flush(&self) {
+        self.send(&mut self.shared.lock());
     }
 
     pub fn propose_seed(&self, proposal: PassSeed) -> Result<()> {

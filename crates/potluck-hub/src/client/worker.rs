@@ -14,8 +14,11 @@ use potluck_shm::block::Layout;
 use potluck_shm::{Arena, BufferPool, Doing, Part, Piece, Uninherited, View, gather};
 use rustix::event::{PollFd, PollFlags};
 use rustix::time::{ClockId, clock_gettime};
+use serde_bytes::ByteBuf;
 
-use crate::protocol::{Cause, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, VERSION, Work};
+use crate::protocol::{
+    Cause, Notes, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, VERSION, Work,
+};
 
 /// Only tiny tasks come in a long line, and waking the hub would cost more than one of them.
 const ANSWERS_AT_ONCE: usize = 16;
@@ -38,7 +41,8 @@ pub fn die_with(pid: u32) -> Result<()> {
 
 #[derive(Debug)]
 pub enum Wake {
-    Work(Work),
+    /// With [`Task::lane_start`].
+    Work(Work, Option<ByteBuf>),
     /// The wait ran out, or a signal came.
     Idle,
     /// The trainer has no more use for this worker.
@@ -53,6 +57,8 @@ struct HubConnection {
     /// The first is the current one.
     tasks: VecDeque<Task>,
     outcome: (u64, u32),
+    /// How many of the worker's `kept_files` this hub has been told.
+    told_files: usize,
 }
 
 #[derive(Debug)]
@@ -61,6 +67,8 @@ pub struct Worker {
     hub: Option<HubConnection>,
     buffers: BufferPool,
     stopwatch: Stopwatch,
+    /// All the [`Notes::kept_files`] of its life, since a new hub must hear them again.
+    kept_files: Vec<ByteBuf>,
 }
 
 fn hub_lost() -> Error {
@@ -75,6 +83,7 @@ impl Worker {
             hub: None,
             buffers,
             stopwatch: Stopwatch::new(),
+            kept_files: Vec::new(),
         })
     }
 
@@ -93,7 +102,7 @@ impl Worker {
                 progress.write(0, &Progress::new(task.id, None).0.to_le_bytes())?;
                 *outcome = (0, 0);
                 self.stopwatch.lap();
-                return Ok(Wake::Work(task.work.clone()));
+                return Ok(Wake::Work(task.work.clone(), task.lane_start.clone()));
             }
             let mut fds = vec![PollFd::new(&self.trainer, PollFlags::IN)];
             fds.extend(self.hub.iter().map(|hub| PollFd::new(&hub.link, hub.link.interest())));
@@ -127,8 +136,8 @@ impl Worker {
             let allowed = rustix::thread::sched_getaffinity(None).doing("list its CPUs")?;
             let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
             link.queue(&ToHub::Ready(cpus.map(|cpu| cpu as u16).collect()))?;
-            self.hub =
-                Some(HubConnection { link, memory: None, tasks: VecDeque::new(), outcome: (0, 0) });
+            let (tasks, outcome) = (VecDeque::new(), (0, 0));
+            self.hub = Some(HubConnection { link, memory: None, tasks, outcome, told_files: 0 });
         }
         Ok(())
     }
@@ -185,11 +194,20 @@ impl Worker {
         })
     }
 
-    pub fn finish(&mut self, failure: Option<Cause>) -> Result<()> {
+    pub fn finish(&mut self, failure: Option<Cause>, mut notes: Notes) -> Result<()> {
         let effort = self.stopwatch.lap();
+        self.kept_files.append(&mut notes.kept_files);
+        if let Some(hub) = &mut self.hub {
+            let told = std::mem::replace(&mut hub.told_files, self.kept_files.len());
+            notes.kept_files = self.kept_files[told..].to_vec();
+        }
         let finished = self.with_hub(|hub| {
             let (task, (bytes, rows)) = (hub.tasks.pop_front().ok_or_else(hub_lost)?, hub.outcome);
-            hub.link.queue(&ToHub::Done(task.id, Outcome { bytes, rows, failure }, effort))?;
+            hub.link.queue(&ToHub::Done(
+                task.id,
+                Outcome { bytes, rows, failure, notes },
+                effort,
+            ))?;
             if hub.tasks.len() > 1 && !hub.tasks.len().is_multiple_of(ANSWERS_AT_ONCE) {
                 return Ok(());
             }

@@ -39,6 +39,8 @@ pub struct Audit {
     /// Set once its `collate_fn` has had the dataset's own objects, and so may have changed them.
     /// It is then served by its own workers, which serve nobody else.
     is_isolated: bool,
+    /// Set while it is between two passes and has no workers, so that it can check nothing.
+    pub is_resting: bool,
     was_admitted: bool,
     /// Rows of others that it will check once they are prepared.
     references: Vec<Claim>,
@@ -88,7 +90,7 @@ impl Audit {
     }
 
     pub fn is_awaited(&self) -> bool {
-        self.admission.as_ref().is_some_and(|admission| !admission.is_overdue)
+        !self.is_resting && self.admission.as_ref().is_some_and(|admission| !admission.is_overdue)
     }
 
     pub fn tick(&mut self, now: Duration, has_worker: bool) {
@@ -113,6 +115,18 @@ impl Audit {
             is_overdue,
         });
         self.drop_checks();
+    }
+
+    /// Its workers are gone. The next ones are new, so its `collate_fn` has not touched them.
+    pub fn rest(&mut self) {
+        self.drop_checks();
+        self.is_resting = true;
+        if std::mem::take(&mut self.is_isolated) {
+            self.restart(Vec::new());
+        }
+        if let Some(admission) = &mut self.admission {
+            (admission.since, admission.is_overdue) = (None, false);
+        }
     }
 
     fn drop_checks(&mut self) {
@@ -144,6 +158,10 @@ impl Feed {
         let active: Vec<_> =
             self.trainers.iter().filter(|(_, t)| is_active(t)).map(|(id, _)| *id).collect();
         for id in active {
+            // A row from a file that has changed since says nothing about its maker's code.
+            if self.trainers.get(&id).is_some_and(|t| !t.file_checks.is_settled()) {
+                continue;
+            }
             self.judge_checks(id);
             self.plan_references(id);
             self.plan_checks(id);
@@ -157,12 +175,16 @@ impl Feed {
         }
         let can_be = |t: &Trainer| t.audit.admission.is_some() && !t.lends_only;
         if let Some((&id, _)) = self.trainers.iter().find(|(_, trainer)| can_be(trainer)) {
-            self.store.clear();
-            for id in self.audited() {
-                self.check_again(id, Vec::new());
-            }
-            self.admit(id);
+            self.make_standard(id);
         }
+    }
+
+    fn make_standard(&mut self, id: PeerId) {
+        self.store.clear();
+        for id in self.audited() {
+            self.check_again(id, Vec::new());
+        }
+        self.admit(id);
     }
 
     fn audited(&self) -> Vec<PeerId> {
@@ -172,7 +194,7 @@ impl Feed {
     fn admit(&mut self, id: PeerId) {
         tracing::info!(trainer = id, "admitted");
         if let Some(Trainer { audit, .. }) = self.trainers.get_mut(&id) {
-            *audit = Audit { was_admitted: true, ..Audit::default() };
+            *audit = Audit { was_admitted: true, is_resting: audit.is_resting, ..Audit::default() };
             self.pool.set_pooled(id, true);
         }
     }
@@ -193,11 +215,17 @@ impl Feed {
 
     fn dismiss(&mut self, id: PeerId, cause: Cause) {
         tracing::warn!(trainer = id, "its samples differ from the feed's");
-        let Some(Trainer { audit, .. }) = self.trainers.get_mut(&id) else { return };
-        let was_admitted = audit.was_admitted;
-        *audit = Audit { is_dismissed: true, ..Audit::default() };
-        self.pool.set_pooled(id, false);
+        let was_admitted = self.trainers.get(&id).is_some_and(|t| t.audit.was_admitted);
+        self.turn_away(id);
         self.tell(id, ToTrainer::Mismatch(Mismatch { cause, must_leave: true, was_admitted }));
+    }
+
+    /// Serves a trainer no more, and takes no more rows from its workers.
+    pub(super) fn turn_away(&mut self, id: PeerId) {
+        if let Some(Trainer { audit, .. }) = self.trainers.get_mut(&id) {
+            *audit = Audit { is_dismissed: true, ..Audit::default() };
+            self.pool.set_pooled(id, false);
+        }
     }
 
     fn judge_checks(&mut self, id: PeerId) {
@@ -246,13 +274,21 @@ impl Feed {
 
     /// Finds rows for a trainer that is not admitted yet, or admits it.
     fn plan_references(&mut self, id: PeerId) {
-        let has_standard = self.trainers.values().any(Trainer::sets_standard);
-        let Some(Trainer { audit, profile, .. }) = self.trainers.get_mut(&id) else { return };
+        let standards = || self.trainers.values().filter(|trainer| trainer.sets_standard());
+        let has_standard = standards().next().is_some();
+        let has_rested = standards().all(|trainer| trainer.audit.is_resting);
+        let Some(Trainer { audit, profile, lends_only, .. }) = self.trainers.get_mut(&id) else {
+            return;
+        };
         let Audit { admission: Some(admission), references, checks, .. } = audit else { return };
-        if !has_standard {
+        if !has_standard || self.pool.lent_by(id) == 0 {
             return;
         }
-        if !std::mem::replace(&mut admission.has_planned_disputed, true)
+        // While every admitted trainer is between two passes, nobody can make a row to compare with.
+        let can_make = self.pool.has_pooled_worker() || !has_rested;
+        references.retain(|reference| can_make || reference.block.is_prepared());
+        if can_make
+            && !std::mem::replace(&mut admission.has_planned_disputed, true)
             && !admission.disputed.is_empty()
         {
             let job = Job::fetch(admission.disputed.clone());
@@ -261,7 +297,8 @@ impl Feed {
         let most = if profile.seeds_together { ROWS_PER_SEED } else { ROWS_PER_CHECK };
         // The window's rows are a fair sample only if the order is random, and each has a seed.
         let keys = &profile.audit_keys;
-        let uses_window = keys.is_empty() || profile.is_shuffled && !profile.seeds_together;
+        let uses_window =
+            !can_make || keys.is_empty() || profile.is_shuffled && !profile.seeds_together;
         while references.len() + checks.len() < 2 * self.pool.lent_by(id).max(1) {
             let checking: usize = checks.iter().map(|check| check.block.checked_rows()).sum();
             let waiting: usize = references.iter().map(|claim| claim.rows.len()).sum();
@@ -271,9 +308,12 @@ impl Feed {
             }
             let known = uses_window.then(|| self.store.window.read(&mut admission.cursor));
             let reference = if let Some(block) = known.flatten() {
+                if !can_make && !block.is_prepared() {
+                    continue;
+                }
                 let rows = block.samples().min(lacking.min(4 * most) as u32);
                 Claim::new(block.clone(), (0..rows).collect())
-            } else if !keys.is_empty() && admission.spare_rows > 0 {
+            } else if can_make && !keys.is_empty() && admission.spare_rows > 0 {
                 let item = |_| {
                     let key = Key::Index(keys[self.rng.random_range(0..keys.len())]);
                     Item { key, seed: self.rng.random() }
@@ -287,8 +327,13 @@ impl Feed {
             self.store.queues.add(&reference.block);
             references.push(reference);
         }
-        if admission.agreed_rows >= ADMISSION_ROWS && references.is_empty() && checks.is_empty() {
+        if !references.is_empty() || !checks.is_empty() {
+            return;
+        }
+        if admission.agreed_rows >= ADMISSION_ROWS {
             self.admit(id);
+        } else if !can_make && !*lends_only {
+            self.make_standard(id);
         }
     }
 
@@ -329,7 +374,8 @@ impl Feed {
         }
         let can_check = |(id, trainer): &(&PeerId, &mut Trainer)| {
             let Trainer { audit, profile, .. } = trainer;
-            Some(**id) != maker && profile.is_audited && audit.is_admitted() && audit.pending() == 0
+            let is_free = audit.is_admitted() && !audit.is_resting && audit.pending() == 0;
+            Some(**id) != maker && profile.is_audited && is_free
         };
         let checkers = self.trainers.iter_mut().filter(can_check);
         let Some((_, checker)) = checkers.min_by_key(|(_, t)| t.audit.last_checked) else { return };

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use potluck_core::{Error, Result};
+use serde_bytes::ByteBuf;
 
 use super::PeerId;
 use super::block::{Claim, Job, claims_of};
@@ -117,10 +118,20 @@ impl Batch {
         has_retried
     }
 
+    pub fn lane_state(&self) -> ByteBuf {
+        let prepared = self.claims.first().and_then(|claim| claim.block.prepared.get());
+        prepared.map(|prepared| prepared.lane_state.clone()).unwrap_or_default()
+    }
+
     /// What went wrong with this batch's own rows.
     pub fn failures(&self) -> Option<Failures> {
         let (mut samples, mut position) = (Vec::new(), 0);
-        let report = |cause| Failures { round: self.round, indices: self.indices.clone(), cause };
+        let report = |cause| Failures {
+            round: self.round,
+            indices: self.indices.clone(),
+            cause,
+            lane_state: self.lane_state(),
+        };
         for claim in &self.claims {
             match claim.block.failure() {
                 None => {}

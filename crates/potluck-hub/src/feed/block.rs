@@ -8,9 +8,11 @@ use std::rc::Rc;
 
 use potluck_core::window::Cursor;
 use potluck_shm::{Allocation, Part};
+use serde_bytes::ByteBuf;
 
 use super::PeerId;
-use crate::protocol::{Cause, Item, Key, Origin, TaskId, Work};
+use super::files::KeptFiles;
+use crate::protocol::{Cause, Item, Key, Lane, Origin, TaskId, Work};
 
 /// Block ids rise in the order of planning.
 pub type BlockId = u64;
@@ -47,11 +49,11 @@ pub enum Job {
         first_row: u64,
     },
     Stream {
-        worker: u32,
         rows: u32,
         collate: bool,
         pass: u64,
     },
+    CheckFiles(Vec<ByteBuf>),
 }
 
 impl Job {
@@ -68,7 +70,7 @@ pub struct Taker {
     pub trainer: PeerId,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Prepared {
     /// The trainer whose worker answered.
     pub maker: Option<PeerId>,
@@ -76,6 +78,9 @@ pub struct Prepared {
     pub written: Option<(TaskId, Allocation)>,
     pub rows: u32,
     pub failure: Option<Cause>,
+    pub lane_state: ByteBuf,
+    /// The files that its rows were made from, and those that its worker had in memory.
+    pub files: (ByteBuf, KeptFiles),
 }
 
 #[derive(Debug)]
@@ -96,8 +101,10 @@ pub struct Block {
     pub avoids_pool: bool,
     /// If it is a second try, the trainer whose worker failed at the first.
     pub failed_in: Cell<Option<PeerId>>,
-    /// For each job that has taken rows of it, the trainer that did.
-    takers: RefCell<Vec<Taker>>,
+    /// Set if it is the next task of one worker of its lead.
+    pub lane: OnceCell<Lane>,
+    /// The trainers that have taken rows of it, each with those rows in rising order.
+    takers: RefCell<Vec<(Taker, Vec<u32>)>>,
     /// How many [`Claim`]s on it exist. A block is prepared only while there is one.
     claims: Cell<u32>,
     /// At each death of a worker, the row in hand if any, and the worker's trainer.
@@ -117,6 +124,7 @@ impl Block {
             has_worker: Cell::new(false),
             avoids_pool,
             failed_in: Cell::new(None),
+            lane: OnceCell::new(),
             takers: RefCell::default(),
             claims: Cell::new(0),
             deaths: RefCell::default(),
@@ -127,16 +135,19 @@ impl Block {
         self.claims.get() > 0
     }
 
-    /// Two loaders of one job must not get the same copy, so a block serves only one of them.
-    pub fn is_open_to(&self, taker: Taker) -> bool {
-        self.takers.borrow().iter().all(|known| known.job != taker.job || *known == taker)
+    /// Two loaders or ranks of one job must not get the same copy, so a row serves only one of them.
+    pub fn is_open_to(&self, taker: Taker, row: u32) -> bool {
+        self.takers.borrow().iter().all(|(known, rows)| {
+            known.job != taker.job || *known == taker || rows.binary_search(&row).is_err()
+        })
     }
 
-    pub fn mark_taken(&self, taker: Taker) {
-        let mut takers = self.takers.borrow_mut();
-        if !takers.contains(&taker) {
-            takers.push(taker);
-        }
+    pub fn mark_taken(&self, taker: Taker, rows: Vec<u32>) {
+        self.takers.borrow_mut().push((taker, rows));
+    }
+
+    pub fn mark_all_taken(&self, taker: Taker) {
+        self.mark_taken(taker, (0..self.samples()).collect());
     }
 
     pub fn items(&self) -> &[Item] {
@@ -157,7 +168,7 @@ impl Block {
     pub fn samples(&self) -> u32 {
         match &self.job {
             Job::Fetch { items, .. } => items.len() as u32,
-            Job::Collate { .. } | Job::Check { .. } => 0,
+            Job::Collate { .. } | Job::Check { .. } | Job::CheckFiles(_) => 0,
             Job::Endless { rows, .. } | Job::Stream { rows, .. } => *rows,
         }
     }
@@ -171,9 +182,10 @@ impl Block {
         self.avoids_pool || self.is_private()
     }
 
-    /// Whether it is a first try at some rows. Other tasks finish work that is under way.
+    /// Whether it is a first try at some rows, which any of its lead's workers may make.
     pub fn is_ordinary_fetch(&self) -> bool {
-        matches!(self.job, Job::Fetch { .. }) && self.failed_in.get().is_none()
+        let is_first_try = self.failed_in.get().is_none();
+        matches!(self.job, Job::Fetch { .. }) && is_first_try && self.lane.get().is_none()
     }
 
     /// How many rows it compares.
@@ -224,8 +236,9 @@ impl Block {
             Some(Cause::Task(error)) => error.len(),
             _ => 0,
         };
+        let files = self.prepared.get().map_or(0, |prepared| prepared.files.0.len());
         let overhead = BLOCK_OVERHEAD + ROW_OVERHEAD * self.items().len() as u64;
-        bytes.saturating_add(errors as u64 + overhead)
+        bytes.saturating_add((errors + files) as u64 + overhead)
     }
 
     pub fn finish(&self, prepared: Prepared) {
@@ -242,8 +255,7 @@ impl Block {
         // A fetch gets a second round, one sample at a time.
         let rounds = if self.items().is_empty() { 1 } else { 2 };
         if self.deaths_at(None) >= rounds * DEATHS_TO_BLAME {
-            let failure = Some(Cause::Deadly);
-            self.finish(Prepared { maker: None, written: None, rows: 0, failure });
+            self.finish(Prepared { failure: Some(Cause::Deadly), ..Prepared::default() });
         }
     }
 
@@ -275,7 +287,8 @@ impl Block {
             &Job::Collate { seed, .. } => Work::Collate { parts, seed },
             Job::Check { origin, .. } => Work::Check { parts, origin: origin.clone() },
             Job::Endless { rows, .. } => Work::Stream { rows: *rows, collate: false, pass: 0 },
-            &Job::Stream { rows, collate, pass, .. } => Work::Stream { rows, collate, pass },
+            &Job::Stream { rows, collate, pass } => Work::Stream { rows, collate, pass },
+            Job::CheckFiles(files) => Work::CheckFiles(files.clone()),
         };
         (work, inputs)
     }

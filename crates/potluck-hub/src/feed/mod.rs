@@ -5,7 +5,9 @@ mod batch;
 mod block;
 mod costs;
 mod draws;
+mod files;
 mod members;
+mod pass_seeds;
 mod queues;
 mod reader;
 mod schedule;
@@ -15,7 +17,7 @@ mod store;
 mod trainer;
 mod workers;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use potluck_core::window::Cursor;
@@ -28,17 +30,15 @@ use self::audit::Budget;
 use self::block::Prepared;
 use self::costs::Costs;
 use self::members::{Members, Union};
+use self::pass_seeds::PassSeeds;
 use self::status::Counters;
 use self::store::Store;
 use self::trainer::Trainer;
 use self::workers::WorkerPool;
 use crate::protocol::{
-    Cause, Collation, Join, Loan, MAX_TRAINERS, Outcome, PassSeed, Pong, Progress, RowCounts,
-    TaskId, TaskTime, ToHub, ToTrainer, ToWorker, Welcome,
+    Cause, Collation, Join, Loan, MAX_TRAINERS, Outcome, Pass, Pong, Progress, RowCounts, TaskId,
+    TaskTime, ToHub, ToTrainer, ToWorker, Welcome,
 };
-
-/// The seeds of this many passes are remembered, for trainers that lag behind.
-const KEPT_PASS_SEEDS: usize = 4096;
 
 /// One connection. The caller picks the numbers and never reuses one.
 pub type PeerId = u64;
@@ -70,7 +70,7 @@ pub struct Feed {
     memory: Allocator,
     costs: Costs,
     rng: SmallRng,
-    pass_seeds: VecDeque<PassSeed>,
+    pass_seeds: PassSeeds,
     /// All the indices that any trainer reads, once they do not all read the same range.
     union: Option<Union>,
     /// The window's blocks before this place were drawn from a smaller union.
@@ -102,7 +102,7 @@ impl Feed {
             memory: Allocator::default(),
             costs: Costs::default(),
             rng,
-            pass_seeds: VecDeque::new(),
+            pass_seeds: PassSeeds::default(),
             union: None,
             union_since: 0,
             budget: Budget::default(),
@@ -129,13 +129,13 @@ impl Feed {
         match message {
             ToHub::Join(join) if trainer.is_err() => self.join(peer, join, now)?,
             ToHub::Join(_) | ToHub::Lend(_) => return Err(unexpected()),
-            ToHub::Begin(pass) => {
-                let (trainer, is_fused) = (trainer?, pass.collation == Collation::Fused);
-                trainer.begin(pass);
-                self.union.iter().for_each(|union| trainer.reader.widen(union, self.rng.random()));
-                if is_fused {
-                    self.isolate(peer);
-                }
+            ToHub::Begin(pass) => trainer.map(drop).map(|()| self.begin(peer, pass))?,
+            ToHub::Rest => {
+                let trainer = trainer?;
+                trainer.begin(Pass::default());
+                trainer.audit.rest();
+                self.pool.take_back(peer);
+                self.counters.rested(peer);
             }
             ToHub::Request(id, request) => trainer?.request(id, request, now)?,
             ToHub::Substitute(id, substitutes) => {
@@ -144,7 +144,8 @@ impl Feed {
             }
             ToHub::Release(id) => trainer?.release(id),
             ToHub::ProposeSeed(proposal) => {
-                trainer.map(drop).map(|()| self.agree(peer, proposal))?
+                let agreed = self.pass_seeds.agree(trainer?.reader.taker.job, proposal);
+                self.tell(peer, ToTrainer::Seed(agreed));
             }
             ToHub::Ping => {
                 let unfinished = trainer?.claims().find(|claim| !claim.block.is_prepared());
@@ -184,19 +185,21 @@ impl Feed {
         }
         if self.trainers.is_empty() {
             // A job that starts alone must not depend on one that has ended.
-            self.pass_seeds.clear();
+            self.pass_seeds = PassSeeds::default();
         }
         let is_other_job =
             |other: &Trainer| !other.lends_only && other.reader.taker.job != join.job;
         let has_company = !join.lends_only && self.trainers.values().any(is_other_job);
+        let others = self.trainers.values().filter(|t| !t.lends_only).map(|t| t.pid).collect();
+        self.trainers.insert(peer, trainer);
+        self.limit_window();
         let welcome = Welcome {
             has_company,
             hub_id: self.id,
             window_bytes: self.store.window.max_bytes(),
-            trainers: self.trainers.values().filter(|t| !t.lends_only).map(|t| t.pid).collect(),
+            trainers: others,
             workers: self.status().workers.len() as u32,
         };
-        self.trainers.insert(peer, trainer);
         self.tell(peer, ToTrainer::Welcome(welcome));
         for (id, trainer) in self.trainers.iter_mut().filter(|_| has_company) {
             if !std::mem::replace(&mut trainer.has_had_company, true) && *id != peer {
@@ -224,20 +227,32 @@ impl Feed {
         self.union = Some(union);
     }
 
-    fn agree(&mut self, peer: PeerId, proposal: PassSeed) {
-        let known = self.pass_seeds.iter().find(|known| known.pass == proposal.pass).copied();
-        if known.is_none() {
-            self.pass_seeds.truncate(KEPT_PASS_SEEDS);
-            self.pass_seeds.push_front(proposal);
+    /// The window is what the first trainer asked for, unless another cannot afford that.
+    fn limit_window(&mut self) {
+        let asked = self.founder.as_ref().map_or(0, |founder| founder.window_bytes);
+        let limits = self.trainers.values().filter_map(|trainer| trainer.profile.window_limit);
+        self.store.limit_window(limits.fold(asked, u64::min));
+    }
+
+    fn begin(&mut self, peer: PeerId, pass: Pass) {
+        let Some(trainer) = self.trainers.get_mut(&peer) else { return };
+        let (is_fused, checks_files) = (pass.collation == Collation::Fused, pass.checks_files);
+        trainer.begin(pass);
+        self.union.iter().for_each(|union| trainer.reader.widen(union, self.rng.random()));
+        if is_fused {
+            self.isolate(peer);
+        } else if checks_files {
+            self.check_files(peer);
         }
-        self.tell(peer, ToTrainer::Seed(known.unwrap_or(proposal)));
     }
 
     /// Handles `Lend`: `worker` is the connection that came with it.
     pub fn lend(&mut self, trainer: PeerId, worker: PeerId, loan: Loan) -> Result<()> {
-        let Some(is_pooled) = self.trainers.get(&trainer).map(|t| t.audit.is_admitted()) else {
+        let Some(Trainer { audit, .. }) = self.trainers.get_mut(&trainer) else {
             return Err(Error::invalid("only a trainer can lend a worker"));
         };
+        audit.is_resting = false;
+        let is_pooled = audit.is_admitted();
         self.counters.lent(trainer, &loan);
         let progress = self.pool.add_worker(worker, trainer, loan, is_pooled, &self.memory)?;
         self.outbox.push((worker, Outgoing::Worker(ToWorker::Welcome(progress))));
@@ -252,13 +267,15 @@ impl Feed {
         effort: TaskTime,
         now: Duration,
     ) -> Result<()> {
-        let Outcome { bytes, rows, failure } = outcome;
+        let Outcome { bytes, rows, failure, notes } = outcome;
         if let Some(Cause::Samples(failed)) = &failure
             && !failed.is_sorted_by(|a, b| a.0 < b.0)
         {
             return Err(Error::invalid("a worker listed its failures out of order"));
         }
         let (mut attempt, took) = self.pool.answer(peer, task, bytes, now)?;
+        self.pool.note_lane_state(peer, &notes.lane_state);
+        let kept_files = self.note_files(peer, task, &notes.files, notes.kept_files);
         let Some(block) = attempt.block.upgrade() else { return Ok(()) };
         self.counters.finished(&block, effort, took);
         let samples = if rows > 0 { block.samples() } else { 0 };
@@ -268,7 +285,9 @@ impl Feed {
             attempt.lease.trim(bytes);
             let rows = rows.min(block.samples().max(1));
             let maker = self.pool.workers.get(&peer).map(|worker| worker.lender);
-            block.finish(Prepared { maker, written: Some((task, attempt.lease)), rows, failure });
+            let (written, files) = (Some((task, attempt.lease)), (notes.files, kept_files));
+            let lane_state = notes.lane_state;
+            block.finish(Prepared { maker, written, rows, failure, lane_state, files });
             self.costs.observe(samples, bytes, effort, took);
             self.store.reweigh(&block, bytes);
             self.audit_block(&block, effort);
@@ -282,6 +301,8 @@ impl Feed {
             trainer.begin(Default::default());
             trainer.audit = Default::default();
             self.expelled.insert(peer, trainer);
+            self.pool.take_back(peer);
+            self.limit_window();
             self.store.queues.forget_departed(|lead| self.trainers.contains_key(&lead));
             // The union may stay too large, unless that would keep somebody apart.
             if let Some(union) = &self.union

@@ -111,6 +111,12 @@ impl Reader {
         self.pass.needs.contains(index) && self.members.contains(index)
     }
 
+    /// The rows of a block that it would claim now.
+    pub fn rows_wanted(&self, block: &Block) -> Vec<u32> {
+        let is_wanted = |row: &u32| block.index(*row).is_some_and(|index| self.wants(index));
+        (0..block.samples()).filter(|row| self.pass.takes_all || is_wanted(row)).collect()
+    }
+
     fn next_needs(&mut self) {
         let pass = &mut self.pass;
         while pass.needs.is_empty()
@@ -129,7 +135,7 @@ impl Reader {
             && self.lacks_rows()
             && let Some(block) = store.window.read(&mut self.pass.looked_at).cloned()
         {
-            if block.is_open_to(self.taker) && self.claim(&block) {
+            if self.claim(&block) {
                 self.cursor = self.pass.looked_at;
                 store.queues.add(&block);
                 self.next_needs();
@@ -148,7 +154,8 @@ impl Reader {
     fn claim(&mut self, block: &Rc<Block>) -> bool {
         let (pass, mut rows) = (&mut self.pass, Vec::new());
         let needed = pass.needs.len();
-        for row in (0..block.samples()).filter(|row| block.offers(*row)) {
+        let is_offered = |row: &u32| block.offers(*row) && block.is_open_to(self.taker, *row);
+        for row in (0..block.samples()).filter(is_offered) {
             match block.index(row) {
                 _ if pass.takes_all => rows.push(row),
                 Some(index) if !pass.needs.remove(index) => {}
@@ -159,7 +166,7 @@ impl Reader {
         if rows.is_empty() {
             return pass.needs.len() < needed;
         }
-        block.mark_taken(self.taker);
+        block.mark_taken(self.taker, rows.clone());
         (self.last_taken, pass.claimed_rows) = (block.id, pass.claimed_rows + rows.len());
         let passed_over = std::mem::take(&mut pass.passed_over);
         pass.claims.push_back((Claim::new(block.clone(), rows), passed_over));

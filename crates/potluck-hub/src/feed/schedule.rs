@@ -15,6 +15,7 @@ use crate::protocol::{Item, Key, ToWorker};
 impl Feed {
     /// Does all that can be done now. Call it after each round of messages.
     pub fn step(&mut self, now: Duration) -> Result<()> {
+        self.judge_file_checks();
         self.audit();
         while std::mem::take(&mut self.has_more_to_do) {
             self.audit();
@@ -120,7 +121,7 @@ impl Feed {
     }
 
     fn deliver(&mut self) {
-        for (id, trainer) in &mut self.trainers {
+        for (id, trainer) in self.trainers.iter_mut().filter(|(_, t)| t.file_checks.is_settled()) {
             let send = |message| self.outbox.push((*id, Outgoing::Trainer(message)));
             self.counts += trainer.deliver(&mut self.store, self.prepared, send);
         }
@@ -199,7 +200,7 @@ impl Feed {
         if is_alone {
             lead.reader.claim_own(block.as_ref(), others);
         } else if let Some(block) = &block {
-            block.mark_taken(lead.reader.taker);
+            block.mark_taken(lead.reader.taker, lead.reader.rows_wanted(block));
             self.store.publish(block, 0);
         }
         self.read_window();

@@ -64,6 +64,7 @@ impl Feed {
                 still.duration = Duration::ZERO;
             }
             let (duration, number, owner) = (still.duration, worker.loan.number, worker.owner);
+            let is_leaving = worker.is_leaving;
             let timeout = owner.and_then(|owner| self.trainers.get(&owner)?.profile.timeout);
             let has_recovered = still.reported.take_if(|reported| duration < *reported).is_some();
             let is_news = |after: Duration| duration >= after && still.reported < Some(after);
@@ -86,7 +87,7 @@ impl Feed {
                     self.pool.stall(id, &mut self.store);
                 }
             }
-            if let Some(owner) = owner.filter(|_| is_stuck || has_recovered) {
+            if let Some(owner) = owner.filter(|_| !is_leaving && (is_stuck || has_recovered)) {
                 let task = is_stuck.then(|| self.pool.describe(id, owner, probe));
                 self.tell(owner, ToTrainer::Stuck(number, task));
             }

@@ -37,6 +37,11 @@ impl Counters {
         }
     }
 
+    /// The workers that it lends next are no restarts.
+    pub fn rested(&mut self, trainer: PeerId) {
+        self.trainers.entry(trainer).or_default().lent.clear();
+    }
+
     pub fn assigned(&mut self, block: &Block) {
         self.task_retries += u64::from(block.was_assigned.replace(true));
     }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::PeerId;
 use super::block::{Block, BlockId, Job};
 use super::queues::Queues;
-use crate::protocol::Item;
+use crate::protocol::{Item, Lane};
 
 /// What a window keeps for a latecomer when every trainer has gone past it.
 const SPENT_BYTES: u64 = 64 << 20;
@@ -51,13 +51,25 @@ impl Store {
         avoids_pool: bool,
         failed_in: Option<PeerId>,
     ) -> Rc<Block> {
+        let block = self.new_block(job, lead, avoids_pool);
+        block.failed_in.set(failed_in);
+        self.queues.add(&block);
+        block
+    }
+
+    pub fn plan_in_lane(&mut self, job: Job, lead: PeerId, lane: Lane) -> Rc<Block> {
+        let block = self.new_block(job, lead, true);
+        block.lane.get_or_init(|| lane);
+        self.queues.add(&block);
+        block
+    }
+
+    fn new_block(&mut self, job: Job, lead: PeerId, avoids_pool: bool) -> Rc<Block> {
         self.last_id += 1;
         let block = Block::new(self.last_id, job, lead, avoids_pool);
-        block.failed_in.set(failed_in);
         for Item { key, seed } in block.items() {
             tracing::trace!(block = block.id, lead, ?key, seed, "planned");
         }
-        self.queues.add(&block);
         block
     }
 
@@ -92,6 +104,11 @@ impl Store {
     /// filling a whole window with fresh pages that nobody will read.
     pub fn release_before(&mut self, cursor: Cursor) {
         let evicted = self.window.shrink(cursor, SPENT_BYTES);
+        self.forget(evicted);
+    }
+
+    pub fn limit_window(&mut self, bytes: u64) {
+        let evicted = self.window.set_max_bytes(bytes);
         self.forget(evicted);
     }
 

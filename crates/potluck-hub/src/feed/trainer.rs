@@ -13,6 +13,7 @@ use super::batch::{Batch, Stage};
 use super::block::{Block, Claim, Job, Taker, claims_of};
 use super::costs::Costs;
 use super::draws::Draws;
+use super::files::FileChecks;
 use super::members::{Members, Union};
 use super::reader::Reader;
 use super::store::Store;
@@ -36,6 +37,7 @@ pub struct Trainer {
     pub profile: Profile,
     pub draws: Option<Draws>,
     pub audit: Audit,
+    pub file_checks: FileChecks,
     pub has_had_company: bool,
     pub is_idle: bool,
     last_active: Duration,
@@ -74,6 +76,7 @@ impl Trainer {
             lends_only: join.lends_only,
             draws: Draws::of(&mut profile)?,
             audit: Audit::new(profile.is_audited),
+            file_checks: FileChecks::default(),
             has_had_company: false,
             is_idle: false,
             last_active: now,
@@ -93,6 +96,7 @@ impl Trainer {
     pub fn begin(&mut self, mut pass: Pass) {
         tracing::debug!(parent: &self.span, pass.own_order, "began a pass");
         self.requests.clear();
+        self.file_checks = FileChecks::default();
         self.batches.retain(|_, batch| batch.stage == Stage::Sent);
         self.reader.begin(std::mem::take(&mut pass.needs).iter().map(|bitmap| &bitmap[..]));
         (self.pass, self.open_rows, self.batch_rows) = (pass, 0, 0);
@@ -112,6 +116,14 @@ impl Trainer {
         };
         if matches!(&request.want, Want::Recorded(origins) if origins.iter().any(lacks_row)) {
             return Err(Error::invalid("a recorded batch names a row that it lacks"));
+        }
+        let fits_lane = match request.want {
+            Want::Stream { .. } => request.lane.is_some(),
+            Want::Fixed(_) => true,
+            _ => request.lane.is_none(),
+        };
+        if !fits_lane {
+            return Err(Error::invalid("a stream needs a lane, and the hub picks no rows for one"));
         }
         self.requests.insert(id, request);
         (self.last_active, self.is_idle) = (now, false);
@@ -138,20 +150,24 @@ impl Trainer {
 
     pub fn take_up_requests(&mut self, store: &mut Store, costs: &Costs, union: Option<&Union>) {
         while !self.audit.defers()
-            && let Some((id, Request { want, collate_seed })) = self.requests.pop_first()
+            && let Some((id, Request { want, collate_seed, lane })) = self.requests.pop_first()
         {
             let rows = rows_of(&want);
             self.batch_rows = self.batch_rows.max(rows);
             let mut batch = Batch::open(rows, collate_seed);
             let collate_seed = (self.pass.collation == Collation::Fused).then_some(collate_seed);
-            let mut plan = |job| Claim::all_of(self.plan(job, store));
+            let is_laned = lane.is_some();
+            let mut plan = |job| match lane.clone() {
+                Some(lane) => Claim::all_of(store.plan_in_lane(job, self.id, lane)),
+                None => Claim::all_of(self.plan(job, store)),
+            };
             let claims = match want {
                 Want::Any(_) | Want::Latest(_) => {
                     self.reader.pass.takes_all = matches!(want, Want::Latest(_));
                     self.open_rows += rows;
                     None
                 }
-                Want::Fixed(items) if collate_seed.is_some() => {
+                Want::Fixed(items) if is_laned || collate_seed.is_some() => {
                     Some(vec![plan(Job::Fetch { items, collate_seed, one_by_one: false })])
                 }
                 Want::Fixed(items) => Some(self.find_or_plan(items, store, costs, union)),
@@ -164,12 +180,9 @@ impl Trainer {
                     };
                     Some(origins.into_iter().map(plan).collect())
                 }
-                Want::Stream { worker, rows, pass } => Some(vec![plan(Job::Stream {
-                    worker,
-                    rows,
-                    collate: collate_seed.is_some(),
-                    pass,
-                })]),
+                Want::Stream { rows, pass } => {
+                    Some(vec![plan(Job::Stream { rows, collate: collate_seed.is_some(), pass })])
+                }
             };
             claims.into_iter().for_each(|claims| batch.fill(claims, self.id));
             self.batches.insert(id, batch);
@@ -202,7 +215,7 @@ impl Trainer {
             let block = self.plan(Job::fetch(items), store);
             if shares && self.pass.own_order {
                 // A job that joins later can use these rows, and this one must not read them again.
-                block.mark_taken(self.reader.taker);
+                block.mark_all_taken(self.reader.taker);
                 store.publish(&block, costs.bytes(block.samples()));
                 self.reader.cursor = store.window.end();
             } else if shares {
@@ -282,6 +295,7 @@ impl Trainer {
                 indices: std::mem::take(&mut batch.indices),
                 origins: std::mem::take(&mut batch.origins),
                 counts: batch.counts,
+                lane_state: batch.lane_state(),
                 cursor: self.reader.cursor,
                 prepared,
                 window_bytes: store.window.bytes(),
@@ -313,5 +327,6 @@ impl Trainer {
             .flat_map(|batch| &batch.claims)
             .chain(self.reader.claims())
             .chain(self.audit.claims())
+            .chain(self.file_checks.claims())
     }
 }

@@ -11,9 +11,11 @@ use potluck_core::task_pool::TaskPool;
 use potluck_core::{Error, Result};
 use potluck_shm::Region;
 use rustc_hash::FxHashMap;
+use serde_bytes::ByteBuf;
 
 use super::block::{Block, Claim, Job};
 use super::costs::{Costs, SHORTEST_LINE};
+use super::files::KeptFiles;
 use super::stalls::Stillness;
 use super::store::Store;
 use super::{PeerId, Probe};
@@ -43,6 +45,11 @@ pub struct Worker {
     pub is_stalled: bool,
     /// Whether it serves all trainers, which it does while its own is admitted.
     is_pooled: bool,
+    /// Set once its trainer has taken it back. It gets no more tasks, but finishes those it has.
+    pub is_leaving: bool,
+    /// Whether it has been given a task of its lane, and so has that lane's state.
+    is_in_lane: bool,
+    pub kept_files: KeptFiles,
     load: usize,
     /// When it could begin its current task, or finished its last.
     since: Duration,
@@ -70,7 +77,11 @@ impl Worker {
     }
 
     fn is_in_pool(&self) -> bool {
-        self.is_pooled && !self.is_stalled && self.owner.is_some()
+        self.is_pooled && !self.is_stalled && self.owner.is_some() && !self.is_leaving
+    }
+
+    fn works_for(&self, trainer: PeerId) -> bool {
+        self.owner == Some(trainer) && !self.is_leaving
     }
 }
 
@@ -78,7 +89,9 @@ impl Worker {
 pub struct WorkerPool {
     pub workers: BTreeMap<PeerId, Worker>,
     attempts: TaskPool<PeerId, Attempt>,
-    last_task: TaskId,
+    pub last_task: TaskId,
+    /// For each trainer and worker number, the last state that the lane has reported.
+    lane_states: BTreeMap<(PeerId, u32), ByteBuf>,
     /// The CPUs that the workers of each host may use.
     pub cpus: BTreeMap<u32, BTreeSet<u16>>,
 }
@@ -114,6 +127,9 @@ impl WorkerPool {
             is_ready: false,
             is_stalled: false,
             is_pooled,
+            is_leaving: false,
+            is_in_lane: false,
+            kept_files: KeptFiles::default(),
             load: 0,
             since: Duration::ZERO,
             last_bytes: [0; 2],
@@ -143,11 +159,31 @@ impl WorkerPool {
 
     /// How many workers a trainer lends.
     pub fn lent_by(&self, owner: PeerId) -> usize {
-        self.workers.values().filter(|worker| worker.owner == Some(owner)).count()
+        self.workers.values().filter(|worker| worker.works_for(owner)).count()
+    }
+
+    /// Whether any worker serves all trainers, or will once it has started or goes on.
+    pub fn has_pooled_worker(&self) -> bool {
+        self.workers.values().any(|w| w.is_pooled && w.owner.is_some() && !w.is_leaving)
+    }
+
+    pub fn take_back(&mut self, owner: PeerId) {
+        let own = self.workers.values_mut().filter(|worker| worker.lender == owner);
+        own.for_each(|worker| worker.is_leaving = true);
+        self.lane_states.retain(|(lender, _), _| *lender != owner);
+    }
+
+    pub fn note_lane_state(&mut self, id: PeerId, state: &ByteBuf) {
+        if let Some(worker) = self.workers.get(&id)
+            && worker.works_for(worker.lender)
+            && !state.is_empty()
+        {
+            self.lane_states.insert((worker.lender, worker.loan.number), state.clone());
+        }
     }
 
     pub fn has_started_worker(&self, owner: PeerId) -> bool {
-        self.workers.values().any(|worker| worker.owner == Some(owner) && worker.is_ready)
+        self.workers.values().any(|worker| worker.works_for(owner) && worker.is_ready)
     }
 
     /// The block that a worker has begun, going by its progress word.
@@ -155,7 +191,8 @@ impl WorkerPool {
         self.attempts_of(id).find(|attempt| progress.is_at(attempt.task))?.block.upgrade()
     }
 
-    /// Lets others do the worker's tasks. It keeps its regions, as it may still write.
+    /// Lets others do the worker's tasks. It keeps its regions, as it may still write. The tasks of
+    /// a lane wait for the worker's successor, except a stream's, which nobody can go on with.
     fn reassign(&self, id: PeerId, store: &mut Store) {
         let blocks = self.attempts_of(id).filter_map(|attempt| attempt.block.upgrade());
         for block in blocks.filter(|block| !matches!(block.job, Job::Stream { .. })) {
@@ -178,7 +215,7 @@ impl WorkerPool {
     /// Forgets a worker that is dead or has let go, and frees its regions.
     pub fn reap(&mut self, id: PeerId, store: &mut Store, probe: &mut dyn Probe) {
         // A worker that goes down with its trainer says nothing about its task.
-        if let Some(worker) = self.workers.get(&id).filter(|worker| worker.owner.is_some()) {
+        if let Some(worker) = self.workers.get(&id).filter(|w| w.works_for(w.lender)) {
             let progress = probe.progress(worker.progress.region);
             self.block_at(id, progress).inspect(|block| block.blame(progress.row(), worker.lender));
         }
@@ -239,13 +276,15 @@ impl WorkerPool {
 
     /// The worker for a task that runs its trainer's own code.
     pub fn own_worker(&self, block: &Block, costs: &Costs) -> Option<PeerId> {
-        let own = self.workers.iter().filter(|(_, w)| w.is_ready && w.owner == Some(block.lead));
-        let fit = own.filter(|(_, w)| match block.job {
-            Job::Stream { worker, .. } => w.loan.number == worker,
-            // Work that is under way gets one place more, so that it never waits for a full line.
-            _ if !block.is_ordinary_fetch() => !w.is_stalled && w.load <= costs.line(),
-            _ => !w.is_stalled && w.load < costs.line(),
-        });
+        let mut own = self.workers.iter().filter(|(_, w)| w.works_for(block.lead));
+        if let Some(lane) = block.lane.get() {
+            // A successor waits until the death is known here too, so the tasks stay in order.
+            let (id, worker) = own.find(|(_, w)| w.loan.number == lane.worker)?;
+            return (worker.is_ready && worker.load < costs.line()).then_some(*id);
+        }
+        // Work that is under way gets one place more, so that it never waits for a full line.
+        let line = costs.line() + usize::from(!block.is_ordinary_fetch());
+        let fit = own.filter(|(_, w)| w.is_ready && !w.is_stalled && w.load < line);
         fit.min_by_key(|(_, worker)| worker.load).map(|(id, _)| *id)
     }
 
@@ -265,13 +304,18 @@ impl WorkerPool {
         // Guessing the size saves a round trip. The excess is trimmed untouched.
         let guess = match block.job {
             Job::Collate { .. } => worker.last_bytes[1],
-            Job::Check { .. } => 0,
+            Job::Check { .. } | Job::CheckFiles(_) => 0,
             _ => costs.bytes(block.samples()).max(worker.last_bytes[0]),
         };
         let lease = memory.allocate(guess).or_else(|_| memory.allocate(0))?;
         let (work, inputs) = block.work();
         self.last_task += 1;
-        let task = Task { id: self.last_task, work, region: lease.region };
+        let lane_start = block.lane.get().map(|lane| {
+            let is_new = !std::mem::replace(&mut worker.is_in_lane, true);
+            let inherited = self.lane_states.get(&(block.lead, lane.worker));
+            inherited.filter(|_| is_new && lane.start.is_empty()).unwrap_or(&lane.start).clone()
+        });
+        let task = Task { id: self.last_task, work, lane_start, region: lease.region };
         if worker.load == 0 {
             worker.since = now;
         }

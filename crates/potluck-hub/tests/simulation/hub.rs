@@ -135,14 +135,14 @@ impl Hub {
         say(feed, trainer, ToHub::Join(Join { cursor, ..join }));
         feed.lend(trainer, worker, Loan { number: 0, pid: 0, standby: false, host: 0 }).unwrap();
         say(feed, worker, ToHub::Ready(vec![0]));
-        let request = Request { want: Want::Latest(1 << 20), collate_seed: 0 };
+        let request = Request { want: Want::Latest(1 << 20), collate_seed: 0, lane: None };
         say(feed, trainer, ToHub::Request(0, request));
         let task = feed.outgoing().into_iter().find_map(|(_, message)| match message {
             Outgoing::Worker(ToWorker::Task(task)) => Some(task.id),
             _ => None,
         });
         say(feed, worker, ToHub::Enlarge(bytes));
-        let outcome = Outcome { bytes, rows: 1, failure: None };
+        let outcome = Outcome { bytes, rows: 1, ..Outcome::default() };
         say(feed, worker, ToHub::Done(task.unwrap(), outcome, TaskTime::default()));
         [scout, trainer, worker].into_iter().for_each(|peer| feed.leave(peer, progress));
         let left = feed.status().shared_bytes;

@@ -88,7 +88,7 @@ impl Pass {
             Order::Fixed => Want::Fixed(self.items[position..self.asked].to_vec()),
             Order::Latest => Want::Latest(rows as u32),
         };
-        let request = Request { want, collate_seed: host.rng.random() };
+        let request = Request { want, collate_seed: host.rng.random(), lane: None };
         Some((request.clone(), Ticket { position, rows, request, substitutes: BTreeMap::new() }))
     }
 

@@ -156,7 +156,7 @@ impl Worker {
                         effect.content = host.memory(peer).gather(parts);
                         Some(*seed)
                     }
-                    Work::Stream { .. } | Work::Check { .. } => None,
+                    Work::Stream { .. } | Work::Check { .. } | Work::CheckFiles(_) => None,
                 };
                 let is_stream = matches!(work, Work::Stream { .. });
                 if collate_seed.is_some_and(raises) || is_stream && raises(host.rng.random()) {
@@ -196,6 +196,7 @@ impl Worker {
         host.processes[self.pid].in_hand = None;
         self.tasks.pop_front();
         let effort = TaskTime { cpu: effect.spent as f32 / 1e6, blocked: 0.0 };
-        host.send(peer, ToHub::Done(id, Outcome { bytes, rows, failure: effect.failure }, effort));
+        let outcome = Outcome { bytes, rows, failure: effect.failure, ..Outcome::default() };
+        host.send(peer, ToHub::Done(id, outcome, effort));
     }
 }

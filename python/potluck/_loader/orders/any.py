@@ -7,6 +7,7 @@ that it got from another job that was seeded alike.
 
 import array
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from potluck._loader.feed import Feed
 from potluck._loader.indices import Indices, from_bitmap, is_among, shuffled, to_bitmap, without
 from potluck._loader.orders.base import Epochs, Pass, Ticket
+from potluck._loader.pass_seeds import own_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
 from potluck._seeding import mix
@@ -43,21 +45,30 @@ class AnyPass(Pass):
             overdue[len(indices) - self._padding :] = False
             indices = np.concatenate([indices[overdue], indices[~overdue]])
             self._urgent = int(overdue.sum())
+        self._spares: Any = ()
         if plan.skips_errors:
             slots = indices
             if epochs.resumed and keys.is_sharded:
                 slots = np.fromiter(keys.sampler, np.uint32)
             elif epochs.resumed:
                 slots = np.arange(keys.span or len(keys.sampler), dtype=np.uint32)
-            self.spares = self._keys(slots)  # type: ignore[assignment]
+            self._spares = self._keys(slots)
         self.may_prefetch_more = True
         self._indices, self._lost = indices, array.array("I")
         self._numbers = itertools.count()
         self._feed_picks = False
-        self.restart()
+        self._has_final_seed = bool(epochs.resumed)
+        self._list_pending()
+
+    def spares(self) -> Sequence[Any]:
+        return self._spares  # type: ignore[no-any-return]
 
     def restart(self) -> None:
-        self._open.clear()
+        super().restart()
+        self._again.clear()
+        self._list_pending()
+
+    def _list_pending(self) -> None:
         self.is_exhausted = False
         pending, size = self._pending(self._indices), self.plan.keys.batch_size
         done, keys = len(self._indices) - len(pending), self._keys(pending)
@@ -80,13 +91,17 @@ class AnyPass(Pass):
         edges = [self._urgent, len(self._indices) - self._padding]
         stages = np.split(self._indices, edges) if self._feed_picks else []
         needs = [to_bitmap(self._ranks(self._pending(stage))) for stage in stages]
-        feed.begin(needs, own_order=not self._feed_picks)
+        if feed.sharing and not self._has_final_seed:
+            self.seed, self._has_final_seed = own_seed(self.plan, feed, self.seed), True
+        feed.begin(needs, not self._feed_picks, checks_files=self._checks_files())
 
     def ticket(self, feed: Feed | None) -> Ticket | None:
         if feed and feed.sharing and not self._feed_picks and feed.has_had_company():
             # The batches that are under way arrive first, so that none is prepared in vain.
             if self._open:
                 return None
+            # The window's rows are new to this pass, and so their files are still to be checked.
+            self._file_checks = 1
             self.attach(feed)
         return super().ticket(feed)
 

@@ -4,7 +4,8 @@ import array
 import copy
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from potluck._loader import base
 from potluck._loader.feed import Feed
 from potluck._loader.indices import Indices, from_bitmap, shuffled, to_bitmap, without
+from potluck._loader.lanes import to_store
 from potluck._loader.orders.base import Epochs, Pass, Ticket
+from potluck._loader.orders.sampler_start import SamplerStart
+from potluck._loader.pass_seeds import agreed_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
-from potluck._seeding import mix
-from potluck._stateful import Place, Tracker
+from potluck._stateful import Place
 from potluck.errors import InvalidArgument
 
 # Substitutes come from all batches of a pass that has at most the second number. With more, with
@@ -43,7 +46,7 @@ class FixedPass(Pass):
         self._shard: Callable[[], Indices] | None = None
         """Lists the whole pass, where ranks can trade what is left of it."""
         self._reach = self._check = 0
-        """One more than the number of the last batch delivered, and that batch's checksum."""
+        """One more than the number of the last batch settled, and that batch's checksum."""
         self._gaps: set[int] = set()
         """The batches before that one which were not delivered."""
         self._anchor = _Anchor()
@@ -53,8 +56,14 @@ class FixedPass(Pass):
         self._tracker = keys.tracker(self._anchor.mark)
         if self._tracker and not self._anchor.mark:
             self._anchor = _Anchor(self._tracker.mark())
+        self._start: SamplerStart | None = None
+        self._remainder: State = {}
+        self._first_check = 0
+        self._head: list[Any] = []
+        """The keys of the first batches, from which substitutes are drawn."""
+        self._has_all_spares = False
         if saved and "remainder" in saved:
-            self._start: State = {"remainder": saved["remainder"]}
+            self._remainder = {"remainder": saved["remainder"]}
             listed = from_bitmap(unpack(saved["remainder"]))
             if getattr(keys.sampler, "shuffle", True):
                 listed = shuffled(listed, saved["seed"])
@@ -62,22 +71,16 @@ class FixedPass(Pass):
             self._length: int | None = base.count_batches(
                 len(listed), keys.batch_size, keys.drop_last
             )
-            self._shard = listed.copy
+            self._shard, self._tickets = listed.copy, self._tickets_of(lambda: batches)
         else:
-            batches, self._length = self._open_sampler(epochs), base.length_of(keys.source)
-            if type(keys.sampler) is base.DistributedSampler:
-                sampler, count = copy.copy(keys.sampler), (self._length or 0) * keys.batch_size
-                self._shard = lambda: np.fromiter(sampler, np.uint32)[:count]
-        self._tickets = _tickets_of(batches, self._anchor, self._tracker)
-        if plan.skips_errors:
-            is_listed = 0 < (self._length or 0) <= _MAX_LISTED_BATCHES and not self._is_stateful
-            head = list(
-                itertools.islice(self._tickets, self._length if is_listed else _SPARE_BATCHES)
-            )
-            self._tickets = itertools.chain(head, self._tickets)
-            self.spares = [key for ticket in head for key in ticket.keys]
+            self._start = SamplerStart(plan, epochs, self._tracker)
+            self._length, self._tickets = base.length_of(keys.source), self._tickets_of(self._read)
+            self._note_shard()
         self._set_seeds(epochs.base_seed or 0)
+        self._passes_of_workers = self.number if plan.workers.persistent else 0
         self._has_final_seed = bool(saved) or plan.seed is not None
+        self._reads_again = bool(self.lanes and saved and saved.get("reads_again"))
+        """Whether the lanes' states are those of the pass's start, and not of its progress."""
         if saved:
             self.seed = saved["seed"]
             self._fast_forward(saved)
@@ -90,37 +93,52 @@ class FixedPass(Pass):
     def _is_stateful(self) -> bool:
         return bool(self._tracker and self._tracker.is_stateful)
 
-    def _open_sampler(self, epochs: Epochs) -> Iterator[list[Any]]:
-        plan, keys, saved = self.plan, self.plan.keys, epochs.resumed
-        seed = None if plan.seed is None else mix("shuffle", plan.seed, self.number)
-        before = keys.random_states()
-        if saved:
-            steps, used = saved["steps"], saved["random"]
-            keys.set_random_states({name: unpack(state) for name, state in used.items()})
-        elif plan.workers.persistent and epochs.base_seed is not None:
-            steps = ["iter"]
-        elif plan.seed is not None:
-            steps = ["draw", "iter"]
-        else:
-            # This is what torch does before it reads a sampler, so the indices are the same.
-            steps = ["iter", "draw", "iter"] if plan.workers.count else ["iter", "draw"]
-        batches, drawn = keys.open(steps, seed, self._tracker)
-        epochs.base_seed = epochs.base_seed if drawn is None else drawn
-        if saved:
-            # The global generators are the trainer's, to restore or not.
-            keys.set_random_states({name: before[name] for name in used.keys() - {"own", "loader"}})
-        else:
-            after = keys.random_states()
-            used = {name: pack(state) for name, state in before.items() if state != after[name]}
-        self._start = {"steps": steps, "random": used}
-        return batches
+    def _read(self) -> Iterator[list[Any]]:
+        assert self._start
+        self._note_shard()
+        return self._start.read()
+
+    def _note_shard(self) -> None:
+        """Without workers, a `set_epoch` between `iter()` and the first batch still counts."""
+        keys = self.plan.keys
+        self.sampler_epoch = keys.sampler.epoch if keys.is_sharded else None
+        if type(keys.sampler) is base.DistributedSampler:
+            sampler, count = copy.copy(keys.sampler), (self._length or 0) * keys.batch_size
+            self._shard = lambda: np.fromiter(sampler, np.uint32)[:count]
+
+    def _tickets_of(self, read: Callable[[], Iterator[list[Any]]]) -> Iterator[Ticket]:
+        start, tracker = self._anchor, self._tracker
+        position, check = start.position, start.check
+        for number, keys in enumerate(read(), start.number):
+            check = zlib.crc32(_integers(keys) or str(len(keys)).encode(), check)
+            self._first_check = self._first_check or check
+            if self.plan.skips_errors and number - start.number < self._spare_batches:
+                self._head += keys
+            yield Ticket(number, position, keys, check, mark=tracker.mark() if tracker else None)
+            position += len(keys)
+
+    @property
+    def _spare_batches(self) -> int:
+        is_listed = 0 < (self._length or 0) <= _MAX_LISTED_BATCHES and not self._is_stateful
+        return (is_listed and self._length) or _SPARE_BATCHES
+
+    def spares(self) -> Sequence[Any]:
+        if not self._has_all_spares:
+            self._has_all_spares = True
+            self.read_ahead(self._spare_batches)
+        return self._head
+
+    def read_ahead(self, count: int) -> None:
+        self._again.extend(itertools.islice(self._tickets, max(0, count - len(self._again))))
 
     def _fast_forward(self, saved: State) -> None:
         for ticket in itertools.islice(self._tickets, saved["reach"] - self._reach):
-            if ticket.number in saved["gaps"]:
-                self._again.append(ticket)
-            else:
-                self.settle(ticket, b"", delivered=True)
+            is_gap = ticket.number in saved["gaps"]
+            if self._reads_again:
+                self._again.append(replace(ticket, is_repeat=not is_gap))
+            elif is_gap:
+                self._again.append(replace(ticket, is_in_turn=False))
+            self._note_settled(ticket, delivered=not is_gap)
         if (self._reach, self._check) != (saved["reach"], saved["check"]):
             raise InvalidArgument(
                 "the sampler does not repeat the order that the loaded state began. Use the same "
@@ -129,23 +147,28 @@ class FixedPass(Pass):
 
     def attach(self, feed: Feed) -> None:
         if feed.sharing and not self._has_final_seed:
-            # Trainers in fixed order share only if they use one seed.
-            self.seed = feed.agree_on_seed(self.seed, self.plan.keys.shard[0])
+            self.read_ahead(1)
+            place = self._first_check, self._passes_of_workers
+            self.seed = agreed_seed(self.plan, feed, self.seed, place)
         self._has_final_seed = True
-        feed.begin()
+        super().attach(feed)
+
+    def _note_settled(self, ticket: Ticket, delivered: bool) -> None:
+        if ticket.number >= self._reach:
+            self._gaps.update(range(self._reach, ticket.number + 1))
+            self._reach, self._check = ticket.number + 1, ticket.check
+        if not delivered:
+            return
+        self._gaps.discard(ticket.number)
+        if ticket.mark and not self._gaps and ticket.number + 1 == self._reach:
+            position = ticket.position + len(ticket.keys)
+            self._anchor = _Anchor(ticket.mark, self._reach, position, self._check)
+        # A sampler may be endless, whatever its length, and so would be the log.
+        if self._logs_keys and ticket.number < (self._length or 0) and self._has_room:
+            self.log.extend(_integers(ticket.keys))
 
     def settle(self, ticket: Ticket, indices: bytes, delivered: bool) -> None:
-        if delivered:
-            self._gaps.update(range(self._reach, ticket.number))
-            self._gaps.discard(ticket.number)
-            if ticket.number >= self._reach:
-                self._reach, self._check = ticket.number + 1, ticket.check
-                if ticket.mark and not self._gaps:
-                    position = ticket.position + len(ticket.keys)
-                    self._anchor = _Anchor(ticket.mark, self._reach, position, self._check)
-            # A sampler may be endless, whatever its length, and so would be the log.
-            if self._logs_keys and ticket.number < (self._length or 0) and self._has_room:
-                self.log.extend(_integers(ticket.keys))
+        self._note_settled(ticket, delivered)
         super().settle(ticket, indices, delivered)
         # Frameworks stop at `len`, without asking for the end.
         self.is_complete |= self._reach == self._length and not self._open and not self._again
@@ -155,7 +178,12 @@ class FixedPass(Pass):
 
     def saved(self) -> State:
         place = {"reach": self._reach, "gaps": sorted(self._gaps), "check": self._check}
-        saved = {"seed": self.seed, **self._start, **place}
+        saved = {"seed": self.seed, **(self._start.saved() if self._start else self._remainder)}
+        saved |= place
+        if self.lanes and (self._reads_again or self.lanes.is_partial()) and not self._anchor.mark:
+            saved |= {"lanes": to_store(self.lanes.first_states), "reads_again": True}
+        elif self.lanes:
+            saved["lanes"] = to_store(self.lanes.states)
         if self._anchor.mark:
             saved["anchor"] = [pack(self._anchor.mark), *self._anchor[1:]]
         if self._shard:
@@ -165,16 +193,6 @@ class FixedPass(Pass):
     def final_places(self) -> list[Place]:
         has_ended = self._is_stateful and self._tracker and self._tracker.has_ended
         return [Place(self._anchor.mark, ends=1)] if has_ended and self._anchor.mark else []
-
-
-def _tickets_of(
-    batches: Iterator[list[Any]], start: _Anchor, tracker: Tracker | None
-) -> Iterator[Ticket]:
-    position, check = start.position, start.check
-    for number, keys in enumerate(batches, start.number):
-        check = zlib.crc32(_integers(keys) or str(len(keys)).encode(), check)
-        yield Ticket(number, position, keys, check, mark=tracker.mark() if tracker else None)
-        position += len(keys)
 
 
 def _integers(keys: list[Any]) -> "array.array[int]":

@@ -5,10 +5,12 @@ import itertools
 import secrets
 
 from potluck._loader.feed import Feed
+from potluck._loader.lanes import to_store
 from potluck._loader.orders.base import Epochs, Pass, Ticket
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack_place, unpack_place
 from potluck._log import count, say
+from potluck._messages import Lane
 from potluck._stateful import Place, Tracker
 from potluck.errors import InvalidArgument
 
@@ -46,7 +48,7 @@ class StreamPass(Pass):
         plan, loaded = self.plan, epochs.own_states or {}
         if stored := saved.get("places") or loaded.get("workers"):
             return self._resume_at(list(map(unpack_place, stored)), workers)
-        if plan.workers.count and not plan.workers.persistent:
+        if plan.workers.count and not epochs.keeps_workers:
             return [Place()] * workers
         # These copies of the dataset go on from where the last pass has left them.
         if "iterated" in loaded:
@@ -69,15 +71,17 @@ class StreamPass(Pass):
         return places
 
     def _ask(self, worker: int) -> None:
-        self._again.append(Ticket(next(self._numbers), worker, None))
+        self._again.append(Ticket(next(self._numbers), 0, None, worker=worker))
 
     def request(self, feed: Feed, ticket: Ticket, collate_seed: int) -> int:
-        return feed.session.request_stream(ticket.position, self.plan.keys.batch_size, self._stream)
+        assert ticket.worker is not None
+        lane = self.lanes.enter(ticket.worker) if self.lanes else Lane(ticket.worker, b"")
+        return feed.session.request_stream(lane, self.plan.keys.batch_size, self._stream)
 
     def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
         if is_empty:
             # This worker has nothing more, so it is not asked again.
-            self._note_end(ticket.position)
+            self._note_end(ticket.worker or 0)
             super().settle(ticket, b"", delivered=True)
         elif self._delivered < self._delivered_before:
             self.settle(ticket, b"", delivered=True)
@@ -87,15 +91,15 @@ class StreamPass(Pass):
 
     def settle(self, ticket: Ticket, indices: bytes, delivered: bool) -> None:
         self._delivered += delivered
+        worker = ticket.worker or 0
         if delivered:
-            worker = ticket.position
             self._next_worker = (worker + 1) % len(self._places)
             self._is_stateful &= ticket.is_stateful
             if ticket.mark:
                 self._places[worker] = Place(ticket.mark)
             elif ticket.is_stateful:
                 self._note_end(worker)
-        self._ask(ticket.position)
+        self._ask(worker)
         super().settle(ticket, indices, delivered)
 
     def _note_end(self, worker: int) -> None:
@@ -108,6 +112,8 @@ class StreamPass(Pass):
 
     def saved(self) -> State | None:
         saved: State = {"seed": self.seed, "batches": max(self._delivered, self._delivered_before)}
+        if self.lanes:
+            saved["lanes"] = to_store(self.lanes.first_states)
         if self._is_stateful and any(map(any, self._places)):
             saved["places"] = list(map(pack_place, self._places))
             saved |= {"ended": sorted(self._ended), "next_worker": self._next_worker}

@@ -1,13 +1,16 @@
-"""Chooses the state near a function that every call checks for a change.
+"""Chooses the state near an object that can be checked for a change at every call or batch.
 
 A fingerprint takes too long to repeat for each call. Comparing the addresses of a few hundred
 objects does not, and it sees at once that a global or an attribute was assigned.
 """
 
 import collections
+import ctypes
 import functools
 import gc
 import logging
+import mmap
+import operator
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -36,19 +39,36 @@ _IMMUTABLE = (int, float, complex, str, bytes, type(None), range, np.generic, os
 _NOT_SETTINGS = (np.random.Generator, np.random.RandomState, logging.Filterer, logging.Manager)
 
 
-def watch(root: object) -> Watch:
-    search = _Search()
-    near, far = collections.deque([root]), collections.deque[object]()
-    # This holds the objects too, so that the address of a temporary one is not reused.
-    seen: dict[int, object] = {}
-    value: Any
-    while (near or far) and len(seen) < _MAX_OBJECTS and search.cost < _MAX_COST:
-        value = (near or far).popleft()
-        if id(value) not in seen and not issubclass(type(value), (*_IMMUTABLE, *_NOT_SETTINGS)):
-            seen[id(value)] = value
-            is_long = type(value) in (list, tuple, dict, set) and len(value) > _MAX_SETTINGS
-            (far if is_long else near).extend(search.visit(value))
-    return Watch(search.sources)
+class Reach:
+    """What lies near `root`."""
+
+    def __init__(self, root: object) -> None:
+        search = _Search()
+        near, far = collections.deque([root]), collections.deque[object]()
+        # This holds the objects too, so that the address of a temporary one is not reused.
+        seen: dict[int, object] = {}
+        value: Any
+        while (near or far) and len(seen) < _MAX_OBJECTS and search.cost < _MAX_COST:
+            value = (near or far).popleft()
+            if id(value) not in seen and not issubclass(type(value), (*_IMMUTABLE, *_NOT_SETTINGS)):
+                seen[id(value)] = value
+                is_long = type(value) in (list, tuple, dict, set) and len(value) > _MAX_SETTINGS
+                (far if is_long else near).extend(search.visit(value))
+        self.watch = Watch(search.sources)
+        self.has_shared_memory = any(map(_is_shared, seen.values()))
+        """Whether another process can change some of it."""
+
+
+def _is_shared(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return value.is_cpu and not value.is_sparse and value.is_shared()
+    if issubclass(kind, np.ndarray):
+        while isinstance(value.base, np.ndarray):
+            value = value.base
+        return _is_shared(value.base)
+    shared_kinds = mmap.mmap, memoryview, ctypes.Array, ctypes._SimpleCData
+    return issubclass(kind, shared_kinds) or str(kind.__module__).startswith("multiprocessing.")
 
 
 class _Search:
@@ -105,6 +125,11 @@ class _Search:
         return getattr(owner, name, None)
 
     def _content(self, value: Any) -> Iterable[Any]:
+        if type(value) is collections.deque and len(value) <= _MAX_CONTAINER:
+            # A full deque keeps its length, and its items may be new objects at old addresses.
+            items = list(value)
+            self._add(lambda: len(value) == len(items) and all(map(operator.is_, value, items)))
+            return items
         base: Any = next((b for b in (dict, list, set, tuple) if issubclass(type(value), b)), None)
         if base is None:
             # What a compiled object holds: the arguments of a partial, the results of an lru_cache.

@@ -1,14 +1,16 @@
 """Finds the files that a call reads, through Python's audit events."""
 
+import contextlib
+import fcntl
 import functools
 import os
 import re
+import stat
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from potluck._cache.arguments import possible_paths
 from potluck._native import FileStamp, stamp_file
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
@@ -19,21 +21,30 @@ _CODE_READERS = re.compile(
     r"|potluck\._fingerprint.*"
 )
 
+# These functions open the file that their first argument names in compiled code, without an event.
+_COMPILED_READERS = (
+    ("cv2", "imread"),
+    ("h5py._hl.files", "make_fid"),
+    ("torchvision.io", "read_file"),
+    ("torchvision.io.image", "read_file"),
+)
+
 _active: list["Reads"] = []
 os.register_at_fork(after_in_child=_active.clear)
 
 
 class Reads:
-    """Notes the files that the arguments name, and those that are read inside the `with` block."""
+    """Notes the files that are read inside the `with` block."""
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, named: Iterable[tuple[bytes, bool]] = ()) -> None:
+        """`named` has possible paths, each with whether it counts even if it names no file."""
         self.is_reliable = True
         """False if a file is so new that a change to it might not show."""
         self._named: dict[bytes, FileStamp] = {}
         self._opened: dict[bytes, FileStamp] = {}
         self._written: set[bytes] = set()
         self._thread = threading.get_ident()
-        for path, looks_like_one in possible_paths(arguments):
+        for path, looks_like_one in named:
             stamp = self._stamp(path)
             if stamp and (stamp.exists or looks_like_one):
                 self._named[path] = stamp
@@ -77,6 +88,36 @@ def note_inner_call(stamps: Iterable[FileStamp]) -> None:
     for reads in _listeners():
         for stamp in stamps:
             reads._opened.setdefault(stamp.path, stamp)
+
+
+@functools.cache
+def watch_compiled_readers() -> None:
+    """This replaces some functions for as long as the process lives, so it is for workers."""
+
+    def watched(read: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args:
+                _on_event("open", (args[0], None, os.O_RDONLY))
+            return read(*args, **kwargs)
+
+        return call
+
+    for module_name, name in _COMPILED_READERS:
+        if read := getattr(module := sys.modules.get(module_name), name, None):
+            setattr(module, name, watched(read))
+
+
+def open_for_reading() -> Iterator[bytes]:
+    """The files that this process holds open only to read, such as those that it has mapped."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        # One of the descriptors was the listing's own, and is closed by now.
+        with contextlib.suppress(OSError):
+            is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            path = os.readlink(b"/proc/self/fd/%d" % descriptor)
+            is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            if is_read_only and is_file and not path.startswith(_NOT_DATA):
+                yield path
 
 
 def is_noting() -> bool:

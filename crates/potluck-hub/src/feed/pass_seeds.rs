@@ -1,0 +1,32 @@
+//! The seeds of passes in fixed order. Jobs share rows only if they use the same seed.
+
+use std::collections::VecDeque;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
+
+use crate::protocol::PassSeed;
+
+/// This many answers are remembered, for trainers that lag behind.
+const KEPT: usize = 16_384;
+
+/// The answers that were given, newest first, each with the job that got it.
+#[derive(Debug, Default)]
+pub struct PassSeeds(VecDeque<(u64, PassSeed)>);
+
+impl PassSeeds {
+    /// Two ranks of a job get one seed exactly if torch would give them the same draws. Within that
+    /// rule, a rank gets the seed that the same rank of another job has for the same pass.
+    pub fn agree(&mut self, job: u64, proposal: PassSeed) -> PassSeed {
+        let of_job = || self.0.iter().filter(|(known, _)| *known == job).map(|(_, given)| given);
+        let is_new = |seed: &u64| of_job().all(|given| given.seed != *seed);
+        let of_pass = self.0.iter().rev().filter(|(_, given)| given.pass == proposal.pass);
+        let mut candidates = of_pass.map(|(_, given)| given.seed).chain([proposal.seed]);
+        let seed = (of_job().find(|given| given.draws == proposal.draws).map(|given| given.seed))
+            .or_else(|| candidates.find(is_new))
+            .unwrap_or_else(|| hash(&proposal.draws.to_le_bytes(), proposal.seed) >> 1);
+        let agreed = PassSeed { seed, ..proposal };
+        self.0.truncate(KEPT);
+        self.0.push_front((job, agreed));
+        agreed
+    }
+}

@@ -1,0 +1,80 @@
+"""The trainer's side of its workers' lanes. A lane is one worker's sequence of batches.
+
+As in torch, batch k goes to worker k mod W, whose generators go on from batch to batch.
+"""
+
+from potluck._loader.state import pack, unpack
+from potluck._messages import Lane
+from potluck._workers.lane import LaneState
+
+
+class Lanes:
+    """The lanes during one pass."""
+
+    def __init__(self, states: list[bytes], must_restore: bool) -> None:
+        self.first_states = list(states)
+        self.states = list(states)
+        """Each lane's packed state after the last of its batches that was settled."""
+        self._to_restore = set(range(len(states)) if must_restore else ())
+        self._open = [0] * len(states)
+
+    @staticmethod
+    def stored(stored: list[str]) -> "Lanes":
+        return Lanes(list(map(unpack, stored)), must_restore=True)
+
+    def next_pass(self) -> "Lanes":
+        """The lanes of the next pass of persistent workers."""
+        following = Lanes(self.states, must_restore=False)
+        following._to_restore = set(self._to_restore)
+        return following
+
+    def rewind(self) -> None:
+        """Have each lane go on from its last settled batch, whatever its worker has done since."""
+        self._open = [0] * len(self.states)
+        self._to_restore = set(range(len(self.states)))
+
+    def choose(self, number: int, in_order: bool) -> int:
+        """The worker for a batch. Out of order, torch passes over those that are behind."""
+        count = len(self.states)
+        if in_order:
+            return number % count
+        return min(range(count), key=lambda worker: (self._open[worker], (worker - number) % count))
+
+    def enter(self, worker: int) -> Lane:
+        self._open[worker] += 1
+        if worker not in self._to_restore:
+            return Lane(worker, b"")
+        self._to_restore.remove(worker)
+        return Lane(worker, self.states[worker] or LaneState({}).pack())
+
+    def leave(self, worker: int, state: bytes) -> None:
+        self._open[worker] -= 1
+        self.states[worker] = state or self.states[worker]
+
+    def _unpacked(self) -> list[LaneState]:
+        return list(map(LaneState.unpack, self.states))
+
+    def is_partial(self) -> bool:
+        return any(state.is_partial for state in self._unpacked())
+
+    def repeats_draws(self) -> bool:
+        """Whether several workers draw the same numbers from a generator of the dataset's own."""
+        starts = [start for state in self._unpacked() for start in state.held_starts]
+        return len(set(starts)) < len(starts)
+
+    def may_run_ahead(self, is_persistent: bool) -> bool:
+        """Whether workers may make more batches ahead of time than torch's, unnoticed.
+
+        They would miss what the trainer writes to shared memory meanwhile. And if the pass is
+        abandoned, persistent workers can take back their draws, but nothing else that they did.
+        """
+        return all(
+            state.has_history is not None
+            and not state.reads_shared_memory
+            and not (is_persistent and (state.has_history or state.is_partial))
+            for state in self._unpacked()
+        )
+
+
+def to_store(states: list[bytes]) -> list[str]:
+    return [pack(LaneState(*LaneState.unpack(state)[:2]).pack()) for state in states]

@@ -1,0 +1,50 @@
+"""The seed of a shared pass.
+
+Two loaders or ranks of one job get the same seed exactly if torch would give them the same random
+draws. Scripts rely on both halves of that: ranks need their own augmentations, and two loaders of
+images and masks that are seeded alike need the same crops.
+"""
+
+import hashlib
+import os
+import secrets
+
+from potluck._frameworks.ranks import own_rank
+from potluck._loader.feed import Feed
+from potluck._loader.plan import Plan
+from potluck._seeding import mix
+
+_REMEMBERED = 4096
+
+_agreed: dict[int, int] = {}
+"""The seeds of this process's latest passes, by their draws. The hub knows only one feed's."""
+os.register_at_fork(after_in_child=_agreed.clear)
+
+
+def own_seed(plan: Plan, feed: Feed, seed: int) -> int:
+    """The seed of a job without company. `seed` comes from what torch draws for its workers."""
+    return mix(seed, _generators(plan, feed)) if own_rank().world_size > 1 else seed
+
+
+def agreed_seed(plan: Plan, feed: Feed, seed: int, place: tuple[int, ...]) -> int:
+    """The seed that all jobs use for this pass. `place` is what else torch's draws depend on."""
+    feed.history.passes += 1
+    shape = plan.keys.shard[0], plan.workers.count, plan.keys.batch_size
+    # Without workers all loaders draw in turn from one set of generators, so no two passes match.
+    turn = 0 if plan.workers.count else feed.history.passes
+    draws = mix(_generators(plan, feed), *shape, *place, turn)
+    # With its own seed, a job could make again a copy that it got from one that was seeded alike.
+    own = secrets.randbits(63) if feed.has_had_company() else own_seed(plan, feed, seed)
+    rank = own_rank().number if plan.keys.rank is None else plan.keys.rank
+    agreed = feed.agree_on_seed(_agreed.get(draws, own), draws, rank)
+    if not plan.workers.count:
+        return agreed
+    if len(_agreed) >= _REMEMBERED:
+        del _agreed[next(iter(_agreed))]
+    return _agreed.setdefault(draws, agreed)
+
+
+def _generators(plan: Plan, feed: Feed) -> str:
+    """A digest of the generators that torch's loader would have the dataset draw from."""
+    trainers = b"" if plan.workers.count else b"".join(plan.keys.random_states().values())
+    return feed.first_draws() + hashlib.blake2b(trainers).hexdigest()

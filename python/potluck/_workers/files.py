@@ -1,0 +1,99 @@
+"""Notes the files that a shared worker reads, and tells whether noted files have changed since.
+
+The hub keeps the notes, and has a job's own worker check them when that job begins a pass.
+"""
+
+import collections
+import contextlib
+import functools
+import json
+import os
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from potluck import _files
+from potluck._native import FileStamp, stamp_file
+
+# A worker may hold any file in memory that it has read. This many of each suffix are taken for
+# such, and so are all of a suffix that the probe saw the dataset keep. Any others are read anew
+# for each sample, and checking them all would take as long as an epoch on a network file system.
+_KEPT_PER_SUFFIX = 256
+
+
+class FileNotes:
+    def __init__(self, kept_suffixes: Collection[bytes]) -> None:
+        self._kept_suffixes = kept_suffixes
+        self._kept: dict[bytes, set[bytes]] = collections.defaultdict(set)
+        self._stamps: list[FileStamp | None] = []
+        self._since = time.time_ns()
+        self._has_listed_descriptors = False
+        _files.watch_compiled_readers()
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        reads = _files.Reads()
+        self._since = self._since if self._stamps else time.time_ns()
+        try:
+            with reads:
+                yield
+        finally:
+            self._stamps += reads.stamps() if reads.is_reliable else [*reads.stamps(), None]
+
+    def take(self) -> tuple[bytes, bytes]:
+        """Since the last call: the files that only rows depend on, and the newly kept ones."""
+        if not self._has_listed_descriptors:
+            self._has_listed_descriptors = True
+            self._stamps += map(stamp_file, _files.open_for_reading())
+        of_rows, kept = [], []
+        for stamp in self._stamps:
+            suffix = suffix_of(stamp.path) if stamp else b""
+            known = self._kept[suffix]
+            if stamp and stamp.path in known:
+                continue
+            if stamp and (len(known) < _KEPT_PER_SUFFIX or suffix in self._kept_suffixes):
+                known.add(stamp.path)
+                kept.append(stamp)
+            else:
+                of_rows.append(stamp)
+        self._stamps = []
+        return _pack(of_rows, self._since), _pack(kept, self._since)
+
+
+def suffix_of(path: bytes) -> bytes:
+    return os.path.splitext(path)[1]
+
+
+def _pack(stamps: Collection[FileStamp | None], since: int) -> bytes:
+    files = [it and (os.path.abspath(os.fsdecode(it.path)), it.state) for it in stamps]
+    return json.dumps([_file_system_view(), since, files]).encode() if files else b""
+
+
+def first_change(notes: list[bytes]) -> str | None:
+    """Names a noted file that is no longer as it was. One that is gone was a temporary file."""
+    checked = set()
+    for view, since, files in map(json.loads, notes):
+        for entry in files:
+            if entry is None:
+                return "a file was being written while the feed read it"
+            path, state = entry[0], entry[1] and tuple(entry[1])
+            if (path, state) in checked:
+                continue
+            checked.add((path, state))
+            now = stamp_file(os.fsencode(path))
+            if not now:
+                return f"{path!r} is being written"
+            if not now.state:
+                continue
+            # Another host or container may have its own copy of a file, with another inode.
+            is_comparable = view == _file_system_view()
+            if now.state != state if is_comparable else now.state[-1] > since:
+                return f"{path!r} has changed since the feed read it"
+    return None
+
+
+@functools.cache
+def _file_system_view() -> str:
+    """Equal for two processes if a path names the same file in both."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/mnt')}"
