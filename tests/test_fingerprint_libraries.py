@@ -11,9 +11,10 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from PIL import Image
+from torchvision.transforms import Compose, v2
 
 import fingerprint_datasets as examples
-from fingerprints import digest
+from fingerprints import digest, script
 from potluck._fingerprint import fingerprint, only_seeds, sample_digest
 
 
@@ -156,6 +157,43 @@ def test_an_omegaconf_node_counts_by_the_values_that_are_read():
     assert run() == run(lr=0.2)
     assert len({run(), run(size=9), run(p=1.0)}) == 3
     assert run(False) == run(False) != run(False, lr=0.2)
+
+
+def test_omegaconf_counts_in_full_if_its_private_attributes_are_read():
+    def run(lr):
+        source = "dataset = lambda: str(config._content)"
+        return digest(script(source, config=OmegaConf.create({"lr": lr})), audited=True)
+
+    assert run(1) == run(1) != run(2)
+
+
+class Scale:
+    def __init__(self, config):
+        self.config = config
+
+    @torch.no_grad()
+    def __call__(self, image):
+        return image * self.config["scale"]
+
+
+class Transformed(torch.utils.data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __getitem__(self, index):
+        return self.transform(index)
+
+    def __len__(self):
+        return 1
+
+
+@pytest.mark.parametrize("compose", [Compose, v2.Compose])
+def test_a_config_inside_torchs_containers_counts_by_what_is_read(compose):
+    def run(scale=1, lr=1):
+        dataset = Transformed(compose([Scale({"scale": scale, "lr": lr})]))
+        return digest(torch.utils.data.Subset(dataset + dataset, [0]), audited=True)
+
+    assert run() == run(lr=2) != run(scale=2)
 
 
 def test_monai_counts_by_its_settings_and_not_its_draws(monkeypatch):

@@ -38,6 +38,8 @@ class Usage:
     reads: tuple[Read, ...]
     imports: tuple[Import, ...]
     names: frozenset[str]
+    assigned: frozenset[str]
+    """The global variables and the attributes that it assigns."""
     strings: tuple[str, ...]
     computes_environment_name: bool
     """Whether it may read an environment variable whose name is not written in the lookup."""
@@ -49,11 +51,13 @@ class Usage:
 def usage(code: CodeType) -> Usage:
     """Scan `code` and the functions, lambdas and comprehensions inside it."""
     reads, imports, names, strings = [], list[Import](), set[str](), []
+    assigned = set[str]()
     computes_environment_name = computes_module_name = False
     for block in blocks(code):
         names.update(block.co_names)
         strings += [os.fsdecode(it) for it in constants(block) if isinstance(it, str | bytes)]
         ops = operations(block)
+        assigned.update(op.argument for op in ops if op.name in ("STORE_GLOBAL", "STORE_ATTR"))
         for at, op in enumerate(ops):
             if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
                 reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
@@ -73,6 +77,7 @@ def usage(code: CodeType) -> Usage:
         tuple(dict.fromkeys(reads)),
         tuple(dict.fromkeys(imports)),
         frozenset(names),
+        frozenset(assigned),
         # Python 3.10 keeps the name of an inner function among the constants.
         tuple(text for text in strings if ".<locals>." not in text),
         computes_environment_name or "expandvars" in names,

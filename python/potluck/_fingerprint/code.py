@@ -64,6 +64,7 @@ def function_parts(context: Context, function: FunctionType) -> Parts:
         for name, value in cells.items():
             yield f" -> {name}", value
         return
+    context.functions.append(function)
     for read in bytecode.usage(code).reads:
         yield from _variable(context, function.__globals__ if read.is_global else cells, read)
     yield from imports.outside_parts(context, code, function.__globals__)
@@ -76,12 +77,10 @@ def class_parts(context: Context, cls: type) -> Parts:
         if not is_compiled:
             yield from _library_class_entries(cls)
         return
-    context.classes.append(cls)
     yield f"class {cls.__name__}", None
     for name, value in list(vars(cls).items()):
         if name not in _CLASS_NOISE:
-            may_be_config = context.is_audited and not name.startswith("__")
-            yield f".{name}", configs.as_attribute(cls, name, value) if may_be_config else value
+            yield f".{name}", value
     for base in (type(cls), *cls.__bases__):
         yield ".__bases__", base
 

@@ -1,8 +1,8 @@
 """Decides which entries of a held config the user's code may read.
 
-An entry counts if its name appears in the code that the walk has reached. That is enough only while
-the config stays in such code, so it is followed by name through variables, attributes and calls.
-If it goes anywhere else, all of it counts.
+An entry counts if code that may run names it. That is enough only while the config, and every
+object that leads to it, stays in such code. So all of them are followed through the code, and the
+whole config counts as soon as one is used in a way that is not known to be harmless.
 """
 
 import functools
@@ -10,39 +10,30 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
-from typing import Literal, NamedTuple
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
+from typing import Any
 
-from potluck._fingerprint import bytecode, configs
-from potluck._fingerprint.operations import (
-    VARIABLE_LOADS,
-    Operation,
-    before_values,
-    blocks,
-    consuming_call,
-    operations,
-)
-from potluck._fingerprint.parts import Context, HeldConfig
+from potluck._fingerprint import bytecode, configs, origins, uses
+from potluck._fingerprint.imports import Imported
+from potluck._fingerprint.parts import Context, HeldConfig, lineage
+from potluck._fingerprint.uses import Name, Place
 
-_CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
-# A dataclass names all of its fields in these methods, and no sample comes from them.
-_BOILERPLATE = re.compile(r"__(repr|str|eq|lt|le|gt|ge|hash|setattr|delattr|annotate)__")
-_REFLECTION = ("__dict__", "getattr", "vars")
+_CONSTRUCTORS = (".__init__", ".__post_init__", ".__new__")
+# These run only if the code names them or lets their object go. A dataclass names every field in
+# them, and a dataset often prints its config.
+_DORMANT = re.compile(r"\.__(repr|str|eq|lt|le|gt|ge|hash|annotate|dataclass_fields)__")
+# Code that names one of these can construct an object without naming its class.
+_FINDS_CLASS = {"type", "__class__", "__init__", "__post_init__", "__new__"}
+# Code that names one of these can reach a variable without loading it.
+_FINDS_VARIABLES = {"locals", "vars", "f_locals", "__self__", "__closure__"}
 _WORD = re.compile(r"\w+")
+_LAST_NAME = re.compile(r'(?:\.|-> )(\w+)$|\["([^"]*)"\]$')
+_FORMATTED = re.compile(r"\{[\w.]*\.(\w+)[:!}]")
 # Past this many, configs are taken for data and count in full.
 _MAX_CONFIGS = 256
 
-# A local variable is known by its code and its name. Anything else is known by its name alone.
-_Holder = str | tuple[CodeType, str]
-
-
-class _Use(NamedTuple):
-    """What the code does with a value right after loading it."""
-
-    kind: Literal["attribute", "entry", "test", "store", "argument", "escape"]
-    name: _Holder = ""
-    """The attribute that is read, the holder that it is stored in, or the function called."""
-    parameter: int | str = 0
+# The objects that hold a value, by the value's id, each with the label that it gives the value.
+_Holders = dict[int, list[tuple[Any, str]]]
 
 
 @dataclass
@@ -53,10 +44,19 @@ class _Config:
     is_whole: bool = False
 
 
+class _UnfollowableError(Exception):
+    """The config, or an object that leads to it, goes where any entry may be read."""
+
+
 class ConfigReads:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._configs: list[_Config] = []
+        self._holders: _Holders = defaultdict(list)
+
+    def note_holder(self, value: object, holder: object, label: str) -> None:
+        """`holder` is None for the root. The caller keeps `value` alive."""
+        self._holders[id(value)].append((holder, label))
 
     def postpone(self, path: str, held: HeldConfig) -> bool:
         """Keep a config until the code has been reached. False means that it must count now."""
@@ -65,177 +65,309 @@ class ConfigReads:
             self._configs.append(_Config(path, held))
         return has_room
 
-    def parts(self) -> Iterator[tuple[str, object]]:
-        """The paths and values that count. Walking one may reach more code, which may read more."""
+    def parts(self) -> Iterator[tuple[str, object, object]]:
+        """The paths and values that count, each with the config that it is an entry of, if any.
+
+        Walking one may reach more code, which may read more.
+        """
         while self._configs:
-            code = _Code(self._context)
+            code = _Code(self._context, self._holders)
             parts = [part for config in self._configs for part in _new_parts(config, code)]
             if not parts:
                 return
             yield from parts
 
 
-def _new_parts(config: _Config, code: "_Code") -> Iterator[tuple[str, object]]:
+def _new_parts(config: _Config, code: "_Code") -> Iterator[tuple[str, object, object]]:
     if config.is_whole:
         return
     value = config.held.value
-    entries = configs.entries(value)
-    if code.needs_whole(config.held, set(entries)):
+    if _Search(code).needs_whole(config.held):
         config.is_whole = True
-        yield config.path, value
+        yield config.path, value, None
         return
+    entries = configs.entries(value)
     for key in sorted(code.words.intersection(entries) - config.counted):
         config.counted.add(key)
-        yield config.path + configs.entry_label(value, key), configs.held(key, entries[key])
+        yield config.path + configs.entry_label(value, key), configs.held(key, entries[key]), value
 
 
 class _Code:
     """The reached code that may run while a sample is prepared."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, holders: _Holders) -> None:
+        self.holders = holders
         self.words: set[str] = set()
-        self._reads_any_attribute = False
-        self._functions: dict[str, list[CodeType]] = defaultdict(list)
-        self._uses: dict[_Holder, list[_Use]] = defaultdict(list)
-        for code in context.code:
-            if not _BOILERPLATE.fullmatch(code.co_name) and code.co_name not in _CONSTRUCTORS:
-                self._add(code)
-        # The dataset's own constructor has already run. One that the code names may run again.
-        waiting = list(context.classes)
-        while named := [cls for cls in waiting if cls.__name__ in self.words]:
-            waiting = [cls for cls in waiting if cls.__name__ not in self.words]
-            for cls in named:
-                members = [vars(base).get(name) for base in cls.__mro__ for name in _CONSTRUCTORS]
-                methods = [it.__func__ if type(it) is staticmethod else it for it in members]
-                for code in (it.__code__ for it in methods if type(it) is FunctionType):
-                    if code in context.code:
-                        self._add(code)
-                        self._functions[cls.__name__].append(code)
+        self.formatted: set[str] = set()
+        """The attributes that a template such as "{0.args}" turns into text."""
+        self.loads: dict[Name, list[tuple[Place, dict[str, Any]]]] = defaultdict(list)
+        """Where each name is loaded, with the globals of the code that loads it."""
+        self.rebound: set[str] = set()
+        self.finds_variables = False
+        self._called: set[str] = set()
+        for code in set(context.code).difference(it.__code__ for it in context.functions):
+            self._add(code, {})
+        waiting = set(context.functions)
+        while running := {function for function in waiting if self._may_run(function)}:
+            waiting -= running
+            for function in running:
+                self._add(function.__code__, function.__globals__)
 
-    def _add(self, code: CodeType) -> None:
-        usage = bytecode.usage(code)
-        self.words.update(usage.names, *map(_WORD.findall, usage.strings))
-        for block in blocks(code):
-            self._functions[block.co_name].append(block)
-            for holder, use in _uses(block):
-                self._uses[holder].append(use)
-                if holder in ("self", (block, "self")) and use.name in _REFLECTION:
-                    self._reads_any_attribute = True
+    def _may_run(self, function: FunctionType) -> bool:
+        """Whether anything leads to it but dormant methods, and constructors that have run."""
+        # The search goes depth first, because a class may have very many instances.
+        stack, seen = [self._leading_to(function, False)], set()
+        while stack:
+            if (step := next(stack[-1], None)) is None:
+                stack.pop()
+            elif step[0] is None:
+                return True
+            elif (id(step[0]), step[1]) not in seen:
+                seen.add((id(step[0]), step[1]))
+                stack.append(self._leading_to(*step))
+        return False
 
-    def needs_whole(self, held: HeldConfig, keys: set[object]) -> bool:
-        if self._reads_any_attribute:
+    def _leading_to(self, value: Any, must_be_called: bool) -> Iterator[tuple[object, bool]]:
+        """The holders that matter, each with whether it is a class that matters only if called."""
+        if type(value) is FunctionType and _is_frozen_guard(value):
+            return
+        ignores_instances = must_be_called and not self._may_call(value)
+        for holder, label in self.holders.get(id(value), ()):
+            if not issubclass(type(holder), type):
+                if not (ignores_instances and label.endswith("__class__")):
+                    yield holder, False
+            elif not _DORMANT.fullmatch(label) or label[1:] in self._called:
+                yield holder, label in _CONSTRUCTORS or (must_be_called and label == ".__bases__")
+
+    def _may_call(self, cls: Any) -> bool:
+        """Whether the code may call a class of which it has only an instance."""
+        members = (item for base in cls.__mro__ for item in vars(base).items())
+        finders = {name for name, member in members if type(member) is classmethod}
+        return not self._called.isdisjoint(finders | _FINDS_CLASS)
+
+    def _add(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        usage, loads = bytecode.usage(code), uses.loads(code)
+        names = {name for name, _ in loads if isinstance(name, str)}
+        self.words.update(names, usage.strings, *map(_WORD.findall, usage.strings))
+        self.formatted.update(*map(_FORMATTED.findall, usage.strings))
+        self.rebound |= usage.assigned
+        # A method that names itself calls its base's, which counts as part of the same class.
+        self._called |= names.union(usage.strings) - {code.co_name}
+        self.finds_variables |= bool(names & _FINDS_VARIABLES)
+        for name, place in loads:
+            self.loads[name].append((place, namespace))
+
+
+def _is_frozen_guard(function: FunctionType) -> bool:
+    """Whether it is the `__setattr__` or `__delattr__` that a frozen dataclass is given."""
+    code = function.__code__
+    names = code.co_names + code.co_freevars
+    return code.co_filename == "<string>" and "FrozenInstanceError" in names
+
+
+class _Search:
+    """Follows one config and the objects that lead to it, each known by its class."""
+
+    def __init__(self, code: _Code) -> None:
+        self._code = code
+        self._pending: list[tuple[Place, dict[str, Any], type]] = []
+        self._followed: set[tuple[object, type]] = set()
+        self._by_name: dict[str, set[type]] = defaultdict(set)
+        self._items: set[type] = set()
+        """The classes of the objects that lie in lists and tuples."""
+
+    def needs_whole(self, held: HeldConfig) -> bool:
+        if self._code.finds_variables:
             return True
-        pending: list[_Holder] = [held.holder]
-        seen, is_read_by_name = set(pending), False
-        while pending:
-            for use in self._uses.get(pending.pop(), ()):
-                is_read_by_name |= use.kind in ("attribute", "entry")
-                holders = self._next_holders(use, type(held.value), keys)
-                if holders is None:
-                    return True
-                pending += [holder for holder in holders if holder not in seen]
-                seen.update(holders)
+        is_read_by_name = False
+        try:
+            self._start_from(held.value)
+            while self._pending:
+                place, namespace, cls = self._pending.pop()
+                is_lookup = self._step(place, namespace, cls)
+                is_read_by_name |= is_lookup and cls is type(held.value)
+        except _UnfollowableError:
+            return True
         return not is_read_by_name and not configs.is_only_config(held)
 
-    def _next_holders(self, use: _Use, cls: type, keys: set[object]) -> list[_Holder] | None:
-        """Where a use puts the config, or None if that is not known."""
-        name = str(use.name)
-        if use.kind == "escape":
-            return None
-        if use.kind == "store":
-            return [use.name]
+    def _start_from(self, config: object) -> None:
+        """Follow every name under which the code can find the config or one of its holders."""
+        values, seen = [config], {id(config)}
+        while values:
+            value = values.pop()
+            cls = type(value)
+            self._follow_methods(cls)
+            for holder, label in self._code.holders[id(value)]:
+                kind = type(holder)
+                if holder is None:
+                    self._follow_held("dataset", cls)  # This is its name in a worker's info.
+                elif kind is MethodType:
+                    self._follow(_parameter(holder.__func__, 0), cls)
+                elif _is_variable(holder, label):
+                    self._follow_held(_last_name(label), cls)
+                else:
+                    if kind is list or kind is tuple:
+                        self._items.add(cls)
+                    else:
+                        self._follow_held(_last_name(label), cls)
+                    if id(holder) not in seen:
+                        seen.add(id(holder))
+                        values.append(holder)
+
+    def _follow_held(self, name: str, cls: type) -> None:
+        _require(name not in self._code.formatted)
+        self._by_name[name].add(cls)
+        self._follow(name, cls)
+
+    def _follow(self, name: Name, cls: type) -> None:
+        if (name, cls) not in self._followed:
+            self._followed.add((name, cls))
+            self._pending += [(*load, cls) for load in self._code.loads.get(name, ())]
+
+    def _follow_methods(self, cls: type) -> None:
+        if (cls, cls) in self._followed:
+            return
+        self._followed.add((cls, cls))
+        _require(configs.is_transparent(cls))
+        _require(all(_is_harmless_attribute(cls, name) for name in self._code.formatted))
+        is_config = configs.is_config_class(cls)
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                # A library may call any method of a dataset or a transform, but none of a config.
+                if is_config and not (name.startswith("__") or name in self._code.words):
+                    continue
+                for method in _methods(member):
+                    if type(method) is FunctionType and origins.is_users_function(method):
+                        is_container = is_config or issubclass(cls, list | tuple)
+                        _require(not (is_container and _reads_through_super(method)))
+                        self._follow(_parameter(method, 0), cls)
+                    elif not origins.is_library(base.__module__):
+                        _require(_is_inert(name, method))
+
+    def _step(self, place: Place, namespace: dict[str, Any], cls: type) -> bool:
+        """Follow one use of an instance of `cls`. Returns whether it is a lookup by name."""
+        use = uses.use_of(place)
         if use.kind == "argument":
-            found = [_parameter(code, use.parameter) for code in self._functions.get(name, ())]
-            return [holder for holder in found if holder] if found and all(found) else None
-        if use.kind == "attribute" and (hasattr(cls, name) and name not in keys):
-            # A method or a property is handed the whole config.
-            member = getattr(cls, name)
-            code = getattr(getattr(member, "fget", member), "__code__", None)
-            if code and code in self._functions.get(name, ()) and code.co_argcount:
-                return [_variable(code, code.co_varnames[0])]
-            return None if name == "__dict__" or hasattr(type(member), "__get__") else []
-        return []
-
-
-def _parameter(code: CodeType, parameter: int | str) -> _Holder | None:
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    if isinstance(parameter, str):
-        return _variable(code, parameter) if parameter in names else None
-    position = parameter + (names[:1] in (("self",), ("cls",)))
-    return _variable(code, names[position]) if position < code.co_argcount else None
-
-
-def _variable(code: CodeType, name: str) -> _Holder:
-    return name if name in code.co_cellvars else (code, name)
-
-
-@functools.lru_cache(maxsize=4096)
-def _uses(code: CodeType) -> list[tuple[_Holder, _Use]]:
-    ops = operations(code)
-    found = []
-    for at, op in enumerate(ops[:-1]):
-        holder: _Holder
-        if op.name == "LOAD_FAST":
-            holder = code, op.argument
-        elif op.name in VARIABLE_LOADS | {"LOAD_ATTR", "IMPORT_FROM"}:
-            holder = op.argument
-        elif op.name == "BINARY_SUBSCR" and _is_text(ops[at - 1]):
-            holder = ops[at - 1].argument
-        elif op.name == "CALL" and (key := _key_of_lookup(ops, at)):
-            holder = key
+            _require(use.name not in self._code.rebound)
+            if use.name not in namespace:
+                use = uses.use_by_builtin(use, place)
+        result = place._replace(at=use.end)
+        if use.kind in ("attribute", "entry"):
+            _require(use.kind == "entry" or _is_harmless_attribute(cls, use.name))
+            # `loads` has the other lookups, but not those by `get()` and `getattr()`.
+            for found in self._by_name.get(use.name, ()):
+                if place.ops[use.end].name == "CALL":
+                    self._pending.append((result, namespace, found))
+            return True
+        if use.kind == "assign":
+            self._follow((place.code, use.name), cls)
+        elif use.kind == "loop":
+            _require(cls is list or cls is tuple)
+            for item in self._items:
+                self._follow((place.code, use.name), item)
+        elif use.kind == "argument":
+            callee = namespace[use.name]
+            if issubclass(type(callee), type):
+                self._follow_into_instance(callee, use.parameter, cls)
+                self._pending.append((result, namespace, callee))
+            else:
+                self._follow(_parameter(callee, use.parameter), cls)
         else:
-            continue
-        found.append((holder, _use(code, ops, at)))
-    return found
+            _require(use.kind == "test")
+        return False
+
+    def _follow_into_instance(self, new: Any, parameter: int | str, cls: type) -> None:
+        """Follow a constructor's argument. It may keep it in an attribute of the new instance."""
+        is_plain = type(new) is type and all("__new__" not in vars(it) for it in new.__mro__[:-1])
+        _require(is_plain and new.__setattr__ is object.__setattr__)
+        name = _parameter(new.__init__, parameter + 1 if isinstance(parameter, int) else parameter)
+        if ((new, name), cls) in self._followed:
+            return
+        self._followed.add(((new, name), cls))
+        self._follow_methods(new)
+        for place, namespace in self._code.loads.get(name, ()):
+            if (use := uses.use_of(place)).kind == "store":
+                _require(not hasattr(new, use.name) and configs.may_hold(new, use.name))
+                self._follow_held(use.name, cls)
+            else:
+                self._pending.append((place, namespace, cls))
 
 
-def _key_of_lookup(ops: tuple[Operation, ...], at: int) -> str | None:
-    """The "key" in a call of `config.get("key", ...)` or `getattr(config, "key", ...)`."""
-    count = ops[at].argument[0]
-    callee_at = before_values(ops, at - 1, count)
-    if callee_at is None or ops[callee_at].argument not in ("get", "getattr"):
-        return None
-    later_arguments = count - (1 if ops[callee_at].argument == "get" else 2)
-    key_at = before_values(ops, at - 1, later_arguments)
-    return str(ops[key_at].argument) if key_at and _is_text(ops[key_at]) else None
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnfollowableError
 
 
-def _use(code: CodeType, ops: tuple[Operation, ...], at: int) -> _Use:
-    first, second = ops[at + 1], ops[min(at + 2, len(ops) - 1)]
-    if first.name == "LOAD_ATTR" and first.argument == "get" and _is_text(second):
-        return _Use("entry") if consuming_call(ops, at + 2) else _Use("escape")
-    if first.name == "LOAD_ATTR":
-        return _Use("attribute", first.argument)
-    if _is_text(first) and second.name in ("BINARY_SUBSCR", "STORE_SUBSCR"):
-        return _Use("entry")
-    if first.name.startswith("POP_JUMP") or first.name in ("STORE_ATTR", "POP_TOP", "UNARY_NOT"):
-        return _Use("test")
-    if first.name == "LOAD_CONST" and second.name == "IS_OP":
-        return _Use("test")
-    if first.name == "CONTAINS_OP":
-        key_at = before_values(ops, at, 1)
-        return _Use("entry" if key_at is not None and _is_text(ops[key_at]) else "escape")
-    if first.name in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
-        return _Use(
-            "store", (code, first.argument) if first.name == "STORE_FAST" else first.argument
-        )
-    if first.name in VARIABLE_LOADS and second.name == "STORE_ATTR":
-        return _Use("store", second.argument)
-    use = _as_argument(ops, at)
-    is_lookup = use.name in ("getattr", "hasattr") and use.parameter == 0 and _is_text(first)
-    return _Use("entry") if is_lookup and consuming_call(ops, at + 1) else use
+def _is_variable(holder: Any, label: str) -> bool:
+    """Whether only the user's code can find what is held, and only by its name."""
+    if type(holder) is Imported:
+        return holder.member is not None
+    is_function = type(holder) is FunctionType and origins.is_users_function(holder)
+    return is_function and label.startswith(" -> ")
 
 
-def _is_text(op: Operation) -> bool:
-    return op.name == "LOAD_CONST" and type(op.argument) is str
+def _last_name(label: str) -> str:
+    if not (match := _LAST_NAME.search(label)):
+        raise _UnfollowableError
+    return match[1] or match[2]
 
 
-def _as_argument(ops: tuple[Operation, ...], at: int) -> _Use:
-    if not (call := consuming_call(ops, at)):
-        return _Use("escape")
-    (count, keywords), position = call[0].argument, call[1]
-    callee_at = before_values(ops, at, position + 1)
-    if callee_at is None or ops[callee_at].name not in VARIABLE_LOADS | {"LOAD_ATTR"}:
-        return _Use("escape")
-    keyword = position - (count - len(keywords))
-    return _Use("argument", ops[callee_at].argument, position if keyword < 0 else keywords[keyword])
+def _parameter(function: Any, parameter: int | str) -> Name:
+    """The variable in which a function of the user's receives an argument."""
+    _require(type(function) is FunctionType and origins.is_users_function(function))
+    code = function.__code__
+    if isinstance(parameter, int):
+        _require(parameter < code.co_argcount)
+        return code, code.co_varnames[parameter]
+    end = code.co_argcount + code.co_kwonlyargcount
+    _require(parameter in code.co_varnames[code.co_posonlyargcount : end])
+    return code, parameter
+
+
+def _methods(member: Any) -> list[object]:
+    """What is handed the instance when this member of its class is used."""
+    kind = type(member)
+    if kind is property:
+        return [it for it in (member.fget, member.fset, member.fdel) if it]
+    if kind is functools.cached_property:
+        return [member.func]
+    is_torchs = kind is FunctionType and member.__globals__.get("__name__", "").startswith("torch.")
+    if (is_torchs or "functools._lru_cache_wrapper" in lineage(kind)) and "__wrapped__" in vars(
+        member
+    ):
+        return _methods(member.__wrapped__)
+    is_bound = kind not in (staticmethod, classmethod, MemberDescriptorType, GetSetDescriptorType)
+    return [member] if is_bound and hasattr(kind, "__get__") else []
+
+
+def _is_inert(name: str, method: Any) -> bool:
+    """Whether a library's function in a user's class is one of the usual, which read nothing."""
+    is_lookup = name in ("__getattr__", "__setattr__", "__delattr__")
+    if is_lookup and getattr(method, "__objclass__", None) is dict:
+        return True
+    is_generated = name in ("__getstate__", "__setstate__", "__replace__", "__init__")
+    source = getattr(method, "__module__", None)
+    return bool(_DORMANT.fullmatch(f".{name}")) or (
+        is_generated and source in ("dataclasses", "typing")
+    )
+
+
+def _reads_through_super(method: FunctionType) -> bool:
+    """`super()` hands a container to the methods of its base, and loads no variable to do so."""
+    writes = ("__init__", "__post_init__", "__setattr__", "__delattr__", "__setitem__")
+    return "super" in bytecode.usage(method.__code__).names and method.__name__ not in writes
+
+
+def _is_harmless_attribute(cls: type, name: str) -> bool:
+    """Whether using the attribute gives the instance to no code but methods that are followed."""
+    base = next((base for base in cls.__mro__ if name in vars(base)), None)
+    if base is None:
+        # OmegaConf and wandb keep all of their entries in private attributes.
+        is_private = name.startswith("_") and configs.WRAPPERS.intersection(lineage(cls))
+        return not (is_private or name.startswith("__"))
+    if name in ("__dict__", "__class__"):
+        return False
+    if not (origins.is_library(base.__module__) and _methods(vars(base)[name])):
+        return True
+    is_dataset = "torch.Dataset" in lineage(cls) and name in ("__getitem__", "__len__")
+    return is_dataset or name in ("__call__", "__init__", "forward")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -18,15 +19,26 @@ _CONFIG_NAME = re.compile(
 )
 # An object with one of these methods is a dataset or a transform, and not a config.
 _BEHAVIOUR = ("__call__", "__getitem__", "__iter__", "__potluck_fingerprint__")
+_MORE_THAN_ENTRIES = ("__missing__", "__potluck_fingerprint__", "__slots__")
+# The classes of these packages call or index what they hold, or look up an entry by its exact name.
+_TRANSPARENT = frozenset(
+    {"abc", "albumentations", "argparse", "monai", "munch", "omegaconf", "torch", "torchvision"}
+    | {"typing", "wandb", "yacs"}
+)
+_LOOKUPS = ("__bool__", "__contains__", "__getattr__", "__getattribute__", "__getitem__", "get")
+_CONTAINERS = (object, dict, list, tuple, OrderedDict, SimpleNamespace)
 
 
 def is_config(value: Any) -> bool:
     cls = type(value)
-    if issubclass(cls, dict):
-        # A subclass such as EasyDict gives its entries as attributes too.
-        is_small = dict.__len__(value) <= _MAX_ENTRIES and not hasattr(cls, _BEHAVIOUR[-1])
-        return is_small and all(type(key) is str for key in dict.keys(value))
-    return _is_config_class(cls)
+    if not issubclass(cls, dict):
+        return is_config_class(cls)
+    if dict.__len__(value) > _MAX_ENTRIES or any(hasattr(cls, it) for it in _MORE_THAN_ENTRIES):
+        return False
+    # A subclass such as EasyDict gives its entries as attributes too.
+    attributes = vars(value).items() if cls.__dictoffset__ else ()
+    agrees = all(dict.get(value, name, item) is item for name, item in attributes)
+    return agrees and all(type(key) is str for key in dict.keys(value))
 
 
 def is_only_config(held: HeldConfig) -> bool:
@@ -35,9 +47,21 @@ def is_only_config(held: HeldConfig) -> bool:
     return not may_be_data or bool(_CONFIG_NAME.search(held.holder))
 
 
-def _is_config_class(cls: type) -> bool:
+def is_transparent(cls: type) -> bool:
+    """Whether no library code in the class reads a config that its instances lead to."""
+    return all(
+        base in _CONTAINERS
+        or (is_config_class(cls) and vars(base).keys().isdisjoint(_LOOKUPS))
+        or base.__module__ == "collections.abc"
+        or base.__module__.partition(".")[0] in _TRANSPARENT
+        or origins.is_users_class(base)
+        for base in cls.__mro__
+    )
+
+
+def is_config_class(cls: type) -> bool:
     names = lineage(cls)
-    if "omegaconf.DictConfig" in names or "wandb.Config" in names:
+    if issubclass(cls, dict) or "omegaconf.DictConfig" in names or "wandb.Config" in names:
         return True
     is_namespace = issubclass(cls, SimpleNamespace) or "argparse.Namespace" in names
     if not (is_namespace or any("__dataclass_fields__" in vars(base) for base in cls.__mro__)):
@@ -50,11 +74,9 @@ def held(holder: str, value: object) -> object:
     return HeldConfig(holder, value) if is_config(value) else value
 
 
-def as_attribute(owner: type, name: str, value: object) -> object:
-    """Like `held`, for an attribute of a class of the user's or of its instance."""
-    if not is_config(value) or _is_config_class(owner) or issubclass(owner, dict):
-        return value
-    return value if name in _names_in_library_bases(owner.__mro__) else HeldConfig(name, value)
+def may_hold(owner: type, name: str) -> bool:
+    """Whether a config in this attribute of a user's object may count by what is read of it."""
+    return not is_config_class(owner) and name not in _names_in_library_bases(owner.__mro__)
 
 
 @functools.lru_cache(maxsize=256)

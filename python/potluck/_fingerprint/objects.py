@@ -207,8 +207,8 @@ class _Instance:
                 item = Uncounted(item)
             elif name in self._converted:
                 item = self._converted[name](item)
-            elif self._may_hold_config:
-                item = configs.as_attribute(self._cls, name, item)
+            elif self._may_hold_config and configs.may_hold(self._cls, name):
+                item = configs.held(name, item)
             yield f".{name}", item
 
 

@@ -35,14 +35,18 @@ class Operation(NamedTuple):
     """For a `CALL`, this is the number of arguments and the names of the keywords among them."""
     effect: int
     """The change in the stack's height, where a function that is to be called takes one place."""
+    is_jump_target: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
 def operations(code: CodeType) -> tuple[Operation, ...]:
     result: list[Operation] = []
     keywords: tuple[str, ...] = ()
+    targets = set()
     for instruction in dis.get_instructions(code):
         name, argument = instruction.opname, instruction.argval
+        if instruction.is_jump_target:
+            targets.add(len(result))
         if name == "KW_NAMES":
             keywords = code.co_consts[instruction.arg or 0]
         elif name in _CALLS:
@@ -59,7 +63,7 @@ def operations(code: CodeType) -> tuple[Operation, ...]:
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
             effect = _EFFECTS.get(name, effect)
             result.append(_operation(code, _RENAMED.get(name, name), argument, effect))
-    return tuple(result)
+    return tuple(op._replace(is_jump_target=at in targets) for at, op in enumerate(result))
 
 
 def _operation(code: CodeType, name: str, argument: Any, effect: int) -> Operation:
@@ -76,15 +80,17 @@ def blocks(code: CodeType) -> Iterator[CodeType]:
             yield from blocks(constant)
 
 
-def consuming_call(ops: tuple[Operation, ...], at: int) -> tuple[Operation, int] | None:
-    """The call that takes the value of `ops[at]` as it is, and its place among the arguments."""
+def consumer(ops: tuple[Operation, ...], at: int) -> tuple[int, int] | None:
+    """The place of the operation that takes the value of `ops[at]`, and how many lie on top."""
     above = 0
-    for op in ops[at + 1 :]:
-        if op.name == "CALL" and op.argument[0] > above:
-            return op, op.argument[0] - 1 - above
-        above += op.effect
-        if above < 1 or _breaks_counting(op):
+    for end, op in enumerate(ops[at + 1 :], at + 1):
+        # An operation that is not a load takes the value if nothing lies on it.
+        is_load = op.effect == 1 and op.name.startswith(("LOAD_", "BUILD_"))
+        if _breaks_counting(op):
             break
+        if above + op.effect < 1 or not (above or is_load):
+            return end, above
+        above += op.effect
     return None
 
 
@@ -97,4 +103,15 @@ def before_values(ops: tuple[Operation, ...], at: int, count: int) -> int | None
 
 
 def _breaks_counting(op: Operation) -> bool:
-    return "JUMP" in op.name or op.name in ("CALL_FUNCTION_EX", "FOR_ITER", "SWAP", "COPY")
+    # A comprehension's function is called with its iterator, which the call does not count.
+    moves = (
+        "CALL_FUNCTION_EX",
+        "GET_ITER",
+        "GET_AITER",
+        "FOR_ITER",
+        "SWAP",
+        "COPY",
+        "DUP_",
+        "ROT_",
+    )
+    return op.is_jump_target or "JUMP" in op.name or op.name.startswith(moves)

@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class Context:
     local_extensions: set[str]
     """The extensions of the files in the working directory."""
     code: list[CodeType] = field(default_factory=list)
-    classes: list[type] = field(default_factory=list)
+    functions: list[FunctionType] = field(default_factory=list)
     holds_environment: bool = False
     """Whether the code has `os.environ` or `os.getenv` under another name."""
     imports: dict[tuple[str, str | None], object] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint import environment, imports
+from potluck._fingerprint import configs, environment, imports
 from potluck._fingerprint.arrays import Arrays, DataMode
 from potluck._fingerprint.config_reads import ConfigReads
 from potluck._fingerprint.objects import Describer
@@ -79,8 +79,8 @@ class Walk:
         """Digest `root`, and then the settings that the code in it turned out to read."""
         whole = self.digest(root, name)
         entries = [
-            _entry(path.removeprefix(name), self.digest(value, path))
-            for path, value in self._configs.parts()
+            _entry(path.removeprefix(name), self.digest(value, path, config))
+            for path, value, config in self._configs.parts()
         ]
         settings = [
             *environment.variables(self._context, self._plain.short_strings),
@@ -93,8 +93,8 @@ class Walk:
         self.outline.end_with(name, root, digest)
         return digest
 
-    def digest(self, root: object, name: str) -> bytes:
-        top = _Frame(None, "", iter([(name, root)]))
+    def digest(self, root: object, name: str, holder: object = None) -> bytes:
+        top = _Frame(holder, "", iter([(name, root)]))
         self._stack.append(top)
         while self._stack:
             self._step(self._stack[-1])
@@ -127,10 +127,15 @@ class Walk:
             if not self._context.is_searching:
                 return
             value = value.value
+        is_noted = not self._context.is_audited
         if type(value) is HeldConfig:
             is_near = len(self._stack) < _MAX_CONFIG_DEPTH
             if is_near and self._configs.postpone("".join(self._steps(label)), value):
-                label, value = f"config{label}", type(value.value)
+                self._configs.note_holder(value.value, parent.value, label)
+                # Code can test whether a config is empty without naming an entry.
+                kind = "config" if configs.entries(value.value) else "empty config"
+                self._configs.note_holder(type(value.value), value.value, ".__class__")
+                label, value, is_noted = kind + label, type(value.value), True
             else:
                 value = value.value
         if finished := self._finished.get(id(value)):
@@ -139,8 +144,10 @@ class Walk:
             self._add(label, value, digest_bytes(b"cycle %d" % (len(self._stack) - depth)))
         elif digest := self._plain.digest(value):
             self._add(label, value, digest, is_plain=True)
+            return
         elif len(self._stack) > _MAX_DEPTH:
             self._note_opaque(parent, Opaque("which is nested without end"))
+            return
         else:
             if is_generator(type(value)):
                 self.generators.append(value)
@@ -148,6 +155,8 @@ class Walk:
             parts = self._table_parts(value) if is_native else self._describer.parts(value)
             self._depths[id(value)] = len(self._stack)
             self._stack.append(_Frame(value, label, parts, len(self.generators)))
+        if not is_noted:
+            self._configs.note_holder(value, parent.value, label)
 
     def _table_parts(self, value: Any) -> Parts:
         read = partial(read_table, self._plain, self._describer.row_reader)
