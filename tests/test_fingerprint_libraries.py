@@ -8,6 +8,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+import regex
 import torch
 from omegaconf import OmegaConf
 from PIL import Image
@@ -252,3 +253,24 @@ def test_torchs_default_dtype_counts():
         assert fingerprint(Configured(None)) != before
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_regex_pattern_counts_by_its_text_flags_and_named_lists():
+    def run(text=r"[^\s\p{L}\p{N}]+|\L<words>", flags=0, words=("a", "b", "c")):
+        regex.purge()
+        return digest(regex.compile(text, flags, words=words))
+
+    assert run() == run(words=("c", "b", "a"))
+    assert len({run(), run(r"\L<words>"), run(flags=regex.I), run(words=("a",))}) == 4
+
+
+def test_a_regex_pattern_has_one_fingerprint_in_every_process():
+    source = r"""if True:
+        import regex
+        from potluck._fingerprint import fingerprint
+        pattern = regex.compile(r"'s|[\p{L}]+|[^\s\p{L}\p{N}]+|\L<w>", regex.I, w=list("abcdef"))
+        print(fingerprint(pattern).digest.hex())
+    """
+    command = [sys.executable, "-c", source]
+    environments = [os.environ | {"PYTHONHASHSEED": seed} for seed in "123"]
+    assert len({subprocess.check_output(command, env=each) for each in environments}) == 1

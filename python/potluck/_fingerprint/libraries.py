@@ -12,6 +12,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
+from potluck._fingerprint import origins
 from potluck._fingerprint.operations import operations
 from potluck._fingerprint.parts import SHARED, UNREADABLE, Opaque, Parts, lineage
 
@@ -73,6 +74,12 @@ def _context_variable(variable: Any) -> Parts:
     yield ".name", variable.name
     with contextlib.suppress(LookupError):  # It has neither a value nor a default.
         yield ".get()", variable.get()
+
+
+def _regex_pattern(pattern: Any) -> Parts:
+    # Its pickle lists the members of each character set in an order that differs by process.
+    yield from _attributes("pattern", "flags", "named_lists")(pattern)
+    yield ".__module__", origins.release("regex")
 
 
 def _mapping(mapping: Any) -> Parts:
@@ -186,6 +193,7 @@ DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "_io.BytesIO": _memory_file,
     "_io.StringIO": _memory_file,
     "_thread._local": _attributes("__dict__"),
+    "_regex.Pattern": _regex_pattern,
     "_struct.Struct": _attributes("format"),
     "builtins.method": _attributes("__func__", "__self__"),
     "builtins.method-wrapper": _attributes("__name__", "__self__"),
