@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import random
 import textwrap
 from types import SimpleNamespace
 
@@ -245,3 +246,36 @@ def test_a_function_that_does_more_is_not(statement):
         f"def dataset({signature}):\n seed_all(worker)\n {statement}"
     )
     assert not only_seeds(script(SEEDING + source))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class A(random.Random):\n def seed(self, n=0): sizes.append(n)\nown = A()\n"
+        "dataset = lambda worker: own.seed(worker)",
+        "class A:\n def __call__(self): pass\n def seed(self, n): sizes.append(n)\nown = A()\n"
+        "def dataset(worker):\n it = own\n it.seed(worker)",
+        "def own(): pass\nown.seed = sizes.append\n"
+        "def dataset(worker):\n it = own\n it.seed(worker)",
+        "own = functools.partial(max, [1], key=sizes.append)\ndataset = lambda worker: own()",
+        "def dataset(worker):\n from os import chdir as f\n if worker < 0:\n"
+        "  from random import seed as f\n f('/')",
+        "def dataset(worker):\n for n in (0, 1):\n  if n: f('/')\n  from os import chdir as f",
+    ],
+    ids=["subclass", "object", "function's attribute", "partial", "two imports", "late import"],
+)
+def test_an_effect_that_looks_like_seeding_is_not_taken_for_it(source):
+    assert not only_seeds(script(SEEDING + source))
+
+
+def test_a_patched_seeding_function_is_judged_by_its_code(monkeypatch):
+    patch = script(SEEDING + "dataset = lambda seed: sizes.append(seed)")
+    monkeypatch.setattr("random.seed", patch)
+    assert not only_seeds(script(SEEDING + "dataset = seed_all"))
+
+
+def test_seeding_a_generator_in_a_librarys_module_counts(monkeypatch):
+    """The search for generators does not enter a library, so no sample reseeds this one."""
+    monkeypatch.setattr(pytest, "generator", random.Random(), raising=False)
+    source = "dataset = lambda worker: library.generator.seed(1)"
+    assert not only_seeds(script(source, library=pytest))

@@ -6,6 +6,7 @@ Potluck seeds every generator again for each sample, so such a function cannot c
 import builtins
 import functools
 import inspect
+import itertools
 import sys
 from types import FunctionType, ModuleType
 from typing import Any
@@ -54,13 +55,16 @@ def _is_harmless(function: Any, depth: int, /, *given: object, **named: object) 
     """`given` and `named` are the arguments that are bound to the function already."""
     if function is None or depth == 0:
         return False
-    if any(function is loaded(it, name) for it in _HARMLESS for name in _HARMLESS[it].split()):
-        return True
+    is_listed = any(
+        function is loaded(it, name) for it in _HARMLESS for name in _HARMLESS[it].split()
+    )
+    if is_listed and not _is_users(function):
+        return all(map(_is_number, (*given, *named.values())))
     if type(function) is functools.partial:
         named = function.keywords | named
         return _is_harmless(function.func, depth - 1, *function.args, *given, **named)
-    if is_generator(type(getattr(function, "__self__", None))):
-        return function.__name__ in _SEEDING_METHODS
+    if is_generator(type(owner := getattr(function, "__self__", None))):
+        return function.__name__ in _SEEDING_METHODS and _is_reseeded(owner)
     if inspect.ismethod(function):
         return _is_harmless(function.__func__, depth - 1, function.__self__, *given, **named)
     if type(function) is not FunctionType:
@@ -75,6 +79,36 @@ def _is_harmless(function: Any, depth: int, /, *given: object, **named: object) 
     return _has_harmless_code(function, depth, objects)
 
 
+def _is_users(value: Any) -> bool:
+    """Whether it is a function of the user's, or an object whose `__call__` is one."""
+    if type(value) is not FunctionType:
+        value = inspect.getattr_static(type(value), "__call__", None)
+    return type(value) is FunctionType and origins.is_users_function(value)
+
+
+def _is_reseeded(generator: object) -> bool:
+    """Whether a sample's seed undoes all that the generator's seeding method does.
+
+    A subclass may do more than seed, and the search for generators does not enter a library.
+    """
+    for module in list(sys.modules.values()):
+        is_module = issubclass(type(module), ModuleType)
+        # Any other way to the namespace would make a lazy module import itself.
+        namespace = object.__getattribute__(module, "__dict__") if is_module else {}
+        is_held = any(value is generator for value in list(namespace.values()))
+        if is_held and origins.is_library_namespace(namespace):
+            return False
+    return not origins.is_users_class(type(generator))
+
+
+def _is_safe_to_hold(value: object, depth: int) -> bool:
+    """Whether a local variable may hold it, after which any harmless attribute may be called."""
+    if _is_number(value):
+        return True
+    has_more = _is_users(value) and (type(value) is not FunctionType or bool(vars(value)))
+    return not has_more and _is_harmless(value, depth)
+
+
 def _has_harmless_code(function: FunctionType, depth: int, known: dict[str, object]) -> bool:
     """Whether all that the code takes from outside is a number or a harmless function.
 
@@ -87,6 +121,8 @@ def _has_harmless_code(function: FunctionType, depth: int, known: dict[str, obje
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     outer = vars(builtins) | function.__globals__ | dict(zip(code.co_freevars, cells, strict=True))
     ops, at = operations(code), 0
+    if _reuses_imported_name(ops):
+        return False
     while at < len(ops):
         op = ops[at]
         at += 1
@@ -102,11 +138,22 @@ def _has_harmless_code(function: FunctionType, depth: int, known: dict[str, obje
             steps = bytecode.steps(ops, at)
             at += sum(1 if kind == "." else 2 for kind, _ in steps)
             value = _follow((known if op.name == "LOAD_FAST" else outer)[op.argument], steps)
-            if not (_is_number(value) or _is_harmless(value, depth - 1)):
+            if not _is_safe_to_hold(value, depth - 1):
                 return False
         elif _has_effect(op):
             return False
     return True
+
+
+def _reuses_imported_name(ops: tuple[Operation, ...]) -> bool:
+    """The code is read from top to bottom, so an import must be the first use of its name."""
+    used = set()
+    for before, op in itertools.pairwise(ops):
+        if op.name in ("LOAD_FAST", "STORE_FAST"):
+            if before.name.startswith("IMPORT_") and op.argument in used:
+                return True
+            used.add(op.argument)
+    return False
 
 
 def _has_effect(op: Operation) -> bool:
