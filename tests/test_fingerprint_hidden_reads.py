@@ -1,5 +1,6 @@
 """Ways to read a setting that an audited fingerprint must not take for no read at all."""
 
+import builtins
 import sys
 from types import ModuleType
 
@@ -247,6 +248,9 @@ CONFIGS = {
     "nested by get": with_config("str(self.args.get('a', 0))", "{'a': args}"),
     "nested in a format": with_config("'{0.a}'.format(self.args)", "Namespace(a=args)"),
     "under a number": case("str(TABLE[0])", "TABLE = {0: args}", "dataset = Dataset(0)"),
+    "cached for an argument": case(
+        "get('a')", "box = [X]\n@functools.cache\ndef get(name): return box.pop()\nget('a')"
+    ),
 }
 HIDDEN = CALLS | OWNERS | CONSTRUCTORS | CONFIGS
 
@@ -307,3 +311,24 @@ UNREAD = {
 def test_an_entry_that_stays_unread_does_not_count(source):
     first, second = (digest(script(source, X=x), audited=True) for x in (1, 2))
     assert first == second
+
+
+@pytest.mark.parametrize(
+    "read", ["os.environ['V' + str(1)]", "sorted(os.environ.items())", "os.getenv('1V'[::-1])"]
+)
+def test_a_variable_whose_name_is_computed_counts(monkeypatch, read):
+    dataset = script(f"import os\ndataset = lambda: {read}")
+    digests = set()
+    for value in "12":
+        monkeypatch.setenv("V1", value)
+        digests.add(digest(dataset, audited=True))
+    assert len(digests) == 2
+
+
+def test_a_function_that_is_put_among_the_builtins_counts(monkeypatch):
+    dataset = script("dataset = lambda: crop()")
+    digests = set()
+    for size in (1, 2):
+        monkeypatch.setattr(builtins, "crop", script(f"dataset = lambda: {size}"), raising=False)
+        digests.add(digest(dataset, audited=True))
+    assert len(digests) == 2

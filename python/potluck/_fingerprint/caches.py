@@ -3,11 +3,11 @@
 import gc
 from typing import Any
 
-from potluck._fingerprint import configs, origins
-from potluck._fingerprint.parts import UNREADABLE, Context, Parts
+from potluck._fingerprint import origins
+from potluck._fingerprint.parts import UNREADABLE, Parts
 
 
-def lru_cache_parts(context: Context, cached: Any) -> Parts:
+def lru_cache_parts(cached: Any) -> Parts:
     yield ".__wrapped__", cached.__wrapped__
     if origins.is_library(getattr(cached.__wrapped__, "__module__", None)):
         return
@@ -16,15 +16,8 @@ def lru_cache_parts(context: Context, cached: Any) -> Parts:
         yield UNREADABLE
     if () in entries:
         yield "()", entries.pop(())
-    if context.is_audited:
-        # The others are most likely samples that the trainer happened to read.
-        entries = {key: value for key, value in entries.items() if _may_be_settings(value)}
     if entries:
         yield "(...)", entries
-
-
-def _may_be_settings(value: object) -> bool:
-    return configs.is_config(value) or origins.is_users_class(type(value))
 
 
 def _entries(cached: Any) -> dict[object, object]:

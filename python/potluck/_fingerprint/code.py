@@ -115,7 +115,7 @@ def _variable(context: Context, scope: dict[str, Any], read: bytecode.Read) -> P
     name = read.name
     if name not in scope:
         value = vars(builtins).get(name, variables.MISSING)
-        if not (read.is_global and variables.is_setting(builtins, name, value, context.is_audited)):
+        if not (read.is_global and variables.is_setting(builtins, name, value)):
             return
     else:
         value = scope[name]
@@ -124,7 +124,7 @@ def _variable(context: Context, scope: dict[str, Any], read: bytecode.Read) -> P
         return  # The bytecode shows which variables are read.
     if variables.is_library_module(found.value):
         yield f" -> {found.path}", found.value
-        if not (setting := variables.library_setting(found, context.is_audited)):
+        if not (setting := variables.library_setting(found)):
             return
         found = setting
     held = configs.held(found.name, found.value) if context.is_audited else found.value

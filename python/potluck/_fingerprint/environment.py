@@ -15,7 +15,6 @@ _PER_JOB = re.compile(
     r"|TMPDIR|PWD|OLDPWD|SHLVL|TMUX|STY|WINDOW|WINDOWID|TERM|DISPLAY|COLUMNS|LINES"
 )
 _WORD = re.compile(r"\w+")
-_SHORTEST_FRAGMENT = 3
 # Each of these counts only when it has left its default, so importing the library changes nothing.
 _LIBRARY_DEFAULTS = {
     ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
@@ -41,27 +40,14 @@ def variables(context: Context, strings: set[str]) -> Iterator[tuple[str, str]]:
     strings = strings.union(*(usage.strings for usage in usages))
     # A library may look up a string for the user, or expand one such as "$DATA/train".
     named = strings.union(*(_WORD.findall(text) for text in strings if "$" in text))
-    texts = strings.union(*(usage.names for usage in usages)) if is_computed else ()
-    fragments = {word.upper() for text in texts for word in _WORD.findall(text)}
     for name, value in sorted(os.environ.items()):
         if _PER_JOB.fullmatch(name):
             counts = is_read and name in named
-        elif is_computed:
-            counts = not context.is_audited or name in named or _is_made_from(name, fragments)
         else:
-            counts = name in named
+            counts = is_computed or name in named
         # The shell keeps the running program's path in `_`.
         if counts and name != "_":
             yield f"os.environ{key_label(name)}", value
-
-
-def _is_made_from(name: str, fragments: set[str]) -> bool:
-    """Whether code could build the name from a fragment, as in f"AUG_{kind.upper()}"."""
-    words = name.upper().split("_")
-    starts = ["_".join(words[:end]) for end in range(1, len(words) + 1)]
-    ends = ["_".join(words[start:]) for start in range(1, len(words))]
-    pieces = {*starts, *ends, *(f"{start}_" for start in starts), *(f"_{end}" for end in ends)}
-    return any(len(piece) >= _SHORTEST_FRAGMENT for piece in pieces & fragments)
 
 
 def library_settings() -> Iterator[tuple[str, object]]:

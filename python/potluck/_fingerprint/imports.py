@@ -141,7 +141,7 @@ def _library_settings(context: Context, name: str, used: frozenset[str]) -> Part
         value = vars(module).get(member, variables.MISSING)
         # A library's constants are left out, since another job may not have imported it yet.
         can_change = name == "builtins" or type(value) in (dict, list) or type(value).__dictoffset__
-        if can_change and variables.is_setting(module, member, value, context.is_audited):
+        if can_change and variables.is_setting(module, member, value):
             held = configs.held(member, value) if context.is_audited else value
             yield f" -> {name}.{member}", held
 

@@ -90,7 +90,7 @@ class Describer:
             return _builtin
         names = lineage(cls)
         if "functools._lru_cache_wrapper" in names:
-            return partial(caches.lru_cache_parts, context)
+            return caches.lru_cache_parts
         if configs.WRAPPERS.intersection(names) and not context.is_searching:
             return partial(configs.wrapper_parts, context)
         if "PIL.Image" in names and self._arrays.mode == "content":

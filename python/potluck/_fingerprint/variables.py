@@ -45,19 +45,19 @@ def is_library_module(value: Any) -> bool:
     return issubclass(type(value), ModuleType) and origins.is_library_namespace(vars(value))
 
 
-def library_setting(start: Found, is_audited: bool) -> Found | None:
+def library_setting(start: Found) -> Found | None:
     """What the steps find in a library's module, if the library's version does not decide it."""
     path, name, value, rest = start
     module = value
     while rest and rest[0][0] == "." and is_library_module(value):
         module, name = value, rest[0][1]
         path, value, rest = f"{path}.{name}", vars(module).get(name, MISSING), rest[1:]
-    if is_setting(module, name, value, is_audited):
+    if is_setting(module, name, value):
         return narrow(Found(path, name, value, rest))
     return None
 
 
-def is_setting(module: ModuleType, name: str, value: object, is_audited: bool) -> bool:
+def is_setting(module: ModuleType, name: str, value: object) -> bool:
     """Whether an entry of a library's module is data, or code that the user has put there."""
     cls = type(value)
     if value is MISSING or issubclass(cls, ModuleType) or name.startswith("__"):
@@ -65,7 +65,7 @@ def is_setting(module: ModuleType, name: str, value: object, is_audited: bool) -
     if not callable(value) or "absl.FlagValues" in lineage(cls):
         # The standard library's data describes the process, as `sys.stdout` does.
         return module is builtins or module.__name__.partition(".")[0] not in _STANDARD_LIBRARY
-    if module is builtins and (is_audited or name == "print"):
+    if module is builtins and name == "print":
         # Distributed scripts replace `print` in each rank.
         return False
     if isinstance(value, FunctionType):
