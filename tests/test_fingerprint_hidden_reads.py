@@ -120,6 +120,12 @@ OWNERS = {
     "__repr__ by name": case(
         "self.__repr__()", "class Dataset(Dataset):\n def __repr__(self): return str(self.args)"
     ),
+    "another object's __str__": with_part(
+        "str(self.part)",
+        "A()",
+        "OPTIONS = collections.OrderedDict(hidden=X)\n"
+        "class A:\n def __str__(self): return str(OPTIONS['hidden'])",
+    ),
     "__setattr__": case(
         "self.set()",
         "class Dataset(Dataset):\n def set(self): self.n = 1; return self.n\n"
@@ -284,6 +290,9 @@ UNREAD = {
         "first(self.part)", "[Holder(args)]", "def first(parts):\n for it in parts: return it()"
     ),
     "bound method": with_part("self.part()", "Holder(args).__call__"),
+    "method named get": case(
+        "self.get(len(''))", "class Dataset(Dataset):\n def get(self, index): return self.args.crop"
+    ),
     "counter": case(
         "self.count()",
         "class Dataset(Dataset):\n n = 0\n def count(self): self.n += 1; return self.args.crop",

@@ -6,6 +6,7 @@ whole config counts as soon as one is used in a way that is not known to be harm
 """
 
 import functools
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -136,7 +137,7 @@ class _Code:
             if not issubclass(type(holder), type):
                 if not (ignores_instances and label.endswith("__class__")):
                     yield holder, False
-            elif not _DORMANT.fullmatch(label) or label[1:] in self._called:
+            elif not _DORMANT.fullmatch(label) or label[1:] in self._called or _reads_more(value):
                 yield holder, label in _CONSTRUCTORS or (must_be_called and label == ".__bases__")
 
     def _may_call(self, cls: Any) -> bool:
@@ -156,6 +157,16 @@ class _Code:
         self.finds_variables |= bool(names & _FINDS_VARIABLES)
         for name, place in loads:
             self.loads[name].append((place, namespace))
+
+
+def _reads_more(method: Any) -> bool:
+    """Whether it reads more than its arguments, and so may find a config without their help."""
+    function = inspect.unwrap(method)
+    if type(function) is not FunctionType:
+        return False
+    usage = bytecode.usage(function.__code__)
+    names = [it.name for it in usage.reads if not it.is_global or it.name in function.__globals__]
+    return bool(usage.imports or set(names) - {"__class__"})
 
 
 def _is_frozen_guard(function: FunctionType) -> bool:
@@ -364,7 +375,7 @@ def _is_harmless_attribute(cls: type, name: str) -> bool:
     if base is None:
         # OmegaConf and wandb keep all of their entries in private attributes.
         is_private = name.startswith("_") and configs.WRAPPERS.intersection(lineage(cls))
-        return not (is_private or name.startswith("__"))
+        return not (is_private or name.startswith("__") or name == "get")
     if name in ("__dict__", "__class__"):
         return False
     if not (origins.is_library(base.__module__) and _methods(vars(base)[name])):

@@ -65,7 +65,6 @@ def use_of(place: Place) -> Use:
         call = consumer(ops, at + 2) if _is_text(second) else None
         if call and ops[call[0]].name == "CALL" and ops[call[0]].argument[0] == call[1] + 1:
             return Use("entry", second.argument, call[0])
-        return Use("escape")
     if first.name == "LOAD_ATTR":
         return Use("attribute", first.argument, at + 1)
     if first[:2] in (("COPY", 1), ("DUP_TOP", None)) and second.name == "LOAD_ATTR":
