@@ -22,12 +22,12 @@ from harness import Trainer, assert_nothing_left, hubs, wait_until
 
 DATASET = {"length": 240, "width": 2048, "delay": 0.0005}
 KINDS = [
-    {"num_workers": 2},
+    {"num_workers": 2, "persistent_workers": True},
     {"batch_size": 5, "collate_fn": "stack_and_scribble"},
     {"batch_size": 16},
     {"num_workers": 0},
     {"num_workers": 2, "batch_size": 3},
-    {"batch_size": 24, "collate_fn": "stack"},
+    {"batch_size": 24, "collate_fn": "stack", "persistent_workers": True},
     {"seed": 1},
     {"seed": 1, "batch_size": 12, "collate_fn": "stack"},
 ]
@@ -84,7 +84,9 @@ class Table:
         wait_until(lambda: all(map(int.__ge__, self.batches(), marks)), 60)
         survivors = [psutil.Process(trainer.pid) for trainer in self.trainers[:SURVIVORS]]
         memory = [process.memory_info() for process in survivors]
-        return [p.num_fds() for p in survivors], [(m.rss - m.shared) / 1e6 for m in memory]
+        # Workers come and go with each pass, so a trainer counts its descriptors between two.
+        counts = [(self.folder / f"{place}.fds").read_text().split() for place in range(SURVIVORS)]
+        return [int(it[-1]) for it in counts], [(m.rss - m.shared) / 1e6 for m in memory]
 
     def strike(self, rng, stopped):
         """Cause one fault, and name it. None if there was no such process just now."""

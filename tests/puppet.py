@@ -54,6 +54,8 @@ def forever(report):
             for _ in range(len(loader)):
                 read(1, 0.002)
                 print(time.monotonic(), file=file)
+            with open(report + ".fds", "a") as descriptors:
+                print(len(os.listdir("/proc/self/fd")), file=descriptors)
             del passes[:-4]
             samples.assert_exact(passes, len(loader.dataset))
     return True

@@ -42,7 +42,7 @@ def test_containers_share_and_go_on_when_the_one_with_the_hub_ends(start, kernel
 
 @KERNELS
 def test_a_stopped_hub_of_another_container_is_replaced_and_nobody_is_killed(start, kernel):
-    _, second = joined(start({}, kernel + CONTAINER), start({}, kernel + CONTAINER))
+    _, second = joined(*(start({}, kernel + CONTAINER, persistent_workers=True) for _ in "ab"))
     (hub,) = hubs()
     before = descendants()
     os.kill(hub, signal.SIGSTOP)
@@ -51,7 +51,7 @@ def test_a_stopped_hub_of_another_container_is_replaced_and_nobody_is_killed(sta
 
 
 def test_without_pidfd_dead_workers_and_stopped_hubs_are_replaced(start):
-    trainer = start({}, OLD_KERNEL, num_workers=2)
+    trainer = start({}, OLD_KERNEL, num_workers=2, persistent_workers=True)
     trainer.call("read()")
     (hub,), (worker, _) = hubs(), trainer.workers()
     os.kill(worker, signal.SIGKILL)

@@ -36,10 +36,17 @@ def quietly(_):
 def test_an_exception_keeps_its_type_traceback_and_index(mode, cls):
     batches = iter(DataLoader(cls(traps={17: "raise"}), 10, shuffle=True, **mode))
     rows = []
-    with pytest.raises(LookupError, match=r"(?s)dataset\[17\].*in _spring.*no such") as caught:
+    with pytest.raises(LookupError) as caught:
         for batch in batches:
             rows += rows_of(batch)
     assert caught.type is LookupError
+    if mode:
+        assert caught.match(r"(?s)dataset\[17\].*in _spring.*no such")
+    else:
+        # As under torch, the script gets the very exception that the dataset raised.
+        assert caught.value.args == ("no such sample: 17",)
+        assert caught.traceback[-1].name == "_spring"
+        assert cls is InBatches or caught.value.__notes__ == ["dataset[17] failed"]
     rows += one_pass(batches)
     assert len(set(indices_of(rows))) == len(rows) == 190
 

@@ -13,6 +13,7 @@ from harness import TrainerError, assert_nothing_left, feeds, hubs, is_live, wai
 from potluck import DataLoader
 from samples import Samples, assert_exact, one_pass
 
+KEPT = {"persistent_workers": True}
 SLOW = {"length": 400, "delay": 0.001}
 
 
@@ -20,7 +21,7 @@ SLOW = {"length": 400, "delay": 0.001}
 def trio(start):
     """Three trainers, each a few batches into its first pass. The first started the hub."""
     trainers = []
-    for options in ({}, {"collate_fn": "stack"}, {"num_workers": 0}):
+    for options in (KEPT, {"collate_fn": "stack", **KEPT}, {"num_workers": 0}):
         trainers.append(start(SLOW, **options))
         trainers[-1].call("read(2)")
     return trainers
@@ -122,10 +123,10 @@ def test_ctrl_z_holds_up_nobody_and_corrupts_nothing(start):
     leave([sleeper, other])
 
 
-@pytest.mark.parametrize("share", [None, "test"])
-def test_a_hung_workers_task_goes_to_another(start, tmp_path, share):
+@pytest.mark.parametrize("options", [{}, {"share": None, "seed": 1}, {"share": None, "timeout": 2}])
+def test_a_hung_workers_task_goes_to_another(start, tmp_path, options):
     dataset = {"folder": str(tmp_path), "traps": {17: "hang once"}}
-    trainer = start(dataset, num_workers=2, share=share)
+    trainer = start(dataset, num_workers=2, **options)
     assert_exact(trainer.call("finish(2)"), 200)
     leave([trainer])
 
@@ -154,7 +155,7 @@ def test_loaders_made_in_threads_outlive_them():
     loaders, passes = [], []
 
     def begin():
-        loader = DataLoader(Samples(), 8, shuffle=True, num_workers=1, share="a")
+        loader = DataLoader(Samples(), 8, shuffle=True, num_workers=1, share="a", **KEPT)
         passes.append(one_pass(loader))
         loaders.append(loader)
 

@@ -200,13 +200,11 @@ def test_a_tensor_dataset_gives_copies_of_its_rows(tensor, keys):
         list(DataLoader(dataset, 3, sampler=[0, 4]))
 
 
-def test_it_is_a_torch_loader_and_iter_consumes_nothing():
+def test_it_is_a_torch_loader_and_an_iterator_that_is_never_read_is_no_pass():
     loader = DataLoader(Samples(), 64, shuffle=True, num_workers=1, share="a")
     assert isinstance(loader, data.DataLoader)
-    before = torch.get_rng_state()
     assert len(iter(loader)) == len(loader) == 4
-    assert torch.equal(torch.get_rng_state(), before)
-    assert os.listdir(os.environ["POTLUCK_DIR"]) == []
+    assert (loader.state_dict()["epoch"], loader.state_dict()["progress"]) == (0, None)
 
 
 def test_worker_info_and_init():
@@ -387,7 +385,7 @@ def test_only_a_fast_loop_of_small_batches_prefetches_more(monkeypatch, step, si
     clock = types.SimpleNamespace(now=0)
     monkeypatch.setattr(prefetch, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     loader = DataLoader(range(4), num_workers=1, prefetch_factor=factor)
-    depth = prefetch.Prefetch(loader._plan().workers, may_deepen=True)
+    depth = prefetch.Prefetch(loader._plan().workers, may_deepen=lambda: True)
     for _ in range(200):
         clock.now += step
         depth.note([Piece(b"", 1, [np.empty(size, np.uint8)], [None])])

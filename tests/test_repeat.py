@@ -5,6 +5,7 @@ import graphlib
 import os
 import random
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -58,11 +59,11 @@ def test_a_seeded_run_repeats_with_torchs_indices_and_draws(dataset, options):
     assert draw == expected_draw
 
 
-@pytest.mark.parametrize("share", [None, "a"])
-def test_collate_fn_repeats_and_the_worker_count_does_not_matter(share):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_with_a_seed_or_share_the_worker_count_does_not_matter(is_shared):
     def with_workers(count):
-        name, options = share and f"{share}{count}", {"collate_fn": stack_shuffled}
-        return run(DataLoader, Jittery(100), share=name, order="any", num_workers=count, **options)
+        make = partial(DataLoader, **{"share": f"a{count}"} if is_shared else {"seed": 1})
+        return run(make, Jittery(100), num_workers=count, collate_fn=stack_shuffled)
 
     assert with_workers(1) == with_workers(3)
 

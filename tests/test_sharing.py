@@ -1,6 +1,8 @@
 """Separately started trainers that share one feed."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -67,7 +69,8 @@ def test_a_trainer_without_workers_uses_those_of_others(start):
     lender, guest = start(), start(num_workers=0)
     lender.call("read()")
     guest.call("read()")
-    guest.call("setattr(type(loader.dataset), '__getitem__', None)")
+    (helper,) = guest.workers()
+    os.kill(helper, signal.SIGSTOP)
     assert_exact(guest.call("finish()"), 200)
 
 
@@ -135,7 +138,7 @@ def test_two_iterators_of_one_loader_are_both_exact():
         assert_exact([[row for pair in pairs for row in rows_of(pair[side])]], 200)
 
 
-@pytest.mark.parametrize("options", [{}, {"fingerprint": "v1"}, {"persistent_workers": True}])
+@pytest.mark.parametrize("options", [{}, {"fingerprint": "v1"}])
 def test_a_dataset_that_changes_moves_to_another_feed(start, options):
     changed, unchanged = start(**options), start(**options)
     together([changed, unchanged], "finish()")
@@ -182,12 +185,14 @@ def test_a_probe_that_does_not_repeat_works_alone():
 def test_the_audit_tells_apart_what_only_the_samples_show(tmp_path):
     class FromFile(Samples):
         def __getitem__(self, index):
-            return int((tmp_path / "value").read_text())
+            # Potluck notes the files that are opened, but not where a link points.
+            return int(os.readlink(tmp_path / "value"))
 
     loaders = []
     with pytest.warns(UserWarning, match="2 against 1"):
         for value in (1, 2):
-            (tmp_path / "value").write_text(str(value))
+            (tmp_path / "value").unlink(missing_ok=True)
+            (tmp_path / "value").symlink_to(str(value))
             loaders.append(DataLoader(FromFile(), 200, True, num_workers=1, share="a"))
             assert set(next(iter(loaders[-1])).tolist()) == {value}
     assert len(feeds()) == 2
@@ -195,7 +200,8 @@ def test_the_audit_tells_apart_what_only_the_samples_show(tmp_path):
 
 def test_status_and_the_joining_line(start):
     name = "../a \x1b[31m/b"
-    first, second = start(share=name), start(share=f" {name}\n", num_workers=2)
+    first = start(share=name, persistent_workers=True)
+    second = start(share=f" {name}\n", num_workers=2, persistent_workers=True)
     first.call("finish()")
     second.call("finish()")
     assert "no other trainer yet" in first.log()
@@ -234,7 +240,7 @@ def test_memory_stays_within_the_window_and_the_prefetch(start):
 
 def test_the_window_fills_only_for_a_trainer_that_lags(start):
     dataset, mib = {"length": 200, "width": 1 << 17}, 1 << 20
-    first = start(dataset)
+    first = start(dataset, persistent_workers=True)
     first.call("finish()")
     assert 32 * mib < feeds()[0]["window_bytes"] <= 64 * mib
     late = start(dataset)

@@ -163,7 +163,7 @@ def test_doctor_says_what_sharing_saves_and_what_keeps_feeds_apart(start):
 def test_metrics_count_what_happened(start, exporter):
     url = exporter()
     assert scrape(url) == {}
-    first, second = start(share=HOSTILE), start(share=HOSTILE)
+    first, second = start(share=HOSTILE, persistent_workers=True), start(share=HOSTILE)
     first.call("finish()")
     os.kill(first.workers()[0], 9)
     wait_until(lambda: first.call("read()") or feeds()[0]["worker_restarts"])

@@ -61,9 +61,6 @@ pub enum ToHub {
     Lend(Loan),
     /// Abandons the trainer's pass, if any, and begins another.
     Begin(Pass),
-    /// Ends the trainer's pass and takes back its workers, which finish the tasks that they have.
-    /// The trainer stays admitted.
-    Rest,
     Request(BatchId, Request),
     /// Puts other samples at some positions of a batch that failed.
     Substitute(BatchId, Vec<(u32, Item)>),
@@ -74,6 +71,9 @@ pub enum ToHub {
     Ping,
     /// How its training loop is doing, a few times a second at most.
     Report(Activity),
+    /// Ends the trainer's pass and takes back its workers, which finish the tasks that they have.
+    /// The trainer stays admitted.
+    Rest,
 
     /// A worker's first message, with the CPUs that it may run on.
     Ready(Vec<u16>),

@@ -1,5 +1,6 @@
 """Does for a loader what `accelerator.prepare` does by replacing it: shards, moves and reports."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -77,8 +78,10 @@ class Prepared:
             self._remainder = len(whole) % total
         if plan.is_stream:
             shard = IterableDatasetShard(whole, keys.batch_size, drop_last, ranks, rank, split)
+            batches = base.BatchSampler(itertools.repeat(None), size, drop_last)
+            batching = {"batch_size": size, "batch_sampler": batches}
             # Accelerate asks a loader for its sampler when it saves such a dataset.
-            return {"dataset": shard, "batch_size": size, "get_sampler": type(None)}
+            return {"dataset": shard, **batching, "get_sampler": type(None)}
         if hasattr(whole, "generator"):
             self.seed = _agreed_seed(plan, accelerator)
         even = accelerator.even_batches

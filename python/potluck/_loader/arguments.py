@@ -160,8 +160,8 @@ def executor(value: object, num_workers: int) -> str | None:
 def _keys(given: Mapping[str, Any], stream: bool) -> Keys:
     batches, sampler, generator = given["batch_sampler"], given["sampler"], given["generator"]
     if stream:
-        size, drop_last = given["batch_size"] or 1, given["drop_last"]
-        return Keys(None, batches is not None, None, size, drop_last, generator)
+        size = 1 if batches is None else batches.batch_size
+        return Keys(None, batches is not None, None, size, given["drop_last"], generator)
     if batches is None:
         return Keys(sampler, False, sampler, 1, False, generator)
     if type(batches) is base.BatchSampler:

@@ -37,7 +37,9 @@ class FeedReader:
         self._output = OUTPUTS[plan.output]
         self._skipper = Skipper(current) if plan.skips_errors else None
         self._open: dict[int, Ticket] = {}
-        self._prefetch = Prefetch(plan.workers, partial(_may_deepen, current, pins))
+        # Without workers torch reads the sampler one batch at a time, and some samplers show that.
+        may_prefetch = bool(plan.workers.count) or plan.is_stream or current.may_prefetch_more
+        self._prefetch = Prefetch(plan.workers, partial(_may_deepen, current, pins), may_prefetch)
         self._buffers_to_lend = self._prefetch.least if pins else 0
         collates_here = recipe.collate_fn and feed.collation == "rows"
         self._seeder = Seeder(recipe.dataset, recipe.collate_fn) if collates_here else None

@@ -16,7 +16,6 @@ class Lanes:
         self.states = list(states)
         """Each lane's packed state after the last of its batches that was settled."""
         self._to_restore = set(range(len(states)) if must_restore else ())
-        self._open = [0] * len(states)
 
     @staticmethod
     def stored(stored: list[str]) -> "Lanes":
@@ -30,25 +29,15 @@ class Lanes:
 
     def rewind(self) -> None:
         """Have each lane go on from its last settled batch, whatever its worker has done since."""
-        self._open = [0] * len(self.states)
         self._to_restore = set(range(len(self.states)))
 
-    def choose(self, number: int, in_order: bool) -> int:
-        """The worker for a batch. Out of order, torch passes over those that are behind."""
-        count = len(self.states)
-        if in_order:
-            return number % count
-        return min(range(count), key=lambda worker: (self._open[worker], (worker - number) % count))
-
     def enter(self, worker: int) -> Lane:
-        self._open[worker] += 1
         if worker not in self._to_restore:
             return Lane(worker, b"")
         self._to_restore.remove(worker)
         return Lane(worker, self.states[worker] or LaneState({}).pack())
 
     def leave(self, worker: int, state: bytes) -> None:
-        self._open[worker] -= 1
         self.states[worker] = state or self.states[worker]
 
     def _unpacked(self) -> list[LaneState]:

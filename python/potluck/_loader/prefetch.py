@@ -16,9 +16,11 @@ _MEASURED_BATCHES = 64
 
 
 class Prefetch:
-    def __init__(self, workers: Workers, may_deepen: Callable[[], bool]) -> None:
+    def __init__(
+        self, workers: Workers, may_deepen: Callable[[], bool], may_prefetch: bool = True
+    ) -> None:
         # One more than is prefetched: the batch that is about to be returned.
-        self.least = workers.prefetch_factor * (workers.count or 1) + 1
+        self.least = workers.prefetch_factor * (workers.count or 1) * may_prefetch + 1
         self.most = self._refill_below = self.least
         self._is_default, self._may_deepen = workers.prefetch_factor == 2, may_deepen
         self._batches, self._since = 0, time.monotonic()

@@ -65,5 +65,5 @@ def describe(key: object) -> str:
     return f"dataset[{reprlib.repr(key)}]"
 
 
-def describe_some(keys: list[Any]) -> str:
-    return ", ".join(map(describe, keys[:8])) + ", ..." * (len(keys) > 8) or "a stream"
+def describe_some(keys: list[Any], most: int = 8) -> str:
+    return ", ".join(map(describe, keys[:most])) + ", ..." * (len(keys) > most) or "a stream"

@@ -20,8 +20,11 @@ from potluck._workers.failure import Failure
 from potluck._workers.fetch import Errors, Fetcher
 from potluck._workers.files import FileNotes, first_change
 from potluck._workers.lane import Lane
-from potluck._workers.recipe import Recipe, describe
+from potluck._workers.recipe import Recipe, describe, describe_some
 from potluck.errors import InvalidArgument
+
+# An error in `__getitems__` names this many of the batch's keys.
+_NAMED_KEYS = 64
 
 
 class Link(Protocol):
@@ -115,6 +118,8 @@ class Tasks:
         self._doing, plain_only = "fetching a batch", self._recipe.plain_only
         # A task that keeps killing its worker is done sample by sample, to find which one does.
         is_laned = task.lane_start is not None and not task.one_by_one
+        if is_laned and self._recipe.fetches_batches:
+            self._doing = f"the batch of {describe_some(task.origin.keys, _NAMED_KEYS)}"
         if is_laned:
             samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
         else:

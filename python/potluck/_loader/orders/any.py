@@ -15,7 +15,6 @@ import numpy as np
 from potluck._loader.feed import Feed
 from potluck._loader.indices import Indices, from_bitmap, is_among, shuffled, to_bitmap, without
 from potluck._loader.orders.base import Epochs, Pass, Ticket
-from potluck._loader.pass_seeds import own_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
 from potluck._seeding import mix
@@ -57,7 +56,6 @@ class AnyPass(Pass):
         self._indices, self._lost = indices, array.array("I")
         self._numbers = itertools.count()
         self._feed_picks = False
-        self._has_final_seed = bool(epochs.resumed)
         self._list_pending()
 
     def spares(self) -> Sequence[Any]:
@@ -91,8 +89,7 @@ class AnyPass(Pass):
         edges = [self._urgent, len(self._indices) - self._padding]
         stages = np.split(self._indices, edges) if self._feed_picks else []
         needs = [to_bitmap(self._ranks(self._pending(stage))) for stage in stages]
-        if feed.sharing and not self._has_final_seed:
-            self.seed, self._has_final_seed = own_seed(self.plan, feed, self.seed), True
+        self._choose_own_seed(feed)
         feed.begin(needs, not self._feed_picks, checks_files=self._checks_files())
 
     def ticket(self, feed: Feed | None) -> Ticket | None:

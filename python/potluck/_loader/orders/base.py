@@ -12,6 +12,7 @@ from potluck._loader.feed import Feed
 from potluck._loader.indices import Indices
 from potluck._loader.keys import draw_seed
 from potluck._loader.lanes import Lanes
+from potluck._loader.pass_seeds import own_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State
 from potluck._messages import Lane, Origin
@@ -109,6 +110,7 @@ class Pass:
         self.lost_batches = 0
         self.may_prefetch_more = plan.keys.draws_only_at_first
         self._file_checks = _FILE_CHECKS
+        self._has_final_seed = bool(epochs.resumed) or plan.seed is not None
         self.is_exhausted = self.is_complete = False
         self._open: dict[int, Ticket] = {}
         self._again: collections.deque[Ticket] = collections.deque()
@@ -126,6 +128,11 @@ class Pass:
     def attach(self, feed: Feed) -> None:
         """Tell the hub of the pass, or of what is left of it."""
         feed.begin(checks_files=self._checks_files())
+
+    def _choose_own_seed(self, feed: Feed) -> None:
+        if not (self._has_final_seed or self.lanes):
+            self.seed = own_seed(self.plan, feed, self.seed)
+        self._has_final_seed = True
 
     def _checks_files(self) -> bool:
         self._file_checks -= 1
@@ -153,7 +160,7 @@ class Pass:
         seeding = self.seed, ticket.position, feed.recipe.seeds_together
         lane: Lane | None = None
         if self.lanes and ticket.is_in_turn:
-            ticket.worker = self.lanes.choose(ticket.number, self.plan.workers.in_order)
+            ticket.worker = ticket.number % len(self.lanes.states)
             lane = self.lanes.enter(ticket.worker)
         return feed.session.request_fixed(
             ticket.listed(), feed.dump_key, seeding, collate_seed, lane
@@ -203,6 +210,9 @@ class Pass:
 
 def _lanes_of(plan: Plan, epochs: Epochs) -> Lanes | None:
     if not plan.workers.count or plan.is_seeded_by_row or plan.order == "latest":
+        return None
+    if not (plan.workers.in_order or plan.workers.count == 1 or plan.is_stream):
+        # torch then gives a batch to whichever worker is free, so its draws depend on timing.
         return None
     if epochs.resumed:
         # A pass that was shared, or dealt out to other ranks, has none to go on with.

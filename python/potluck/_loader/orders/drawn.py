@@ -7,16 +7,14 @@ feed's next draws, and its sampler only says how many.
 from potluck._loader.feed import Feed
 from potluck._loader.orders.base import Ticket
 from potluck._loader.orders.fixed import FixedPass
-from potluck._loader.pass_seeds import own_seed
 
 
 class DrawnPass(FixedPass):
     _logs_keys = False
 
     def attach(self, feed: Feed) -> None:
-        if feed.sharing and not self._has_final_seed:
-            self.seed = own_seed(self.plan, feed, self.seed)
-        self._has_final_seed, has_company = True, feed.sharing and feed.has_had_company()
+        self._choose_own_seed(feed)
+        has_company = feed.sharing and feed.has_had_company()
         feed.begin(own_order=not has_company, checks_files=self._checks_files())
 
     def request(self, feed: Feed, ticket: Ticket, collate_seed: int) -> int:
