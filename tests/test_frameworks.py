@@ -59,7 +59,9 @@ def test_accelerate(tmp_path, world_size):
     for name in ("any", "fixed", "unseeded", "weighted", "stream"):
         assert_resumes(reports, name)
         assert reports[0][f"{name} syncs"] == [*range(5, steps, 5), steps]
+    assert_resumes(reports, "any, then unshared")
     for report in reports:
+        assert report["as stock"] == [True] * 4
         assert report["device"] == "meta"
         assert report["total batch size"] == BATCH * world_size
         assert report["metrics"] == report["split metrics"] == list(range(45))
@@ -78,4 +80,5 @@ def test_hugging_face_trainer(tmp_path, world_size):
     assert_shared(reports, "any", offered)
     assert_resumes(reports, "any")
     assert_resumes(reports, "fixed")
+    assert all(report["adapted"] == report["unadapted"] for report in reports)
     assert all("potluck.transformers.Trainer" in report["stock"] for report in reports)

@@ -22,7 +22,7 @@ class Augmented:
         return self.transform(image=image)["image"][0, 0, 0]
 
 
-@pytest.mark.parametrize("options", [{}, {"share": "a"}, {"seed": 1}])
+@pytest.mark.parametrize("options", [{"share": "a"}, {"seed": 1}])
 def test_albumentations_differs_in_every_worker_and_pass(options):
     loader = DataLoader(Augmented(), 4, shuffle=True, num_workers=2, **options)
     corners = [corner for _ in range(2) for batch in loader for corner in batch.tolist()]

@@ -28,7 +28,8 @@ def indices(samples):
 @contextlib.contextmanager
 def neighbour():
     """A job that has read one pass. Only a loader that shares with it can have these samples."""
-    with DataLoader(Numbers(), 8, shuffle=True, num_workers=1, share="job") as loader:
+    options = {"num_workers": 1, "persistent_workers": True, "share": "job"}
+    with DataLoader(Numbers(), 8, shuffle=True, **options) as loader:
         yield {pair for batch in loader for pair in pairs(batch)}
 
 
@@ -45,7 +46,7 @@ def test_every_kind_of_loader(tmp_path):
     passes = {name: list(map(indices, entry["passes"])) for name, entry in report.items()}
 
     assert set(map(tuple, report["shuffled"]["passes"][0])) == offered
-    for name in ("shuffled", "pickled", "copied", "accelerate"):
+    for name in ("shuffled", "pickled", "copied", "no workers", "accelerate"):
         assert list(map(sorted, passes[name])) == [EVERY_INDEX] * 2, name
     for name in ("sequential", "unbatched", "stream", "endless", "never calls super", "refused"):
         assert passes[name] == [EVERY_INDEX] * 2, name
@@ -57,30 +58,115 @@ def test_every_kind_of_loader(tmp_path):
     stock = torch.utils.data.DataLoader(EVERY_INDEX, SAMPLES, shuffle=True, generator=generator)
     assert passes["generator"] == [batch.tolist() for _ in range(2) for batch in stock]
 
-    left_to_torch = {"own iterator": "own iterator", "never calls super": "own iterator"}
-    left_to_torch["refused"] = "IterDataPipe"
+    torch.manual_seed(5)
+    stock = torch.utils.data.DataLoader(EVERY_INDEX, SAMPLES, shuffle=True, num_workers=1)
+    assert passes["seeded"] == [batch.tolist() for _ in range(2) for batch in stock]
+
+    left_to_torch = {"makes its own": "own iterator", "refused": "IterDataPipe"}
+    lines = dict.fromkeys(["shuffled", "pickled", "copied", "subclass"], "reads with order='any'")
+    lines |= dict.fromkeys(
+        ["generator", "sampler's generator"], "generator of its own.*--order any"
+    )
+    lines |= dict.fromkeys(["sequential", "endless"], "order='fixed'.*not one that Potluck may")
+    lines |= dict.fromkeys(
+        ["seeded", "accelerate", "accelerate resumed"], "has seeded torch.*--order any"
+    )
+    lines["accelerate unseeded"] = "order='fixed'.*Accelerate resumes"
     for name, entry in report.items():
         warnings = [text for text in entry["warnings"] if "runs on torch's class" in text]
         if name in left_to_torch:
             assert len(warnings) == 1 and left_to_torch[name] in warnings[0], name
             assert entry["log"] == [], name
         elif name == "changed":
-            assert warnings == entry["log"] == []
+            assert warnings == entry["log"] == [], name
         else:
-            order = "any" if name in ("shuffled", "pickled", "copied", "subclass") else "fixed"
-            assert len(entry["log"]) == 1 and f"order='{order}'" in entry["log"][0], name
-            assert warnings == [], name
+            [line] = entry["log"]
+            assert re.search(lines.get(name, "has no workers"), line) and warnings == [], name
+
+
+LOSSES = """
+import random, torch
+from torch.utils import data
+
+class Images(data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return torch.rand(6, 6, 3).permute(2, 0, 1) * random.random(), index % 2
+
+def collate(samples):
+    images, labels = data.default_collate(samples)
+    return images.contiguous(memory_format=torch.channels_last), labels
+
+if __name__ == "__main__":
+    torch.manual_seed(0), random.seed(0)
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(), nn.Flatten(), nn.Linear(128, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for options in {}, {"num_workers": 2}, {"num_workers": 2, "collate_fn": collate}:
+        loader = data.DataLoader(Images(), 4, shuffle=True, **options)
+        for images, labels in [*loader, *loader]:
+            loss = nn.functional.cross_entropy(model(images), labels)
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            print(loss.item().hex())
+    print(type(iter(loader)).__module__.partition(".")[0])
+"""
+
+
+def test_without_share_the_losses_are_those_of_plain_python(script):
+    script(LOSSES)
+    with python("train.py") as plain, python(*RUN[:3], "train.py") as ours:
+        expected, seen = output_of(plain).split(), output_of(ours).split()
+    assert (expected.pop(), seen.pop()) == ("torch", "potluck")
+    assert seen == expected and len(seen) == 36
+
+
+def test_a_pickled_loader_needs_no_potluck(script):
+    script(
+        "import pickle, torch\n"
+        "loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)\n"
+        "list(loader), pickle.dump(loader, open('loader', 'wb'))"
+    )
+    with python(*RUN, "train.py") as process:
+        output_of(process)
+    load = "import sys, pickle; sys.modules['potluck'] = None; "
+    with python("-c", load + "print(len(list(pickle.load(open('loader', 'rb')))))") as process:
+        assert output_of(process) == "2\n"
+
+
+def test_workers_that_are_threads_stay_with_torch(script, capfd):
+    script(
+        "import os, monai.data\n"
+        "dataset = monai.data.Dataset(range(2), lambda _: os.getpid())\n"
+        "loader = monai.data.ThreadDataLoader(dataset, num_workers=1, use_thread_workers=True)\n"
+        "print([int(pid) == os.getpid() for pid in loader])"
+    )
+    with python(*RUN, "train.py") as process:
+        assert output_of(process) == "[True, True]\n"
+    assert "its workers are threads" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["./train.sh", "train.sh", "bin/train"])
+@pytest.mark.parametrize("first_line", ["#!/bin/sh\n", ""])
+def test_any_program_can_be_started_by_its_path(script, tmp_path, name, first_line):
+    script("import sys\nprint(sys.argv[1:], type(sys.meta_path[0]).__module__)")
+    (program := tmp_path / name).parent.mkdir(exist_ok=True)
+    program.write_text(f'{first_line}python train.py "$@"\n')
+    program.chmod(0o755)
+    with python(*RUN[:3], name, "a b", PATH=PATH) as process:
+        assert output_of(process) == "['a b'] sitecustomize\n"
 
 
 @pytest.mark.parametrize(("chosen", "options"), [(" Fixed", ""), ("any", "generator=Generator()")])
 def test_the_order_can_be_chosen(script, capfd, chosen, options):
     script(
         "from torch import Generator, utils\n"
-        f"print(len(list(utils.data.DataLoader(range(6), shuffle=True, {options}))))"
+        f"print(len(list(utils.data.DataLoader(range(6), 1, True, num_workers=1, {options}))))"
     )
     with python(*RUN, "--order", chosen, "train.py") as process:
         assert output_of(process) == "6\n"
-    assert f"order='{chosen.strip().lower()}', because --order" in capfd.readouterr().err
+    assert f"order='{chosen.strip().lower()}'" in capfd.readouterr().err
 
 
 def test_under_torchrun(tmp_path):
@@ -88,11 +174,19 @@ def test_under_torchrun(tmp_path):
     with neighbour() as offered, python(*command) as process:
         output_of(process)
     first, second = reports(tmp_path, 2)
-    assert sorted(map(tuple, first["own shard"] + second["own shard"])) == sorted(offered)
+    for rank, report in enumerate((first, second)):
+        assert indices(report["own shard"]) == list(
+            torch.utils.data.DistributedSampler(EVERY_INDEX, 2, rank)
+        )
+    # Ranks that are seeded alike and read one shard, as under tensor parallelism, need one batch.
+    assert first["same shard"] == second["same shard"] and first["no shard"] == second["no shard"]
+    # Without a seed, each rank needs samples of its own, though the neighbour offers both the same.
+    unseeded = [set(map(tuple, report["unseeded"])) for report in (first, second)]
+    assert unseeded[0].isdisjoint(unseeded[1]) and offered <= unseeded[0] | unseeded[1]
     in_order = list(torch.utils.data.DistributedSampler(EVERY_INDEX, num_replicas=1, rank=0))
     assert indices(first["same shard"]) == indices(second["same shard"]) == in_order
     torch.manual_seed(5)
-    [stock] = torch.utils.data.DataLoader(EVERY_INDEX, SAMPLES, shuffle=True)
+    [stock] = torch.utils.data.DataLoader(EVERY_INDEX, SAMPLES, shuffle=True, num_workers=1)
     assert indices(first["no shard"]) == indices(second["no shard"]) == stock.tolist()
 
 
@@ -115,7 +209,7 @@ def test_a_program_on_the_path_can_stand_for_the_script(script):
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_the_ranks_that_lightning_starts(tmp_path, strategy):
-    command = *RUN, TESTS / "jobs/unedited_lightning.py", tmp_path, strategy
+    command = *RUN, "--order", "any", TESTS / "jobs/unedited_lightning.py", tmp_path, strategy
     with neighbour() as offered, python(*command, MASTER_PORT=free_port()) as process:
         output_of(process)
     first, second = reports(tmp_path, 2)
@@ -161,7 +255,7 @@ def test_the_installations_own_sitecustomize_still_runs(script, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["train.py"], "required: --share"),
+        (["--order", "any", "train.py"], "--order needs --share"),
         (["--share", " ", "train.py"], "--share needs a name"),
         (["--share", "job"], "name the script"),
         (["--share", "job", "--order", "latest", "train.py"], "invalid choice"),

@@ -51,8 +51,12 @@ def held(sources: Iterable[Any]) -> list[Generator]:
 
 
 def packed_state(generator: Generator) -> bytes:
-    """Equal states give equal bytes."""
-    return dumps(generator.get_state(), plain_only=True, canonical=True)
+    """Equal states give equal bytes. There are none if the state cannot be read or stored."""
+    try:
+        return dumps(generator.get_state(), plain_only=True, canonical=True)
+    except Exception:
+        # It may be a subclass of the user's, or belong to a device that a worker cannot reach.
+        return b""
 
 
 def _global_sources() -> list[Any]:

@@ -1,8 +1,10 @@
 """The Hugging Face Trainer, reading its training data through Potluck."""
 
+from functools import partial
 from typing import Any
 
 import transformers
+from transformers.trainer_utils import seed_worker
 
 from potluck._frameworks import checkpoints
 from potluck._loaded import is_instance
@@ -51,6 +53,9 @@ class Trainer(transformers.Trainer):
             collate_fn=collate,
             pin_memory=args.dataloader_pin_memory,
             drop_last=args.dataloader_drop_last,
+            worker_init_fn=partial(
+                seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index
+            ),
             multiprocessing_context=args.dataloader_multiprocessing_context,
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers,

@@ -65,7 +65,9 @@ def run_in_company(script, folder, world_size, shares=("job",)):
     with contextlib.ExitStack() as stack:
         offered = set()
         for share in shares:
-            host = DataLoader(Numbers(), 8, shuffle=True, num_workers=1, share=share)
+            host = DataLoader(
+                Numbers(), 8, True, num_workers=1, persistent_workers=True, share=share
+            )
             offered |= {pair for batch in stack.enter_context(host) for pair in pairs(batch)}
         ranks = [
             stack.enter_context(python("-m", f"jobs.{script}", folder, **_rank(rank, world_size)))

@@ -15,7 +15,7 @@ from jobs.common import BATCH, SAMPLES, Numbers, Stream, job, noting_warnings, p
 
 class Doubling(DataLoader):
     def __init__(self, length):
-        super().__init__(Numbers(length), BATCH, shuffle=True)
+        super().__init__(Numbers(length), BATCH, shuffle=True, num_workers=1)
 
     def __iter__(self):
         for batch in super().__iter__():
@@ -53,6 +53,11 @@ class NeverCallsSuper(DataLoader):
         return self._get_iterator()
 
 
+class MakesItsOwn(DataLoader):
+    def _get_iterator(self):
+        return data.dataloader._SingleProcessDataLoaderIter(self)
+
+
 def seeded():
     return torch.Generator().manual_seed(5)
 
@@ -69,17 +74,24 @@ def loaders():
     plain.collate_fn = with_empty_batches
     yield "changed", plain
     yield "subclass", Doubling(SAMPLES)
-    yield "generator", DataLoader(Numbers(), BATCH, shuffle=True, generator=seeded())
+    yield "no workers", DataLoader(Numbers(), BATCH, shuffle=True)
+    yield "generator", DataLoader(Numbers(), BATCH, True, num_workers=1, generator=seeded())
     sampler = data.RandomSampler(Numbers(), generator=seeded())
-    yield "sampler's generator", DataLoader(Numbers(), BATCH, sampler=sampler)
-    yield "sequential", DataLoader(Numbers(), BATCH)
+    yield "sampler's generator", DataLoader(Numbers(), BATCH, sampler=sampler, num_workers=1)
+    yield "sequential", DataLoader(Numbers(), BATCH, num_workers=1)
     yield "unbatched", DataLoader(Numbers(), None, collate_fn=lambda s: data.default_collate([s]))
     yield "stream", DataLoader(Stream(), BATCH)
     yield "endless", KeepsItsIterator()
     yield "own iterator", OwnIterator(Numbers(), BATCH)
     yield "never calls super", NeverCallsSuper(Numbers(), BATCH)
+    yield "makes its own", MakesItsOwn(Numbers(), BATCH)
     yield "refused", DataLoader(data.datapipes.iter.IterableWrapper(list(Stream())), BATCH)
-    prepared = accelerate.Accelerator(cpu=True).prepare(DataLoader(Numbers(), BATCH, shuffle=True))
+    prepared = accelerate.Accelerator(cpu=True).prepare(
+        DataLoader(Numbers(), BATCH, True, num_workers=1)
+    )
+    yield "accelerate unseeded", prepared
+    torch.manual_seed(5)
+    yield "seeded", DataLoader(Numbers(), BATCH, shuffle=True, num_workers=1)
     torch.manual_seed(5)
     yield "accelerate", prepared
     torch.manual_seed(5)
@@ -99,5 +111,5 @@ if __name__ == "__main__":
             report[name] = entry = {}
             with noting_warnings(entry, "warnings"):
                 entry["passes"] = [[p for batch in loader for p in pairs(batch)] for _ in range(2)]
-            entry["log"] = [line for line in lines if "reads with order" in line]
+            entry["log"] = [line for line in lines if line.startswith("the ")]
             lines.clear()

@@ -17,7 +17,7 @@ class Model(lightning.LightningModule):
         self.layer, self.seen = torch.nn.Linear(1, 1), []
 
     def train_dataloader(self):
-        return DataLoader(Numbers(), BATCH, shuffle=True)
+        return DataLoader(Numbers(), BATCH, shuffle=True, num_workers=1)
 
     def training_step(self, batch):
         self.seen += pairs(batch)

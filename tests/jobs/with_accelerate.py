@@ -1,3 +1,5 @@
+import random
+
 import accelerate
 import torch
 
@@ -79,6 +81,19 @@ def device_of_batches():
     return next(iter(accelerator.prepare(DataLoader(Numbers(), BATCH))))["index"].device.type
 
 
+def as_stock(**options):
+    """Whether an unshared loader gives torch's batches, between the same draws of the loop."""
+
+    def run(make, workers):
+        accelerate.utils.set_seed(7, device_specific=True)
+        loader = make(Numbers(45), BATCH, shuffle=True, num_workers=workers)
+        loader = accelerator.prepare(loader)
+        return [(pairs(batch), random.random()) for _ in range(2) for batch in loader]
+
+    accelerator = accelerator_with(**options)
+    return [run(DataLoader, it) == run(torch.utils.data.DataLoader, it) for it in (0, 2)]
+
+
 LOADERS = {
     "any": lambda: DataLoader(Numbers(), BATCH, shuffle=True, num_workers=1, share="job"),
     "fixed": lambda: DataLoader(Numbers(), BATCH, shuffle=True, num_workers=1, seed=3),
@@ -91,6 +106,7 @@ with job() as (folder, report):
     for name, make_loader in LOADERS.items():
         report[name], report[f"{name} syncs"] = train(folder / name, make_loader, resumes=False)
         report[f"{name} resumed"], _ = train(folder / name, make_loader, resumes=True)
+    report["as stock"] = as_stock() + as_stock(use_seedable_sampler=True)
     report["metrics"] = gathered(DataLoader(Numbers(45), BATCH, num_workers=1, share="metrics"))
     report["split metrics"] = gathered(DataLoader(Numbers(45), BATCH), split_batches=True)
     report["shuffled metrics"] = gathered(DataLoader(Numbers(45), BATCH, shuffle=True))
@@ -113,4 +129,7 @@ with job() as (folder, report):
     report["dispatch"] = refusal(lambda: accelerator.prepare(DataLoader(Stream())))
     stock = accelerator.prepare(torch.utils.data.DataLoader(Numbers(), BATCH))
     report["stock skipped"] = len(stock) - len(accelerator.skip_first_batches(stock, 2))
+    # A run that Potluck has sharded in its own way goes on so, though it no longer shares.
+    report["any, then unshared"] = report["any"]
+    report["any, then unshared resumed"], _ = train(folder / "any", LOADERS["unseeded"], True)
     report["device"] = device_of_batches()

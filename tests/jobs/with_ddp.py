@@ -34,7 +34,7 @@ with job() as (folder, report):
         int(sys.argv[2]),
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)),
     )
-    with sharded(Numbers(), share="ddp") as loader:
+    with sharded(Numbers(), share="ddp", order="any", persistent_workers=True) as loader:
         loader.set_epoch(epoch)
         # The job at epoch 0 reads first, and stays until the other has read.
         if epoch:

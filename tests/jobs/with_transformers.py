@@ -17,6 +17,10 @@ class Adapted(Recording, potluck.transformers.Trainer):
     pass
 
 
+class Unadapted(Recording, transformers.Trainer):
+    pass
+
+
 class Stock(Recording, transformers.Trainer):
     def get_train_dataloader(self):
         return self.accelerator.prepare(DataLoader(self.train_dataset, BATCH, shuffle=True))
@@ -49,4 +53,6 @@ with job() as (folder, report):
     for order, options in {"any": {"share": "job"}, "fixed": {"seed": 3}}.items():
         report[order] = train(Adapted, folder / order, resumes=False, **options)
         report[f"{order} resumed"] = train(Adapted, folder / order, resumes=True, **options)
+    for name, kind in {"adapted": Adapted, "unadapted": Unadapted}.items():
+        report[name] = train(kind, folder / name, resumes=False)
     report["stock"] = refusal(lambda: train(Stock, folder / "any", resumes=True))

@@ -1,5 +1,6 @@
 """Does for a loader what `accelerator.prepare` does by replacing it: shards, moves and reports."""
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -7,15 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
+from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
 from accelerate.state import GradientState
-from accelerate.utils import broadcast_object_list, recursively_apply, send_to_device
+from accelerate.utils import (
+    broadcast_object_list,
+    recursively_apply,
+    send_to_device,
+    synchronize_rng_states,
+)
 
 from potluck._frameworks.callers import SKIPPING_ADVICE
+from potluck._loaded import is_instance
 from potluck._loader import base
+from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
+from potluck._loader.keys import draw_seed
 from potluck._loader.plan import Plan
-from potluck._loader.state import State
 from potluck._seeding import mix
 from potluck.errors import InvalidArgument
 
@@ -34,25 +42,56 @@ class Prepared:
         self._non_blocking = accelerator.non_blocking
         self.seed: int | None = None
         """The ranks shuffle by it, so that their shards fit together."""
-        self.state_before_lookahead: State | None = None
+        self.is_as_stock = not (plan.share or plan.is_seeded_by_row)
+        """Whether the loader gives the very batches that Accelerate's own would."""
+        self._unprepared, self._accelerator = plan, weakref.ref(accelerator)
         self._whole = plan.keys.source
         self._sampler = getattr(self._whole, "sampler", self._whole)
+        self._common_generator: torch.Generator | None = None
         self._remainder = 0
         _keep_when_skipping(accelerator)
         _drop_padding_from_metrics(accelerator)
 
-    def attributes(self, accelerator: Any) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         """The attributes that make the loader a prepared one, and a shard of what it was."""
-        plan = self._engine.plan
+        plan, accelerator = self._unprepared, self._accelerator()
+        assert accelerator
         size = getattr(self._whole, "batch_size", plan.keys.batch_size if plan.is_stream else None)
         ranks = 1 if accelerator.split_batches else accelerator.num_processes
         total = size * ranks if size and plan.keys.is_batched else None
         attributes: dict[str, Any] = {"total_batch_size": total}
         if hasattr(plan.dataset, "__len__"):
             attributes["total_dataset_length"] = len(plan.dataset)
+        self._whole = plan.keys.source
+        self._sampler = getattr(self._whole, "sampler", self._whole)
+        self._common_generator, self._remainder = None, 0
+        if plan.keys.is_batched and not plan.is_stream:
+            if self.is_as_stock:
+                self._seed_as_stock(accelerator)
+            attributes["batch_sampler"] = self._whole
         if accelerator.num_processes > 1 and not isinstance(self._sampler, base.DistributedSampler):
             attributes |= self._shard(plan, accelerator, total)
         return attributes
+
+    def _seed_as_stock(self, accelerator: Any) -> None:
+        """Put a copy in the sampler's place that shuffles as Accelerate would make it shuffle."""
+        sampler, config = self._sampler, accelerator.dataloader_config
+        if config.use_seedable_sampler and isinstance(sampler, base.RandomSampler):
+            # Accelerate has `data_seed` only from 1.1 on.
+            seed = {"data_seed": config.data_seed} if hasattr(config, "data_seed") else {}
+            arguments = sampler.data_source, sampler.replacement, sampler._num_samples
+            sampler = SeedableRandomSampler(*arguments, sampler.generator, **seed)
+        elif accelerator.num_processes > 1 and not config.use_seedable_sampler:
+            if getattr(sampler, "generator", False) is None:
+                sampler = copy.copy(sampler)
+                sampler.generator = torch.Generator().manual_seed(draw_seed(None))
+            self._common_generator = getattr(sampler, "generator", None)
+        if self._sampler is self._whole:
+            self._whole = sampler
+        elif sampler is not self._sampler:
+            self._whole = copy.copy(self._whole)
+            self._whole.sampler = sampler
+        self._sampler = sampler
 
     def _shard(self, plan: Plan, accelerator: Any, total: int | None) -> dict[str, Any]:
         ranks, rank = accelerator.num_processes, accelerator.process_index
@@ -62,7 +101,8 @@ class Prepared:
         if split and keys.batch_size % ranks and (keys.sampler is not None or plan.is_stream):
             raise InvalidArgument(f"split_batches needs a batch_size that {ranks} divides")
 
-        if keys.is_plain_random and len(keys.sampler) == len(plan.dataset):
+        is_as_stock = self.is_as_stock and keys.is_batched
+        if keys.is_plain_random and len(keys.sampler) == len(plan.dataset) and not is_as_stock:
             # This is the one sharding that keeps order="any", and can resume at another world size.
             self.seed = _agreed_seed(plan, accelerator)
             self._sampler = base.DistributedSampler(plan.dataset, ranks, rank, drop_last=drop_last)
@@ -76,13 +116,16 @@ class Prepared:
         whole = plan.dataset if plan.is_stream else self._sampler
         if not drop_last and total and hasattr(whole, "__len__"):
             self._remainder = len(whole) % total
+        is_sharded = is_instance(whole, "datasets", "IterableDataset") and whole.n_shards >= ranks
+        if is_as_stock and is_sharded and not split:
+            return {"dataset": whole.shard(num_shards=ranks, index=rank), "get_sampler": type(None)}
         if plan.is_stream:
             shard = IterableDatasetShard(whole, keys.batch_size, drop_last, ranks, rank, split)
-            batches = base.BatchSampler(itertools.repeat(None), size, drop_last)
+            batches = base.BatchSampler(itertools.count(), size, drop_last)
             batching = {"batch_size": size, "batch_sampler": batches}
             # Accelerate asks a loader for its sampler when it saves such a dataset.
             return {"dataset": shard, **batching, "get_sampler": type(None)}
-        if hasattr(whole, "generator"):
+        if hasattr(whole, "generator") and not is_as_stock:
             self.seed = _agreed_seed(plan, accelerator)
         even = accelerator.even_batches
         return {"batch_sampler": BatchSamplerShard(self._whole, ranks, rank, split, even)}
@@ -90,7 +133,9 @@ class Prepared:
     def _set_epoch(self) -> None:
         number, plan = self._engine.epochs.number, self._engine.plan
         self._engine.set_epoch(number, [self._whole, self._sampler, plan.dataset])
-        if self.seed is not None and isinstance(self._sampler, base.DistributedSampler):
+        if self._common_generator:
+            synchronize_rng_states(["generator"], self._common_generator)
+        elif self.seed is not None and isinstance(self._sampler, base.DistributedSampler):
             self._sampler.seed = self.seed
         elif self.seed is not None:
             self._sampler.generator = torch.Generator().manual_seed(mix(self.seed, number))
@@ -111,18 +156,15 @@ class Prepared:
             gradients._remove_dataloader(report)
 
     def _marking_last(self, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
-        engine, self.state_before_lookahead = self._engine, None
-        if not engine.plan.is_stream or engine.plan.order == "latest":
-            for batch in batches:
+        engine, plan = self._engine, self._engine.plan
+        # Only reading on shows where a stream ends. A stock loader always reads one batch ahead,
+        # and that decides which draws of the dataset come before those of the model.
+        reads_ahead = self.is_as_stock or (plan.is_stream and plan.order != "latest")
+        for batch in batches:
+            if reads_ahead and isinstance(batches, Batches):
+                yield batch, not batches.has_next()
+            else:
                 yield batch, bool(engine.epochs.current and engine.epochs.current.is_complete)
-            return
-        # Only reading on shows where a stream ends. The batch read ahead is not yet delivered.
-        batch = next(batches, _NOTHING)
-        while batch is not _NOTHING:
-            state, following = engine.save(is_pass_over=False), next(batches, _NOTHING)
-            self.state_before_lookahead = None if following is _NOTHING else state
-            yield batch, following is _NOTHING
-            batch = following
 
 
 @dataclass(eq=False)

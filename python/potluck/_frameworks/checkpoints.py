@@ -63,10 +63,12 @@ def load(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
         return
     first = _read(_path(folder, number, 0))
     paths = [_path(folder, number, rank) for rank in range(first["processes"])]
+    is_whole = all(path.exists() for path in paths)
+    if is_whole:
+        loader.load_state_dict([_read(path)["state"] for path in paths])
     if loader._prepared.seed is not None and first["seed"] is not None:
         loader._prepared.seed = first["seed"]
-    if all(path.exists() for path in paths):
-        loader.load_state_dict([_read(path)["state"] for path in paths])
+    if is_whole:
         return
     loader.set_epoch(first["state"].get("epoch"))
     if first["state"].get("progress"):

@@ -30,6 +30,7 @@ class Batches:
         self._purpose: object = None
         """What the workers were started for."""
         self._live: LiveDataset | None = None
+        self._ahead: Delivery | None = None
         self._reset()
 
     def _reset(self, loader: object = None) -> None:
@@ -38,6 +39,9 @@ class Batches:
         if self._pid != os.getpid():
             # A forked child is a trainer of its own.
             self._pid, self._feed, self._reader = os.getpid(), None, None
+        if earlier and self._ahead:
+            earlier.settle(self._ahead.ticket, self._ahead.indices, delivered=False)
+        self._ahead = None
         if isinstance(self._reader, FeedReader):
             try:
                 self._reader.abandon(engine.plan.workers.timeout)
@@ -127,6 +131,18 @@ class Batches:
         finally:
             engine.loop_stats.leave(engine.counts.delivered)
 
+    def has_next(self) -> bool:
+        """Read the next batch now, as Accelerate does. It is delivered only by `next()`."""
+        if self._pass and not (self._is_over or self._ahead):
+            self._engine.loop_stats.enter()
+            try:
+                self._ahead = self._read(self._pass)
+            finally:
+                self._engine.loop_stats.leave(self._engine.counts.delivered)
+            if not self._ahead:
+                self._end(self._pass)
+        return not self._is_over
+
     def _first(self) -> Pass:
         engine, current = self._engine, self._pass
         if current is None or self._epochs is not engine.epochs:
@@ -140,7 +156,8 @@ class Batches:
     def _advance(self, current: Pass) -> Any:
         lost_before, delivery = current.lost_batches, None
         try:
-            if delivery := self._read(current):
+            delivery, self._ahead = self._ahead or self._read(current), None
+            if delivery:
                 batch = self._output.finish(delivery.batch)
                 batch = pinning.pinned(batch) if self._pins else batch
         except Exception as error:

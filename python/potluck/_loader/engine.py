@@ -144,12 +144,14 @@ class Engine:
     def _order(self) -> str:
         return "replay" if self.replayer else self.plan.order
 
-    def save(self, is_pass_over: bool) -> State:
+    def save(self, is_pass_over: bool, is_as_stock: bool = False) -> State:
+        """`is_as_stock` says that the loader is shuffled and sharded in Accelerate's own way."""
         epochs, history = self.epochs, self.membership.history
         # A pass that `iter()` has opened has made its draws already, though it does not count yet.
         opened = self._opened and self._opened()
         current = opened or epochs.current
         number, progress, order = epochs.number, epochs.resumed, self._order
+        base_seed = current.base_seed if current and not self.replayer else epochs.base_seed
         if is_pass_over:
             progress = None
         elif progress:
@@ -166,7 +168,7 @@ class Engine:
             "rank": rank,
             "world_size": world_size,
             "epoch": number,
-            "base_seed": epochs.base_seed,
+            "base_seed": base_seed,
             "generator": generators.get("own"),
             "loader_generator": generators.get("loader"),
             "progress": progress,
@@ -174,6 +176,8 @@ class Engine:
             "feed_passes": history.passes,
             "has_had_company": history.has_had_company,
         }
+        if is_as_stock:
+            fields["is_as_stock"] = True
         lanes = epochs.lanes if epochs.is_loaded else current and current.lanes
         if lanes and self.plan.workers.persistent and not progress:
             fields["lanes"] = to_store(lanes.states)

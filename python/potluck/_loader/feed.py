@@ -98,9 +98,12 @@ class Feed:
         self.start_workers(crew)
 
     def start_workers(self, crew: Crew) -> None:
+        if self._pools:
+            self.end_workers()
+        self.passes_of_workers = 0
         self.recipe, self._config, self._pool, self.is_unchanged = crew
         self.dump_key = partial(dump_key, plain_only=self.recipe.plain_only)
-        self._pools[:] = [self._pool]
+        self._pools.append(self._pool)
         try:
             while not self._is_joined:
                 self.handle(self.session.next(None, True, 1.0))

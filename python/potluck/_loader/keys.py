@@ -161,7 +161,9 @@ class Keys:
         """The global one, the one that shuffles, and `generator=` if that is yet another."""
         if not base.HAS_TORCH:
             return {}
-        own = getattr(self.sampler, "generator", None) or self.generator
+        # Accelerate's shard of a batch sampler holds the whole one under this name.
+        sampler = getattr(getattr(self.source, "batch_sampler", None), "sampler", self.sampler)
+        own = getattr(sampler, "generator", None) or self.generator
         loader = None if own is self.generator else self.generator
         named = {"torch": sys.modules["torch"].default_generator, "own": own, "loader": loader}
         return {name: held for name, held in named.items() if hasattr(held, "get_state")}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from potluck._frameworks import callers, checkpoints, lightning, ranks
-from potluck._loader import arguments, base
+from potluck._loader import arguments, base, state
 from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
@@ -126,11 +126,12 @@ class DataLoader(base.Loader[_Sample]):
         epochs = self._engine.epochs
         if lightning.catch_up(callers.caller_of(self), epochs.number, epochs.is_loaded):
             self.set_epoch(epochs.number)
+        self._plan()
         return self._prepared.run(self._next_pass) if self._prepared else self._next_pass()
 
     def _next_pass(self) -> Iterator[Any]:
         """As in torch, persistent workers belong to one iterator, which each pass starts over."""
-        if not self._plan().workers.persistent:
+        if not self._engine.plan.workers.persistent:
             return DataLoader._get_iterator(self)
         if self._iterator is None:
             self._iterator = DataLoader._get_iterator(self)
@@ -168,7 +169,7 @@ class DataLoader(base.Loader[_Sample]):
                 self._stands_for_shuffle = self._is_free()
                 prepared = Prepared(self._engine, accelerator, placement)
                 # Through `vars`, because torch forbids assigning a sampler or a dataset.
-                vars(self).update(prepared.attributes(accelerator), _prepared=prepared)
+                vars(self).update(prepared.attributes(), _prepared=prepared)
                 checkpoints.add_hooks(self, accelerator)
             except AttributeError as error:
                 # Accelerate asks with a default, which would hide this error.
@@ -196,13 +197,13 @@ class DataLoader(base.Loader[_Sample]):
 
         Lightning asks every rank and stores only the first's answer, so it gets all ranks' states.
         """
-        if self._prepared and self._prepared.state_before_lookahead:
-            return self._prepared.state_before_lookahead
         caller = callers.caller_of(self)
         self._plan()
         if lightning.is_calling(caller):
             return ranks.gathered(self._engine.save(lightning.has_ended_epoch(caller)))
-        return self._engine.save(is_pass_over=False)
+        return self._engine.save(
+            False, is_as_stock=bool(self._prepared and self._prepared.is_as_stock)
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass the rest of the stored one.
@@ -210,10 +211,13 @@ class DataLoader(base.Loader[_Sample]):
         Takes this rank's state, or the list of all ranks' states, which may be of another
         world size.
         """
+        stored = ranks.narrowed(state_dict)
+        if self._prepared and self._prepared.is_as_stock and not state.is_as_stock(stored):
+            # The run that is resumed was sharded in Potluck's own way, and must go on so.
+            self._prepared.is_as_stock = False
+            vars(self).update(self._prepared.attributes())
         self._plan()
-        self._engine.load(ranks.narrowed(state_dict))
-        if self._prepared:
-            self._prepared.state_before_lookahead = None
+        self._engine.load(stored)
 
     def close(self) -> None:
         """Leave the feed and end the workers. A later pass joins again."""

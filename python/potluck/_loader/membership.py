@@ -24,7 +24,7 @@ _MAX_RESTING_FEEDS = 4
 
 _histories: dict[tuple[str, str, bytes, str], History] = {}
 _resting: list[weakref.ref[Feed]] = []
-"""The feeds of this process that have no workers now. The first has rested longest."""
+"""The feeds of this process that are between two passes. The first has rested longest."""
 os.register_at_fork(after_in_child=_histories.clear)
 os.register_at_fork(after_in_child=_resting.clear)
 
@@ -61,7 +61,11 @@ class Membership:
         if not (feed.sharing and feed.close.alive):
             feed.close()
             return
-        feed.end_workers()
+        if feed.sharing.endpoint:
+            # A Flight client has no workers of its own, so these stay until the next pass.
+            feed.begin()
+        else:
+            feed.end_workers()
         self._close_resting()
         self._resting = feed
         _resting[:] = [it for it in _resting if (held := it()) and held.close.alive]

@@ -26,13 +26,14 @@ def own_seed(plan: Plan, feed: Feed, seed: int) -> int:
     return mix(seed, _generators(plan, feed)) if own_rank().world_size > 1 else seed
 
 
-def agreed_seed(plan: Plan, feed: Feed, seed: int, place: tuple[int, ...]) -> int:
-    """The seed that all jobs use for this pass. `place` is what else torch's draws depend on."""
+def agreed_seed(plan: Plan, feed: Feed, seed: int, first_batch: int) -> int:
+    """The seed that all jobs use for this pass. `first_batch` is a checksum of its indices."""
     feed.history.passes += 1
+    feed.passes_of_workers += 1
     shape = plan.keys.shard[0], plan.workers.count, plan.keys.batch_size
     # Without workers all loaders draw in turn from one set of generators, so no two passes match.
-    turn = 0 if plan.workers.count else feed.history.passes
-    draws = mix(_generators(plan, feed), *shape, *place, turn)
+    turn = feed.passes_of_workers if plan.workers.count else feed.history.passes
+    draws = mix(_generators(plan, feed), *shape, first_batch, turn)
     # With its own seed, a job could make again a copy that it got from one that was seeded alike.
     own = secrets.randbits(63) if feed.has_had_company() else own_seed(plan, feed, seed)
     rank = own_rank().number if plan.keys.rank is None else plan.keys.rank

@@ -50,14 +50,24 @@ def sealed(fields: State) -> State:
     return {**plain, "checksum": _checksum(plain)}
 
 
+def _listed(stored: Any) -> list[Any]:
+    if isinstance(stored, Mapping) and set(stored) == {"ranks"}:
+        stored = stored["ranks"]
+    return list(stored) if isinstance(stored, list | tuple) and stored else [stored]
+
+
+def is_as_stock(stored: Any) -> bool:
+    """Whether the state is that of a loader that was shuffled and sharded in Accelerate's way."""
+    _check_intact(first := _listed(stored)[0])
+    return "is_as_stock" in first
+
+
 def read(stored: Any, shard: tuple[int, int], orders: list[str], dataset: State) -> State:
     """Check one state or all ranks' states, and return the state for this loader.
 
     The loader can finish a pass of any of the `orders`, and the first is its own.
     """
-    if isinstance(stored, Mapping) and set(stored) == {"ranks"}:
-        stored = stored["ranks"]
-    stored_states = list(stored) if isinstance(stored, list | tuple) and stored else [stored]
+    stored_states = _listed(stored)
     for state in stored_states:
         _check_intact(state)
         _check_dataset(state["dataset"], dataset)

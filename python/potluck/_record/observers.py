@@ -98,7 +98,7 @@ class Replayer:
                 self._played, epochs.number = ordinal + 1, recorded.number
                 if not epochs.resumed:
                     # The trainer's generators move on as in the recorded job, so dropout repeats.
-                    pass_class(plan)(plan, epochs)
+                    pass_class(plan)(plan, epochs).read_ahead(1)
                 return ReplayPass(plan, epochs, recorded)
         raise PotluckError(f"the record {plan.replay} ends before pass {epochs.number}")
 

@@ -6,6 +6,7 @@ interpreter that the script starts inherits those, which is how further ranks ge
 """
 
 import argparse
+import errno
 import os
 import shutil
 import sys
@@ -39,19 +40,22 @@ def main(argv: list[str]) -> NoReturn:
     if options.module or not _is_program(command[0]):
         separator = "-m" if options.module else "--"
         command = [sys.executable, *_interpreter_options(), separator, *command]
-    elif os.sep not in command[0] and os.path.exists(command[0]):
+    elif os.sep not in command[0] and os.path.isfile(command[0]):
         command[0] = os.path.join(os.curdir, command[0])
     try:
         os.execvpe(command[0], command, os.environ | variables)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:
+            # A shell runs a script without a first line of `#!` itself.
+            os.execvpe("sh", ["sh", *command], os.environ | variables)
         parser.error(f"cannot run {command[0]!r}: {error.strerror}")
 
 
 def _is_program(name: str) -> bool:
     """Whether a shell would start it. Anything else is for Python, which says if it is missing."""
-    if not os.path.exists(name):
-        return bool(shutil.which(name))
-    if name.lower().endswith((".py", ".pyc", ".pyz")) or not os.path.isfile(name):
+    if not os.path.isfile(name):
+        return bool(shutil.which(name)) and not os.path.exists(os.path.join(name, "__main__.py"))
+    if name.lower().endswith((".py", ".pyc", ".pyz")):
         return False
     try:
         with open(name, "rb") as file:
@@ -61,7 +65,7 @@ def _is_program(name: str) -> bool:
     if start.startswith(b"#!") and b"python" in start:
         # An installed command names the Python that has its packages.
         return os.access(name, os.X_OK)
-    return start.startswith((b"#!", b"\x7fELF"))
+    return start.startswith(b"#!") or os.access(name, os.X_OK) or name.lower().endswith(".sh")
 
 
 def _parser() -> argparse.ArgumentParser:

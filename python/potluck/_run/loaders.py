@@ -128,6 +128,8 @@ class _Delegation:
         except (ValueError, NotImplementedError) as refusal:
             self._refusal = str(refusal)
             return None
+        # A stream's loader makes its own, and the script may set the batch size in this one.
+        vars(self._delegate)["batch_sampler"] = loader.batch_sampler
         if command.share and line != self._logged:
             self._logged = line
             say(line)

@@ -4,6 +4,7 @@ Nothing is seeded between two of them. The worker reports the states of its gene
 batch that has drawn from one, so that a successor or a resumed job can go on from there.
 """
 
+import contextlib
 import hashlib
 import pickle
 from collections.abc import Callable
@@ -44,11 +45,16 @@ class LaneState(NamedTuple):
         return LaneState(*loads(packed, plain_only=True)) if packed else LaneState({})
 
 
+def _storable(generators: list[Generator]) -> list[Generator]:
+    return list(filter(packed_state, generators))
+
+
 class Lane:
     def __init__(self, recipe: Recipe, held: list[Generator]) -> None:
         self._roots = recipe.dataset, recipe.collate_fn
-        self._globals, self._held = _generators.global_generators(), held
-        self._starts = {id(it.source): packed_state(it) for it in (*self._globals, *held)}
+        self._globals, self._held = _generators.global_generators(), _storable(held)
+        self._starts = {id(it.source): packed_state(it) for it in (*self._globals, *self._held)}
+        self._earlier: list[Generator] = []
         self._named = self._name_generators()
         self._signatures = [generator.signature() for generator in self._named.values()]
         self._state = LaneState({})
@@ -81,7 +87,7 @@ class Lane:
         self._reported = None
 
     def _find_late_generators(self) -> None:
-        found = _generators.held(held_generators(*self._roots))
+        found = _storable(_generators.held(held_generators(*self._roots)))
         if [id(it.source) for it in found] == [id(it.source) for it in self._held]:
             return
         # Holding the earlier ones keeps their ids from being given to others.
@@ -123,7 +129,9 @@ class Lane:
 
     def _look_at_dataset(self) -> None:
         if not self._reach:
-            self._reach = Reach(self._roots)
+            # An object that cannot be watched only keeps the trainer from prefetching more.
+            with contextlib.suppress(Exception):
+                self._reach = Reach(self._roots)
             return
         self._next_look *= 2
         self._state = self._state._replace(

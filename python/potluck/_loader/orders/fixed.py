@@ -77,7 +77,6 @@ class FixedPass(Pass):
             self._length, self._tickets = base.length_of(keys.source), self._tickets_of(self._read)
             self._note_shard()
         self._set_seeds(epochs.base_seed or 0)
-        self._passes_of_workers = self.number if plan.workers.persistent else 0
         self._reads_again = bool(self.lanes and saved and saved.get("reads_again"))
         """Whether the lanes' states are those of the pass's start, and not of its progress."""
         if saved:
@@ -147,8 +146,8 @@ class FixedPass(Pass):
     def attach(self, feed: Feed) -> None:
         if feed.sharing and not self._has_final_seed:
             self.read_ahead(1)
-            place = self._first_check, self._passes_of_workers
-            self.seed, self._has_final_seed = agreed_seed(self.plan, feed, self.seed, place), True
+            self.seed = agreed_seed(self.plan, feed, self.seed, self._first_check)
+            self._has_final_seed = True
         self._choose_own_seed(feed)
         super().attach(feed)
 
