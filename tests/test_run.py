@@ -124,8 +124,9 @@ def test_without_share_the_losses_are_those_of_plain_python(script):
 
 def test_a_pickled_loader_needs_no_potluck(script):
     script(
-        "import pickle, torch\n"
-        "loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)\n"
+        "import pickle\n"
+        "from torch.utils.data import DataLoader\n"
+        "loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True)\n"
         "list(loader), pickle.dump(loader, open('loader', 'wb'))"
     )
     with python(*RUN, "train.py") as process:

@@ -86,10 +86,6 @@ def test_a_finite_stream_is_not_shared_and_says_so():
 
 
 def test_a_finite_stream_resumes():
-    class Shuffled(data.IterableDataset):
-        def __iter__(self):
-            return iter(random.sample(range(1000), 10))
-
     first, second = (DataLoader(Shuffled(), None, num_workers=2) for _ in range(2))
     batches = iter(first)
     list(itertools.islice(batches, 7))
@@ -130,3 +126,63 @@ def test_an_endless_stream_outlives_its_worker_and_hub():
 def test_latest_refuses_a_stream_that_ends():
     with pytest.raises(ValueError, match="endless"):
         list(DataLoader(Counter(5), num_workers=1, share="a", order="latest"))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+@pytest.mark.parametrize("stop", [3, 7, None])
+def test_a_loaded_state_shortens_only_one_pass_of_a_hugging_face_stream(options, stop):
+    def make():
+        stream = datasets.Dataset.from_dict({"x": range(24)}).to_iterable_dataset(num_shards=2)
+        return DataLoader(stream, 3, **options)
+
+    def rows(batches):
+        return [x for batch in batches for x in batch["x"].tolist()]
+
+    first, second, whole = make(), make(), rows(make())
+    seen = rows(itertools.islice(first, stop))
+    second.load_state_dict(first.state_dict())
+    passes = 2 + (stop is not None)
+    assert seen + [x for _ in range(passes) for x in rows(second)] == whole * 3
+
+
+class Shuffled(data.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(range(1000), 10))
+
+
+def test_a_later_pass_of_persistent_workers_resumes():
+    first, second = (
+        DataLoader(Shuffled(), None, num_workers=2, persistent_workers=True) for _ in "ab"
+    )
+    list(first)
+    batches = iter(first)
+    list(itertools.islice(batches, 7))
+    second.load_state_dict(first.state_dict())
+    assert (list(second), list(second)) == (list(batches), list(first))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_may_make_its_state_in_iter(workers):
+    class Late(data.IterableDataset):
+        loaded = 0
+
+        def __iter__(self):
+            for position in range(self.loaded + 1, 7):
+                self.position = position
+                yield position
+            self.loaded = 0
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.loaded = state["position"]
+
+    first, second = (DataLoader(Late(), None, num_workers=workers) for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    batches = iter(first)
+    list(itertools.islice(batches, 3))
+    second.load_state_dict(first.state_dict())
+    assert list(second) == list(batches)

@@ -12,7 +12,7 @@ import numpy as np
 
 from potluck import _generators
 from potluck._fingerprint import held_generators
-from potluck._generators import LOW_32, draw_from_opencv
+from potluck._generators import LOW_32, Generator, draw_from_opencv
 
 # A dataset may return `torch.initial_seed()`, which must then fit a tensor of int64.
 _LOW_63 = (1 << 63) - 1
@@ -39,12 +39,16 @@ class Seeder:
     def __init__(self, *roots: object, seeds_devices: bool = False) -> None:
         """A trainer must leave `seeds_devices` off, since `preserved` does not cover them."""
         self._seeds_devices = seeds_devices
-        self.held = _generators.held(held_generators(*roots))
-        # Every generator gets a word of its own: NumPy and torch both use the Mersenne Twister,
-        # and would draw the same numbers from the same seed.
-        self._words = struct.Struct(f"<{4 + len(self.held)}Q")
         self._watch_seed = secrets.randbits(64)
         self._first_draws: list[object] = []
+        self.hold(_generators.held(held_generators(*roots)))
+
+    def hold(self, held: list[Generator]) -> None:
+        """From now on seed these, beside the global generators."""
+        self.held = held
+        # Every generator gets a word of its own: NumPy and torch both use the Mersenne Twister,
+        # and would draw the same numbers from the same seed.
+        self._words = struct.Struct(f"<{4 + len(held)}Q")
 
     def seed(self, seed: int) -> None:
         """Seed everything from a 64-bit integer. This runs once per sample."""

@@ -14,9 +14,9 @@ from potluck._loader import base
 from potluck._loader.index_map import held_indices
 from potluck._loader.plan import Plan
 from potluck._messages import Profile, Sharing
-from potluck._workers.child import WorkerConfig
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe
+from potluck._workers.setup import WorkerConfig
 
 _VOUCH = ". If it is the same in every trainer, vouch for that with fingerprint="
 _AUDIT_KEYS = 256

@@ -28,9 +28,9 @@ from potluck._messages import (
 )
 from potluck._samples.pickling import dump_key, load_key
 from potluck._seeding import mix
-from potluck._workers.child import WorkerConfig
 from potluck._workers.pool import WorkerPool
 from potluck._workers.recipe import Recipe, describe_some
+from potluck._workers.setup import WorkerConfig
 from potluck.errors import Internal
 
 # How often a worker may die in a row before it has started.

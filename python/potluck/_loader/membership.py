@@ -12,9 +12,9 @@ from potluck._loader.notices import Notices
 from potluck._loader.plan import Plan
 from potluck._messages import Listing, Mismatch, Profile, Sharing
 from potluck._workers.check import Verdict
-from potluck._workers.child import WorkerConfig
 from potluck._workers.pool import Processes, WorkerPool
 from potluck._workers.probe import Findings, Probe
+from potluck._workers.setup import WorkerConfig
 from potluck.errors import InvalidArgument
 
 # A job that the audit turns away tries this many other feeds, where jobs like it may be.

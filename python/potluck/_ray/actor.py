@@ -14,10 +14,10 @@ import numpy as np
 
 from potluck._messages import Check, Collate, Notes, Reserved, Task
 from potluck._ray.pickled_recipe import unpack
-from potluck._workers.child import WorkerConfig, set_up
 from potluck._workers.failure import Failure
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe, describe
+from potluck._workers.setup import WorkerConfig
 from potluck._workers.tasks import Link, Tasks
 from potluck.errors import InvalidArgument
 
@@ -86,9 +86,7 @@ class PotluckWorker:
             if expected and expected.keys:
                 _prove(recipe, config, expected)
             self._collector = _Collector()
-            self._tasks = Tasks(
-                recipe, config.number, self._collector, lambda: set_up(recipe, config)
-            )
+            self._tasks = Tasks(recipe, config, self._collector)
         except Exception as error:
             return Failure.of(error, f"starting worker {config.number} on {socket.gethostname()}")
         return self._tasks.first_draws

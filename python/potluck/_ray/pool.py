@@ -13,9 +13,9 @@ from potluck._ray.actor import PotluckWorker
 from potluck._ray.dispatcher import Dispatcher, shut_down
 from potluck._ray.pickled_recipe import pack
 from potluck._ray.proxy import ActorProxy
-from potluck._workers.child import WorkerConfig
 from potluck._workers.probe import Findings
 from potluck._workers.recipe import Recipe
+from potluck._workers.setup import WorkerConfig
 
 # Reserving no CPU, as a worker process reserves none. Trials that hold every CPU of the cluster
 # would otherwise wait for their workers for ever.

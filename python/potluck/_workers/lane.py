@@ -52,8 +52,8 @@ def _storable(generators: list[Generator]) -> list[Generator]:
 class Lane:
     def __init__(self, recipe: Recipe, held: list[Generator]) -> None:
         self._roots = recipe.dataset, recipe.collate_fn
-        self._globals, self._held = _generators.global_generators(), _storable(held)
-        self._starts = {id(it.source): packed_state(it) for it in (*self._globals, *self._held)}
+        self._globals, self.held = _generators.global_generators(), _storable(held)
+        self._starts = {id(it.source): packed_state(it) for it in (*self._globals, *self.held)}
         self._earlier: list[Generator] = []
         self._named = self._name_generators()
         self._signatures = [generator.signature() for generator in self._named.values()]
@@ -66,7 +66,7 @@ class Lane:
     def _name_generators(self) -> dict[str, Generator]:
         return {
             f"{group} {type(generator.source).__name__} {number}": generator
-            for group, generators in (("global", self._globals), ("held", self._held))
+            for group, generators in (("global", self._globals), ("held", self.held))
             for number, generator in enumerate(generators)
         }
 
@@ -88,10 +88,10 @@ class Lane:
 
     def _find_late_generators(self) -> None:
         found = _storable(_generators.held(held_generators(*self._roots)))
-        if [id(it.source) for it in found] == [id(it.source) for it in self._held]:
+        if [id(it.source) for it in found] == [id(it.source) for it in self.held]:
             return
         # Holding the earlier ones keeps their ids from being given to others.
-        self._earlier, self._held = self._held, found
+        self._earlier, self.held = self.held, found
         self._named = self._name_generators()
         self._signatures = [None] * len(self._named)
         self._state = self._state._replace(has_late_generators=True)

@@ -3,9 +3,10 @@
 from typing import Any, Protocol
 
 from potluck import _native
-from potluck._workers.child import WorkerConfig, work
+from potluck._workers.child import work
 from potluck._workers.process import Child, end_all
 from potluck._workers.recipe import Recipe
+from potluck._workers.setup import WorkerConfig
 
 
 class WorkerPool(Protocol):

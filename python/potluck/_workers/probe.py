@@ -19,10 +19,11 @@ from potluck._fingerprint import Tables, fingerprint, first_difference, sample_d
 from potluck._log import say
 from potluck._samples.compare import differences
 from potluck._samples.pickling import copied, device_in
-from potluck._workers.child import WorkerConfig, become_worker, reporting, set_up
+from potluck._workers.child import become_worker, reporting
 from potluck._workers.files import suffix_of
 from potluck._workers.process import Child
 from potluck._workers.recipe import Recipe, describe
+from potluck._workers.setup import WorkerConfig, set_up
 from potluck.errors import Unavailable
 
 _TRIES = 3

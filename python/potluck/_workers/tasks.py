@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +13,6 @@ from potluck._samples.decode import samples_of
 from potluck._samples.encode import Encoded
 from potluck._samples.output import OUTPUTS
 from potluck._samples.pickling import load_key
-from potluck._seeding import Seeder
 from potluck._stateful import Marked, Place, Tracker
 from potluck._workers.check import Checker
 from potluck._workers.failure import Failure
@@ -21,6 +20,7 @@ from potluck._workers.fetch import Errors, Fetcher
 from potluck._workers.files import FileNotes, first_change
 from potluck._workers.lane import Lane
 from potluck._workers.recipe import Recipe, describe, describe_some
+from potluck._workers.setup import WorkerConfig, set_up
 from potluck.errors import InvalidArgument
 
 # An error in `__getitems__` names this many of the batch's keys.
@@ -40,22 +40,21 @@ class Link(Protocol):
 
 
 class Tasks:
-    def __init__(
-        self, recipe: Recipe, number: int, link: Link, set_up: Callable[[], Seeder]
-    ) -> None:
-        """`set_up` seeds the worker and runs `worker_init_fn`, which may read files too."""
+    def __init__(self, recipe: Recipe, config: WorkerConfig, link: Link) -> None:
         self.link = link
         self._recipe = recipe
         self._files = FileNotes(recipe.kept_suffixes) if recipe.is_shared else None
+        # A `worker_init_fn` may read files too.
         with self._files.noting() if self._files else contextlib.nullcontext():
-            self._seeder = set_up()
+            self._seeder = set_up(recipe, config)
         self.first_draws = self._seeder.state_digest()
         """Equal in two workers that would draw the same numbers under torch's loader."""
         self._fetcher = Fetcher(recipe, self._seeder)
         self._checker = Checker(recipe, self._fetcher)
-        self._lane: Lane | None = None
+        has_lane = config.seeds_as_torch and not recipe.is_shared
+        self._lane = Lane(recipe, self._seeder.held) if has_lane else None
         self._stream: tuple[int, Tracker, Iterator[Any]] | None = None
-        self._start = recipe.places[number] if recipe.places else Place()
+        self._start = recipe.places[config.number] if recipe.places else Place()
         self._doing = ""
 
     def do(self, task: Task) -> None:
@@ -63,18 +62,20 @@ class Tasks:
         if isinstance(task, CheckFiles):
             change = first_change(task.notes)
             self.link.finish({}, change.encode(errors="replace") if change else None, Notes())
-        elif isinstance(task, Fetch | Draw) and task.lane_start is not None:
-            self._lane = self._lane or Lane(self._recipe, self._seeder.held)
+        elif self._lane and isinstance(task, (Fetch, Draw)) and task.lane_start is not None:
             self.link.finish(*self._attempt(task), Notes(self._lane.after_batch()))
         elif self._files and not isinstance(task, Collate):
             with self._files.noting():
                 answer = self._attempt(task)
             self.link.finish(*answer, Notes(b"", *self._files.take()))
-        else:
+        elif self._lane:
             # A seeded task, such as a substitute's, may come at any time and must leave no trace.
-            with self._seeder.preserved() if self._lane else contextlib.nullcontext():
+            self._seeder.hold(self._lane.held)
+            with self._seeder.preserved():
                 answer = self._attempt(task)
             self.link.finish(*answer, Notes())
+        else:
+            self.link.finish(*self._attempt(task), Notes())
 
     def _attempt(
         self, task: Fetch | Check | Collate | Draw

@@ -1,0 +1,270 @@
+//! What a feed promises across the passes of a job: lanes, seeds, files and rests.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use potluck_hub::protocol::{
+    Cause, Item, Join, Key, Lane, Loan, Notes, Outcome, Pass, PassSeed, Profile, Progress, Request,
+    Task, TaskTime, ToHub, ToTrainer, ToWorker, Want, Work,
+};
+use potluck_hub::{Feed, Outgoing, PeerId, Probe};
+use serde_bytes::ByteBuf;
+
+const ROWS: u32 = 100;
+
+struct Blind;
+
+impl Probe for Blind {
+    fn progress(&mut self, _: potluck_shm::Region) -> Progress {
+        Progress::default()
+    }
+
+    fn is_stopped(&mut self, _: u32) -> bool {
+        false
+    }
+}
+
+/// A feed, and the messages that each of its peers has not looked at yet.
+struct Table {
+    feed: Feed,
+    tasks: BTreeMap<PeerId, VecDeque<Task>>,
+    heard: BTreeMap<PeerId, Vec<ToTrainer>>,
+}
+
+impl Table {
+    fn new() -> Self {
+        Self { feed: Feed::new(0), tasks: BTreeMap::new(), heard: BTreeMap::new() }
+    }
+
+    fn say(&mut self, peer: PeerId, message: ToHub) {
+        self.feed.handle(peer, message, Duration::ZERO, &mut Blind).unwrap();
+        self.feed.step(Duration::ZERO).unwrap();
+        for (peer, message) in self.feed.outgoing() {
+            match message {
+                Outgoing::Trainer(message) => self.heard.entry(peer).or_default().push(message),
+                Outgoing::Worker(ToWorker::Task(task)) => {
+                    self.tasks.entry(peer).or_default().push_back(task);
+                }
+                Outgoing::Worker(_) => {}
+            }
+        }
+    }
+
+    fn join(&mut self, trainer: PeerId, job: u64, profile: Profile) {
+        let profile = Profile { samples: ROWS, ..profile };
+        let join = Join { window_bytes: 1 << 30, job, profile, ..Join::default() };
+        self.say(trainer, ToHub::Join(join));
+    }
+
+    fn lend(&mut self, trainer: PeerId, worker: PeerId, number: u32) {
+        self.feed.lend(trainer, worker, Loan { number, pid: 0, standby: false, host: 0 }).unwrap();
+        self.say(worker, ToHub::Ready(vec![0]));
+    }
+
+    fn begin(&mut self, trainer: PeerId) {
+        let mut needs = vec![u8::MAX; ROWS as usize / 8];
+        needs.push((1 << (ROWS % 8)) - 1);
+        let pass = Pass { needs: vec![needs.into()], checks_files: true, ..Pass::default() };
+        self.say(trainer, ToHub::Begin(pass));
+    }
+
+    fn request(&mut self, trainer: PeerId, batch: u64, want: Want, lane: Option<Lane>) {
+        self.say(trainer, ToHub::Request(batch, Request { want, collate_seed: 0, lane }));
+    }
+
+    /// Answers a worker's next task, and returns it.
+    fn finish(&mut self, worker: PeerId, notes: Notes, failure: Option<Cause>) -> Option<Task> {
+        let task = self.tasks.get_mut(&worker)?.pop_front()?;
+        let rows = if let Work::Fetch { items, .. } = &task.work { items.len() as u32 } else { 0 };
+        let outcome = Outcome { bytes: 0, rows, failure, notes };
+        self.say(worker, ToHub::Done(task.id, outcome, TaskTime::default()));
+        Some(task)
+    }
+
+    /// Answers all its tasks, and returns how many rows it has fetched and how many checks made.
+    fn work(&mut self, worker: PeerId) -> (usize, usize) {
+        let (mut fetched, mut checks) = (0, 0);
+        while let Some(task) = self.finish(worker, Notes::default(), None) {
+            match task.work {
+                Work::Fetch { items, .. } => fetched += items.len(),
+                Work::Check { .. } => checks += 1,
+                _ => {}
+            }
+        }
+        (fetched, checks)
+    }
+
+    fn batches(&mut self, trainer: PeerId) -> usize {
+        let heard = self.heard.remove(&trainer).unwrap_or_default();
+        heard.iter().filter(|message| matches!(message, ToTrainer::Batch(..))).count()
+    }
+
+    fn seed(&mut self, trainer: PeerId, pass: u64, draws: u64, seed: u64) -> u64 {
+        self.say(trainer, ToHub::ProposeSeed(PassSeed { pass, draws, seed }));
+        match self.heard.get_mut(&trainer).and_then(Vec::pop) {
+            Some(ToTrainer::Seed(agreed)) => agreed.seed,
+            other => panic!("{other:?} is no seed"),
+        }
+    }
+}
+
+fn bytes(text: &str) -> ByteBuf {
+    text.as_bytes().to_vec().into()
+}
+
+fn one_row(index: i64) -> Want {
+    Want::Fixed(vec![Item { key: Key::Index(index), seed: 0 }])
+}
+
+fn key_of(task: &Task) -> Option<&Key> {
+    if let Work::Fetch { items, .. } = &task.work { items.first().map(|it| &it.key) } else { None }
+}
+
+#[test]
+fn a_successor_goes_on_with_its_lane_in_order_and_from_its_last_state() {
+    let mut table = Table::new();
+    table.join(1, 1, Profile::default());
+    (0..2).for_each(|number| table.lend(1, 10 + u64::from(number), number));
+    for batch in 0..8 {
+        let lane = Lane { worker: batch % 2, start: ByteBuf::new() };
+        table.request(1, batch.into(), one_row(batch.into()), Some(lane));
+    }
+    table.finish(10, Notes { lane_state: bytes("after 0"), ..Notes::default() }, None);
+    table.finish(10, Notes::default(), None);
+    assert_eq!(table.work(11), (4, 0));
+
+    // The successor is ready before the hub has heard of the death.
+    table.lend(1, 12, 0);
+    assert!(table.finish(12, Notes::default(), None).is_none());
+    table.feed.leave(10, &mut Blind);
+    table.say(1, ToHub::Ping);
+    for (key, start) in [(4, "after 0"), (6, "")] {
+        let task = table.finish(12, Notes::default(), None).unwrap();
+        assert_eq!(
+            (key_of(&task), &task.lane_start),
+            (Some(&Key::Index(key)), &Some(bytes(start)))
+        );
+    }
+    assert_eq!((table.work(11), table.batches(1)), ((0, 0), 8));
+}
+
+#[test]
+fn ranks_get_one_seed_exactly_if_they_draw_alike() {
+    let mut table = Table::new();
+    [(1, 1), (2, 1), (3, 2), (4, 2), (5, 3)].into_iter().for_each(|(trainer, job)| {
+        table.join(trainer, job, Profile::default());
+    });
+    let (rank_0, rank_1) = (100, 101);
+    // The ranks of the first job draw alike, and those of the second do not.
+    assert_eq!([table.seed(1, rank_0, 7, 11), table.seed(2, rank_1, 7, 12)], [11, 11]);
+    assert_eq!([table.seed(3, rank_0, 8, 13), table.seed(4, rank_1, 9, 14)], [11, 14]);
+    // A job's second loader draws otherwise, though it proposes a seed that the first one has.
+    assert_eq!(table.seed(5, rank_0, 1, 15), 11);
+    assert_ne!(table.seed(5, 102, 2, 11), 11);
+}
+
+#[test]
+fn a_row_reaches_one_rank_of_each_job() {
+    let mut table = Table::new();
+    let mut fetched = Vec::new();
+    for (trainer, job) in [(1, 1), (2, 2), (3, 2)] {
+        table.join(trainer, job, Profile::default());
+        table.lend(trainer, 10 + trainer, 0);
+        table.begin(trainer);
+        table.request(trainer, 0, Want::Any(ROWS), None);
+        let rounds = (0..ROWS).flat_map(|_| 11..=10 + trainer);
+        fetched.push(rounds.map(|worker| table.work(worker).0).sum::<usize>());
+        assert_eq!(table.batches(trainer), 1);
+    }
+    assert_eq!(fetched, [100, 0, 100]);
+}
+
+#[test]
+fn a_pass_gets_no_row_until_the_files_of_earlier_rows_are_checked() {
+    for (is_late, has_changed) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut table = Table::new();
+        table.join(1, 1, Profile::default());
+        table.lend(1, 11, 0);
+        table.request(1, 0, one_row(0), None);
+        let kept_files = vec![bytes("labels")];
+        let notes = Notes { files: bytes("image"), kept_files, ..Notes::default() };
+        if !is_late {
+            table.finish(11, notes.clone(), None);
+        }
+        table.join(2, 2, Profile::default());
+        table.lend(2, 12, 0);
+        table.begin(2);
+        table.request(2, 0, one_row(0), None);
+        if is_late {
+            table.finish(11, notes, None);
+        }
+        assert_eq!((table.batches(1), table.batches(2)), (1, 0));
+
+        let failure = has_changed.then(|| Cause::Task(bytes("changed")));
+        let Some(Task { work: Work::CheckFiles(mut files), .. }) =
+            table.finish(12, Notes::default(), failure)
+        else {
+            panic!("the files are not checked");
+        };
+        files.sort();
+        assert_eq!(files, [bytes("image"), bytes("labels")]);
+        if has_changed {
+            let outdated = [ToTrainer::Outdated("changed".into())];
+            assert!(table.heard[&1] == outdated && table.heard[&2] == outdated);
+            assert_eq!(table.feed.status().window_bytes, 0);
+        } else {
+            assert_eq!(table.batches(2), 1);
+        }
+    }
+}
+
+fn audited() -> Profile {
+    Profile { is_audited: true, is_shuffled: true, audit_keys: vec![0], ..Profile::default() }
+}
+
+/// One trainer has read so many rows and rests, and a second one has then joined.
+fn after_a_rest(rows: u32) -> Table {
+    let mut table = Table::new();
+    table.join(1, 1, audited());
+    table.lend(1, 11, 0);
+    table.say(1, ToHub::Begin(Pass { own_order: true, ..Pass::default() }));
+    let items = (0..rows).map(|row| Item { key: Key::Index(row.into()), seed: row.into() });
+    table.request(1, 0, Want::Fixed(items.collect()), None);
+    table.work(11);
+    table.say(1, ToHub::Rest);
+    table.join(2, 2, audited());
+    table.lend(2, 12, 0);
+    table.begin(2);
+    table.request(2, 0, Want::Any(ROWS), None);
+    table
+}
+
+#[test]
+fn a_newcomer_is_admitted_by_the_window_of_a_resting_trainer_and_then_stays_admitted() {
+    let mut table = after_a_rest(ROWS);
+    let (fetched, checks) = table.work(12);
+    assert!(fetched == 0 && checks > 0 && table.batches(2) == 1);
+    assert_eq!(table.work(11), (0, 0));
+
+    table.say(2, ToHub::Rest);
+    table.lend(2, 13, 0);
+    assert!(table.feed.status().trainers.iter().all(|trainer| trainer.is_admitted));
+}
+
+#[test]
+fn a_newcomer_does_not_wait_for_a_resting_trainer_whose_window_is_too_small() {
+    let mut table = after_a_rest(8);
+    assert_eq!((table.work(12).0, table.batches(2)), (ROWS as usize, 1));
+    let admitted: Vec<_> = table.feed.status().trainers.iter().map(|it| it.is_admitted).collect();
+    assert_eq!(admitted, [false, true]);
+}
+
+#[test]
+fn the_window_fits_the_job_with_the_least_memory_while_that_job_is_there() {
+    let mut table = Table::new();
+    table.join(1, 1, Profile::default());
+    table.join(2, 2, Profile { window_limit: Some(1 << 20), ..Profile::default() });
+    assert_eq!(table.feed.status().window_limit, 1 << 20);
+    table.feed.leave(2, &mut Blind);
+    assert_eq!(table.feed.status().window_limit, 1 << 30);
+}

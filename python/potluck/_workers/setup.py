@@ -1,0 +1,63 @@
+"""What every kind of worker does before its first task."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from potluck import _worker_info
+from potluck._seeding import Seeder, seed_as_torch
+from potluck._workers.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    number: int
+    num_workers: int
+    """0 in the helper process of a trainer without workers, which has no worker info."""
+    seed: int
+    trainer_pid: int
+    uses_torch: bool
+    is_endless: bool
+    """Only then are the dataset's own generators seeded at the start. Those of a finite stream
+    may have to shuffle alike in every worker, and a map-style dataset is seeded for each task."""
+    seeds_as_torch: bool = False
+    """Otherwise every generator gets a hash of `seed`, which stored states rely on."""
+
+
+def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
+    """Seed the worker and run `worker_init_fn`. Returns the seeder for its tasks."""
+    if config.uses_torch:
+        _set_up_torch()
+
+    if config.seeds_as_torch:
+        seed_as_torch(config.seed - config.number, config.number)
+    else:
+        Seeder(recipe.dataset if config.is_endless else None).seed(config.seed)
+        if config.uses_torch:
+            sys.modules["torch"].manual_seed(config.seed)
+    if config.num_workers:
+        whole = recipe.dataset if recipe.whole is None else recipe.whole
+        _worker_info.set_worker_info(config.number, config.num_workers, config.seed, whole)
+    if recipe.worker_init_fn is not None:
+        recipe.worker_init_fn(config.number)
+    return Seeder(recipe.dataset, recipe.collate_fn, seeds_devices=True)
+
+
+def _set_up_torch() -> None:
+    import torch
+    from torch.utils.data._utils import collate, worker
+
+    torch.set_num_threads(1)
+
+    def stack_privately(batch: Any, **options: Any) -> Any:
+        # In a worker torch stacks into /dev/shm, which is slow, may be small, and is not needed.
+        info, worker._worker_info = worker._worker_info, None
+        try:
+            # The result is contiguous there too, whatever the samples' layout.
+            stacked = collate.collate_tensor_fn(batch, **options)
+            return stacked.contiguous() if info else stacked
+        finally:
+            worker._worker_info = info
+
+    if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
+        collate.default_collate_fn_map[torch.Tensor] = stack_privately
