@@ -46,6 +46,7 @@ def train(options):
         num_workers=1,
         collate_fn=functools.partial(mixup, alpha=options.alpha),
         share="stripes",
+        order="any",  # Trials share whatever their seeds, epochs and world sizes.
     )
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(SIDE * SIDE, CLASSES))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
