@@ -186,11 +186,27 @@ def test_wrong_states_are_refused():
     DataLoader(Samples(width=3), 8, shuffle=True, fingerprint="same").load_state_dict(state)
 
 
+class SampleStream(data.IterableDataset):
+    def __iter__(self):
+        worker, samples = data.get_worker_info(), Samples()
+        return (samples[index] for index in range(worker.id, len(samples), worker.num_workers))
+
+
+def loader_of(stored):
+    dataset = data.Subset(Samples(), stored["subset"]) if "subset" in stored else Samples()
+    options = {"num_workers": 1, **stored["options"]}
+    if stored.get("is_stream"):
+        return DataLoader(SampleStream(), 8, **options)
+    if "shard" in stored:
+        sampler = data.DistributedSampler(dataset, *stored["shard"])
+        return DataLoader(dataset, 8, sampler=sampler, **options)
+    return DataLoader(dataset, 8, shuffle=True, **options)
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("state-*.json")), ids=lambda path: path.stem)
 def test_stored_states_still_open(path):
     stored = json.loads(path.read_text())
-    dataset = data.Subset(Samples(), stored["subset"]) if "subset" in stored else Samples()
-    loader = DataLoader(dataset, 8, shuffle=True, num_workers=1, **stored["options"])
+    loader = loader_of(stored)
     loader.load_state_dict(stored["state"])
     rest = one_pass(loader)
     if stored["state"]["order"] == "any":

@@ -1,6 +1,5 @@
 """The iterator that a training loop holds. As in torch, the workers belong to it."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -47,7 +46,7 @@ class Batches:
                 self._reader.abandon(engine.plan.workers.timeout)
             except (MustRejoin, PotluckError):
                 self._release()
-        self._plan = engine.refreshed_plan()
+        self._plan, self._membership = engine.refreshed_plan(), engine.membership
         self._output = OUTPUTS[self._plan.output]
         self._earlier, self._pass, self._reader = earlier or self._earlier, None, None
         self._count = 0
@@ -85,7 +84,7 @@ class Batches:
         return plan.workers.count, reading(plan), bool(current.lanes)
 
     def _join(self, current: Pass) -> None:
-        plan, membership = current.plan, self._engine.membership
+        plan, membership = current.plan, self._membership
         config = admission.config(plan, current.worker_seed, seeds_as_torch=bool(current.lanes))
         feed = self._feed = membership.feed(plan, config)
         self._live = None
@@ -100,7 +99,7 @@ class Batches:
     def _release(self) -> None:
         feed, self._feed, self._reader, self._live = self._feed, None, None, None
         if feed and self._pid == os.getpid():
-            self._engine.membership.release(feed)
+            self._membership.release(feed)
 
     def _shutdown_workers(self) -> None:
         """Scripts call this name on torch's iterator."""
@@ -108,8 +107,11 @@ class Batches:
         self._release()
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):
+        # As the interpreter ends, the names of modules may be gone, `contextlib` among them.
+        try:  # noqa: SIM105
             self._release()
+        except Exception:
+            pass
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A loader that is pickled or copied leaves its persistent iterator behind."""
@@ -173,7 +175,7 @@ class Batches:
         return batch
 
     def _read(self, current: Pass) -> Delivery | None:
-        membership = self._engine.membership
+        membership = self._membership
         while True:
             try:
                 if self._live and (why := self._live.why_read_here()):
@@ -228,7 +230,7 @@ class Batches:
             engine.recorder.ended(current)
 
     def _tell_user(self, current: Pass, delivery: Delivery) -> None:
-        engine, notices = self._engine, self._engine.membership.notices
+        engine, notices = self._engine, self._membership.notices
         self._count += 1
         notices.foreign_rows += delivery.foreign
         if not self._feed:

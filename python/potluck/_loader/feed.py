@@ -255,7 +255,8 @@ class Feed:
 
     def newly_prepared(self) -> int:
         """How many samples the whole feed has prepared since this was last asked."""
-        self.history.advance(self.session.cursor)
+        if self.sharing:
+            self.history.advance(self.session.cursor)
         before, self._counted = self._counted, self.session.prepared
         return self._counted - before
 

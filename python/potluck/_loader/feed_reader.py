@@ -104,7 +104,7 @@ class FeedReader:
             except PotluckError:
                 feed.close()
                 raise
-            if isinstance(event, Received | Failed):
+            if isinstance(event, (Received, Failed)):
                 return event
             if event is None and left <= 0:
                 task, is_first = feed.session.refresh(), complaint is None

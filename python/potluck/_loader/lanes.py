@@ -16,6 +16,7 @@ class Lanes:
         self.states = list(states)
         """Each lane's packed state after the last of its batches that was settled."""
         self._to_restore = set(range(len(states)) if must_restore else ())
+        self._going_on = [Lane(worker, b"") for worker in range(len(states))]
 
     @staticmethod
     def stored(stored: list[str]) -> "Lanes":
@@ -33,7 +34,7 @@ class Lanes:
 
     def enter(self, worker: int) -> Lane:
         if worker not in self._to_restore:
-            return Lane(worker, b"")
+            return self._going_on[worker]
         self._to_restore.remove(worker)
         return Lane(worker, self.states[worker] or LaneState({}).pack())
 

@@ -96,7 +96,8 @@ class _Columns:
             return _build(schema, list if schema.cls is tuple else schema.cls, children)
         if isinstance(schema, Arrays):
             memory = next(self._columns)[0]
-            return output.adopt(_stacked(schema, 1, _whole(memory))[0, ...], memory.lender)
+            array = np.ndarray(schema.shape, schema.dtype, np.asarray(memory))
+            return output.adopt(array, memory.lender)
         return output.convert(self.samples(schema)[0])
 
     def _ragged(self, schema: Ragged) -> list[Any]:

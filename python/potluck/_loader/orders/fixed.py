@@ -153,7 +153,8 @@ class FixedPass(Pass):
 
     def _note_settled(self, ticket: Ticket, delivered: bool) -> None:
         if ticket.number >= self._reach:
-            self._gaps.update(range(self._reach, ticket.number + 1))
+            if ticket.number > self._reach or not delivered:
+                self._gaps.update(range(self._reach, ticket.number + 1))
             self._reach, self._check = ticket.number + 1, ticket.check
         if not delivered:
             return
