@@ -185,6 +185,12 @@ CONSTRUCTORS = {
         "class A:\n def __init__(self): self.n = OPTIONS['hidden']\n"
         "OPTIONS = collections.OrderedDict(hidden=X)",
     ),
+    "dataclasses.replace": with_part(
+        "dataclasses.replace(self.part).n",
+        "A.__new__(A)",
+        "@dataclasses.dataclass\nclass A:\n def __post_init__(self): self.n = OPTIONS['hidden']\n"
+        "OPTIONS = collections.OrderedDict(hidden=X)",
+    ),
     "class method": with_part(
         "self.part.make().n",
         "A.__new__(A)",

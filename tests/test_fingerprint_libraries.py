@@ -223,6 +223,13 @@ def test_monai_counts_by_its_settings_and_not_its_draws(monkeypatch):
     used({"image": torch.ones(1, 4, 4)})
     assert digest(used, audited=True) == first
 
+    def drawn_once(seed):
+        step = transforms.RandScaleIntensity(0.5, prob=1).set_random_state(seed)
+        step.randomize()
+        return lambda image: step(image, randomize=False)
+
+    assert digest(drawn_once(1), audited=True) != digest(drawn_once(2), audited=True)
+
     def cached(axis):
         steps = transforms.Compose([transforms.EnsureType(), transforms.Flip(axis)])
         return data.CacheDataset([torch.ones(1, 2, 2)], steps, progress=False)

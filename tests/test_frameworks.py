@@ -46,6 +46,9 @@ def test_lightning_trainer_and_fabric(tmp_path, world_size):
     for order in ("any", "fixed"):
         assert_resumes(reports, order)
         assert_resumes(reports, f"fabric {order}", epoch=1)
+    # The Trainer has read a batch of the stream that it has not trained on.
+    whole = list(range(SAMPLES))
+    assert reports[0]["stream"] == [[whole, whole], [whole[2 * BATCH :], whole]]
     # An epoch that limit_train_batches ended is not taken up again.
     assert [len(epoch) for epoch in reports[0]["limited"]] == [8 * BATCH // world_size]
     assert sorted(i for report in reports for i in report["predicted"]) == list(range(SAMPLES))

@@ -85,6 +85,44 @@ def test_a_resumed_run_has_torchs_bits(options, stop):
     assert seen + read(resumed(second, make(**options))) == read(make(data.DataLoader, **options))
 
 
+class Mosaic:
+    def __init__(self):
+        self.earlier = []
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        self.earlier.append(index)
+        return index * 100 + random.choice(self.earlier)
+
+
+@pytest.mark.parametrize("stop", [3, 9])
+def test_a_resumed_pass_has_the_history_of_its_workers(stop):
+    def mosaic(cls=DataLoader):
+        return make(cls, Mosaic(), worker_init_fn=None)
+
+    first = mosaic()
+    seen = read(first, stop)
+    assert seen + read(resumed(first, mosaic())) == read(mosaic(data.DataLoader))
+
+
+def test_a_dataset_that_begins_to_change_after_one_resume_survives_a_second():
+    class Remembering(Mosaic):
+        def __getitem__(self, index):
+            self.earlier.append(index)
+            return random.random()
+
+    def remembering(cls=DataLoader):
+        return make(cls, Remembering(), worker_init_fn=None)
+
+    first = remembering()
+    seen = read(first, 1)
+    second = resumed(first, remembering())
+    seen += read(second, 8)
+    assert seen + read(resumed(second, remembering())) == read(remembering(data.DataLoader))
+
+
 @pytest.mark.parametrize("workers", [0, 1, 3])
 def test_the_rest_of_a_pass_keeps_its_number_of_workers(workers):
     first = make()

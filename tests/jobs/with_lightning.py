@@ -4,7 +4,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from jobs.common import BATCH, Numbers, job, loss_of, pairs
+from jobs.common import BATCH, Numbers, Stream, job, loss_of, pairs
 from potluck import DataLoader
 
 DEVICES = int(os.getenv("WORLD_SIZE", 1))
@@ -51,6 +51,14 @@ def fit(folder, options, resume_at=None, in_hook=False, **limits):
     return list(model.epochs.values())
 
 
+def fit_stream(folder, resume_at=None):
+    model = Model()
+    model.train_dataloader = lambda: DataLoader(Stream(), BATCH, num_workers=1)
+    checkpoint = resume_at and folder / f"step={resume_at}.ckpt"
+    trainer(folder).fit(model, ckpt_path=checkpoint, weights_only=True)
+    return [[index for index, _ in epoch] for epoch in model.epochs.values()]
+
+
 def with_fabric(folder, options, resumes):
     fabric = lightning.Fabric(**HARDWARE)
     fabric.launch()
@@ -75,6 +83,7 @@ with job() as (folder, report):
     for order, options in {"any": {"share": "fabric"}, "fixed": {"seed": 3}}.items():
         report[f"fabric {order}"] = with_fabric(folder, options, resumes=False)
         report[f"fabric {order} resumed"] = with_fabric(folder, options, resumes=True)
+    report["stream"] = [fit_stream(folder / "stream", step) for step in (None, 2)]
     fit(folder / "limited", {}, limit_train_batches=8 // DEVICES)
     report["limited"] = fit(folder / "limited", {}, 8 // DEVICES, limit_train_batches=8 // DEVICES)
     ordered = DataLoader(Numbers(), BATCH, num_workers=1, share="job")

@@ -10,7 +10,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -144,6 +144,7 @@ class _Code:
         """Whether the code may call a class of which it has only an instance."""
         members = (item for base in cls.__mro__ for item in vars(base).items())
         finders = {name for name, member in members if type(member) is classmethod}
+        finders |= {"replace", "__replace__"} if is_dataclass(cls) else set()
         return not self._called.isdisjoint(finders | _FINDS_CLASS)
 
     def _add(self, code: CodeType, namespace: dict[str, Any]) -> None:

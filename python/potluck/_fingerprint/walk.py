@@ -93,6 +93,11 @@ class Walk:
         self.outline.end_with(name, root, digest)
         return digest
 
+    def reuses_draws(self) -> bool:
+        """Whether the code passes `randomize=`, which can have MONAI use its last draw again."""
+        constants = (constant for code in self._context.code for constant in code.co_consts)
+        return any(type(names) is tuple and "randomize" in names for names in constants)
+
     def digest(self, root: object, name: str, holder: object = None) -> bytes:
         top = _Frame(holder, "", iter([(name, root)]))
         self._stack.append(top)

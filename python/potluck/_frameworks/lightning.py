@@ -1,5 +1,7 @@
 """Lightning's Trainer and Fabric. They shard a loader by rebuilding it, which needs no help."""
 
+import weakref
+from collections.abc import Callable
 from types import FrameType
 
 from potluck._frameworks.callers import module_of
@@ -19,6 +21,20 @@ def has_ended_epoch(caller: FrameType) -> bool:
             return bool(frame.f_locals["self"].epoch_loop._num_ready_batches_reached())
         frame = frame.f_back
     return False
+
+
+def reading_ahead(caller: FrameType) -> Callable[[], bool] | None:
+    """Tells whether the Trainer holds each batch back until it has the next one.
+
+    It does so to find the last batch if its loaders have no length, which it knows after `iter()`.
+    """
+    frame: FrameType | None = caller
+    while frame and is_calling(frame):
+        if type(found := frame.f_locals.get("self")).__name__ == "_PrefetchDataFetcher":
+            fetcher = weakref.ref(found)
+            return lambda: getattr(fetcher(), "length", 0) is None
+        frame = frame.f_back
+    return None
 
 
 def rebuilt_from(caller: FrameType) -> object:

@@ -30,6 +30,8 @@ class Batches:
         """What the workers were started for."""
         self._live: LiveDataset | None = None
         self._ahead: Delivery | None = None
+        self._held_back: Delivery | None = None
+        """A batch that `next()` has returned to a framework that reads ahead."""
         self._reset()
 
     def _reset(self, loader: object = None) -> None:
@@ -38,9 +40,9 @@ class Batches:
         if self._pid != os.getpid():
             # A forked child is a trainer of its own.
             self._pid, self._feed, self._reader = os.getpid(), None, None
-        if earlier and self._ahead:
-            earlier.settle(self._ahead.ticket, self._ahead.indices, delivered=False)
-        self._ahead = None
+        if earlier and (unused := self._ahead or self._held_back):
+            earlier.settle(unused.ticket, unused.indices, delivered=False)
+        self._ahead = self._held_back = None
         if isinstance(self._reader, FeedReader):
             try:
                 self._reader.abandon(engine.plan.workers.timeout)
@@ -156,6 +158,11 @@ class Batches:
         return current
 
     def _advance(self, current: Pass) -> Any:
+        if self._held_back:
+            used, self._held_back = self._held_back, None
+            self._account(current, used)
+            if self._is_over:
+                raise StopIteration
         lost_before, delivery = current.lost_batches, None
         try:
             delivery, self._ahead = self._ahead or self._read(current), None
@@ -171,7 +178,10 @@ class Batches:
         if not delivery:
             self._end(current)
             raise StopIteration
-        self._account(current, delivery)
+        if self._engine.is_read_ahead and self._engine.is_read_ahead():
+            self._held_back = delivery
+        else:
+            self._account(current, delivery)
         return batch
 
     def _read(self, current: Pass) -> Delivery | None:

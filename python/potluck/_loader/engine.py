@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from potluck import _native
@@ -45,6 +45,8 @@ class Engine:
         self._has_warned_of_epoch = False
         self.reported_length: int | None = None
         """The length of a stream, once the user has asked for it."""
+        self.is_read_ahead: Callable[[], bool] | None = None
+        """If it says so, a batch reaches the training step only when the next is asked for."""
         self._inline_since: float | None = None
         self._inline_session: _native.Session | None = None
 

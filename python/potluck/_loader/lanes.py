@@ -45,7 +45,8 @@ class Lanes:
         return list(map(LaneState.unpack, self.states))
 
     def is_partial(self) -> bool:
-        return any(state.is_partial for state in self._unpacked())
+        """Whether a lane depends on more than its state holds."""
+        return any(state.is_partial or state.has_history for state in self._unpacked())
 
     def repeats_draws(self) -> bool:
         """Whether several workers draw the same numbers from a generator of the dataset's own."""

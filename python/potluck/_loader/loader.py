@@ -123,8 +123,9 @@ class DataLoader(base.Loader[_Sample]):
         return self._engine.follow(self._attributes())
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        epochs = self._engine.epochs
-        if lightning.catch_up(callers.caller_of(self), epochs.number, epochs.is_loaded):
+        epochs, caller = self._engine.epochs, callers.caller_of(self)
+        self._engine.is_read_ahead = lightning.reading_ahead(caller)
+        if lightning.catch_up(caller, epochs.number, epochs.is_loaded):
             self.set_epoch(epochs.number)
         self._plan()
         return self._prepared.run(self._next_pass) if self._prepared else self._next_pass()

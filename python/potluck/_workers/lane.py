@@ -19,7 +19,7 @@ from potluck._workers.recipe import Recipe
 
 # The dataset is watched from the first of these batches on, by when it has opened its files. It is
 # looked at after the second, and then whenever the count has doubled.
-_WATCHED_FROM, _FIRST_LOOK = 4, 12
+_WATCHED_FROM, _FIRST_LOOK = 1, 2
 
 
 class LaneState(NamedTuple):

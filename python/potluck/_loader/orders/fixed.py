@@ -79,6 +79,8 @@ class FixedPass(Pass):
         self._set_seeds(epochs.base_seed or 0)
         self._reads_again = bool(self.lanes and saved and saved.get("reads_again"))
         """Whether the lanes' states are those of the pass's start, and not of its progress."""
+        self._knows_start = self._reads_again or not (saved and saved["reach"])
+        """Whether the lanes' first states are those of the pass's start."""
         if saved:
             self.seed = saved["seed"]
             self._fast_forward(saved)
@@ -179,7 +181,8 @@ class FixedPass(Pass):
         place = {"reach": self._reach, "gaps": sorted(self._gaps), "check": self._check}
         saved = {"seed": self.seed, **(self._start.saved() if self._start else self._remainder)}
         saved |= place
-        if self.lanes and (self._reads_again or self.lanes.is_partial()) and not self._anchor.mark:
+        can_read_again = self._knows_start and not self._anchor.mark
+        if self.lanes and can_read_again and (self._reads_again or self.lanes.is_partial()):
             saved |= {"lanes": to_store(self.lanes.first_states), "reads_again": True}
         elif self.lanes:
             saved["lanes"] = to_store(self.lanes.states)
