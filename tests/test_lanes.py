@@ -16,7 +16,9 @@ from forked import noted
 from potluck import DataLoader
 
 WORKERS = pytest.mark.parametrize(
-    "options", [{}, {"persistent_workers": True}, {"collate_fn": torch.stack}], ids=str
+    "options",
+    [{}, {"persistent_workers": True}, {"collate_fn": torch.stack}],
+    ids=["plain", "persistent", "collated"],
 )
 
 

@@ -193,7 +193,7 @@ fn a_pass_gets_no_row_until_the_files_of_earlier_rows_are_checked() {
         }
         table.join(2, 2, Profile::default());
         table.lend(2, 12, 0);
-        table.begin(2);
+        table.say(2, ToHub::Begin(Pass { checks_files: true, ..Pass::default() }));
         table.request(2, 0, one_row(0), None);
         if is_late {
             table.finish(11, notes, None);
