@@ -1,3 +1,4 @@
+import importlib
 import multiprocessing
 import os
 import re
@@ -46,6 +47,17 @@ def start():
     yield start
     for trainer in started:
         trainer.discard()
+
+
+@pytest.fixture
+def monai(monkeypatch):
+    import torch
+
+    # MONAI decorates its networks with these on import, and the newest torch lacks some of them.
+    for name in ("script", "interface", "script_if_tracing", "export", "unused"):
+        if not hasattr(torch.jit, name):
+            monkeypatch.setattr(torch.jit, name, lambda decorated: decorated, raising=False)
+    return importlib.import_module("monai")
 
 
 # `make quick` omits the tests with these markers, which pyproject.toml explains.

@@ -197,12 +197,8 @@ def test_a_config_inside_torchs_containers_counts_by_what_is_read(compose):
     assert run() == run(lr=2) != run(scale=2)
 
 
-def test_monai_counts_by_its_settings_and_not_its_draws(monkeypatch):
-    # MONAI decorates its networks with these on import, and the newest torch lacks some of them.
-    for name in ("script", "interface", "script_if_tracing", "export", "unused"):
-        if not hasattr(torch.jit, name):
-            monkeypatch.setattr(torch.jit, name, lambda decorated: decorated, raising=False)
-    from monai import data, transforms
+def test_monai_counts_by_its_settings_and_not_its_draws(monai):
+    data, transforms = monai.data, monai.transforms
 
     def pipeline(seed, size=2, prob=0.9):
         steps = [

@@ -6,7 +6,6 @@ import albumentations
 import cv2
 import h5py
 import lmdb
-import monai
 import numpy as np
 import pytest
 import torch
@@ -142,7 +141,7 @@ def test_a_file_that_compiled_code_reads_is_checked_too(tmp_path, read, write):
     assert together(job) == [0, 1]
 
 
-def test_monai_inverts_a_sample_of_another_job():
+def test_monai_inverts_a_sample_of_another_job(monai):
     def job(number, meet):
         # The second job's transforms lie at other addresses.
         earlier = [monai.transforms.RandFlipd("image") for _ in range(50 * number)]
