@@ -114,7 +114,7 @@ def test_top_shows_trainers_workers_the_window_and_models(start, top):
         wait_until(lambda: top.shows(r'"negation" +1 +0 +3\.0'))
     assert top.shows(re.escape(r'Feed "a \"name\"\\\n\u{1b}[2J{}"'))
     assert top.shows(r"trainers 2 .* CPU saved") and top.shows(r"window .* of 1.0 GiB")
-    assert top.shows(r"workers  2 ")
+    wait_until(lambda: top.shows(r"workers  2 "))
 
 
 @pytest.mark.parametrize("key", [b"q", b"\x03"])
