@@ -37,12 +37,13 @@ test-tools:
 		command -v $$tool >/dev/null || missing="$$missing $$tool"; done; \
 	test -z "$$missing" || { echo "The tests need programs that are not on PATH:$$missing" >&2; exit 1; }
 
-# A slow test fills a small machine with processes or needs it idle, so those run one at a time.
+# The slow tests get processes of their own, since their libraries make every fork slower.
 test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "slow and not idle"
+	$(BIN)/pytest -m idle tests/test_watching.py
 
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py

@@ -148,10 +148,10 @@ def test_monai_inverts_a_sample_of_another_job(monai):
         steps = [monai.transforms.RandFlipd("image", 0.5), monai.transforms.SpatialPadd("image", 9)]
         transform, image = monai.transforms.Compose(steps), torch.arange(5.0)[None]
         dataset = monai.data.Dataset([{"image": image}] * 100, transform)
-        options = {"num_workers": 1, "persistent_workers": True, "collate_fn": list, "share": "a"}
-        with DataLoader(dataset, 10, True, **options) as loader:
+        options = {"num_workers": 1, "persistent_workers": True, "share": "a"}
+        with DataLoader(dataset, None, True, **options) as loader:
             for _ in one_after_another(number, meet):
-                samples = [sample for batch in loader for sample in batch]
+                samples = list(loader)
             assert all(torch.equal(transform.inverse(it)["image"], image) for it in samples)
             return len(earlier), loader.stats().hits
 

@@ -138,7 +138,9 @@ def test_a_pickled_loader_needs_no_potluck(script):
 
 def test_workers_that_are_threads_stay_with_torch(script, capfd):
     script(
-        "import os, monai.data\n"
+        "import os, torch\n"
+        "vars(torch.jit).setdefault('interface', lambda cls: cls)  # MONAI needs it.\n"
+        "import monai.data\n"
         "dataset = monai.data.Dataset(range(2), lambda _: os.getpid())\n"
         "loader = monai.data.ThreadDataLoader(dataset, num_workers=1, use_thread_workers=True)\n"
         "print([int(pid) == os.getpid() for pid in loader])"

@@ -271,7 +271,8 @@ SWEEP = """
     multiprocessing.set_start_method("fork")
     hits, loaders = [], []
     for options in json.loads(sys.argv[2]):
-        loader = DataLoader(build(sys.argv[1], **options), 4, True, num_workers=1, share="sweep")
+        workers = {"num_workers": 1, "persistent_workers": True}
+        loader = DataLoader(build(sys.argv[1], **options), 4, True, share="sweep", **workers)
         list(loader)
         loaders.append(loader)
         hits.append(loader.stats().hits)

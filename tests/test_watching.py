@@ -136,6 +136,7 @@ def test_top_without_a_terminal():
 
 # Beside other tests the CPUs can be full, and doctor then rightly advises against more workers.
 @pytest.mark.slow
+@pytest.mark.idle
 def test_doctor_tells_a_starved_job_from_a_fed_one(start):
     assert "No feeds are running" in doctor()
     starved = training(start({"length": 10**5, "delay": 0.01}))

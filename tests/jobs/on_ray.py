@@ -254,8 +254,9 @@ def lost_actor_and_node():
 
     with DataLoader(dataset, 4, shuffle=True, seed=3, num_workers=1) as loader:
         expected = list(map(digest, loader))
-    shared = on_ray(dataset, num_workers=2, shuffle=True, share="faults", window="4MiB")
-    seeded = on_ray(dataset, num_workers=2, shuffle=True, seed=3, persistent_workers=True)
+    options = {"num_workers": 2, "shuffle": True, "persistent_workers": True}
+    shared = on_ray(dataset, share="faults", window="4MiB", **options)
+    seeded = on_ray(dataset, seed=3, **options)
     with shared, seeded:
         passes = []
         for step, pair in enumerate(zip(shared, seeded, strict=True)):

@@ -86,10 +86,10 @@ def loaders():
     yield "never calls super", NeverCallsSuper(Numbers(), BATCH)
     yield "makes its own", MakesItsOwn(Numbers(), BATCH)
     yield "refused", DataLoader(data.datapipes.iter.IterableWrapper(list(Stream())), BATCH)
-    prepared = accelerate.Accelerator(cpu=True).prepare(
-        DataLoader(Numbers(), BATCH, True, num_workers=1)
+    unseeded, prepared = accelerate.Accelerator(cpu=True).prepare(
+        *(DataLoader(Numbers(), BATCH, True, num_workers=1) for _ in range(2))
     )
-    yield "accelerate unseeded", prepared
+    yield "accelerate unseeded", unseeded
     torch.manual_seed(5)
     yield "seeded", DataLoader(Numbers(), BATCH, shuffle=True, num_workers=1)
     torch.manual_seed(5)

@@ -7,7 +7,6 @@ images and masks that are seeded alike need the same crops.
 
 import hashlib
 import os
-import secrets
 
 from potluck._frameworks.ranks import own_rank
 from potluck._loader.feed import Feed
@@ -26,16 +25,18 @@ def own_seed(plan: Plan, feed: Feed, seed: int) -> int:
     return mix(seed, _generators(plan, feed)) if own_rank().world_size > 1 else seed
 
 
-def agreed_seed(plan: Plan, feed: Feed, seed: int, first_batch: int) -> int:
+def agreed_seed(plan: Plan, feed: Feed, number: int, first_batch: int) -> int:
     """The seed that all jobs use for this pass. `first_batch` is a checksum of its indices."""
     feed.history.passes += 1
     feed.passes_of_workers += 1
     shape = plan.keys.shard[0], plan.workers.count, plan.keys.batch_size
     # Without workers all loaders draw in turn from one set of generators, so no two passes match.
     turn = feed.passes_of_workers if plan.workers.count else feed.history.passes
-    draws = mix(_generators(plan, feed), *shape, first_batch, turn)
-    # With its own seed, a job could make again a copy that it got from one that was seeded alike.
-    own = secrets.randbits(63) if feed.has_had_company() else own_seed(plan, feed, seed)
+    start = mix(_generators(plan, feed), *shape, first_batch)
+    draws = mix(start, turn)
+    # Ranks that draw alike propose one seed, since the hub may end between their passes. In company
+    # it is the job's own, or the job could make again a copy that it got from one seeded alike.
+    own = mix(start, number, own_rank().job if feed.has_had_company() else 0)
     rank = own_rank().number if plan.keys.rank is None else plan.keys.rank
     agreed = feed.agree_on_seed(_agreed.get(draws, own), draws, rank)
     if not plan.workers.count:

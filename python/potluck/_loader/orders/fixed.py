@@ -148,7 +148,7 @@ class FixedPass(Pass):
     def attach(self, feed: Feed) -> None:
         if feed.sharing and not self._has_final_seed:
             self.read_ahead(1)
-            self.seed = agreed_seed(self.plan, feed, self.seed, self._first_check)
+            self.seed = agreed_seed(self.plan, feed, self.number, self._first_check)
             self._has_final_seed = True
         self._choose_own_seed(feed)
         super().attach(feed)
