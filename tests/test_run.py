@@ -67,10 +67,10 @@ def test_every_kind_of_loader(tmp_path):
     lines |= dict.fromkeys(
         ["generator", "sampler's generator"], "generator of its own.*--order any"
     )
-    lines |= dict.fromkeys(["sequential", "endless"], "order='fixed'.*not one that Potluck may")
     lines |= dict.fromkeys(
-        ["seeded", "accelerate", "accelerate resumed"], "has seeded torch.*--order any"
+        ["sequential", "endless", "accelerate resumed"], "order='fixed'.*not one that Potluck may"
     )
+    lines |= dict.fromkeys(["seeded", "accelerate"], "has seeded torch.*--order any")
     lines["accelerate unseeded"] = "order='fixed'.*Accelerate resumes"
     for name, entry in report.items():
         warnings = [text for text in entry["warnings"] if "runs on torch's class" in text]

@@ -7,26 +7,28 @@ A forked worker has its trainer's addresses, but another job's worker has not.
 import sys
 from typing import Any
 
-_MAX_DEPTH = 8
+_MAX_DEPTH = 16
 
 
 def forget_transform_ids(samples: Any) -> None:
-    """Turn that check off in place, as MONAI's own `PersistentDataset` does."""
+    """Turn that check off in place. MONAI's `reset_ops_id` would also turn tuples into lists."""
     if "monai.transforms" in sys.modules:
-        _forget(samples, _MAX_DEPTH)
+        _forget(samples, False, _MAX_DEPTH)
 
 
-def _forget(value: Any, depth: int) -> None:
+def _forget(value: Any, is_in_record: bool, depth: int) -> None:
     monai = sys.modules["monai"]
+    if not depth:
+        return
     if isinstance(value, monai.data.MetaTensor):
-        monai.transforms.reset_ops_id(value)
-    elif isinstance(value, dict) and depth:
+        _forget([value.applied_operations, value.pending_operations], True, depth - 1)
+    elif isinstance(value, dict):
+        if is_in_record and "id" in value and "class" in value:
+            value["id"] = monai.utils.TraceKeys.NONE
         for key, item in value.items():
             # Beside a plain array, the record has a key of its own.
-            if isinstance(key, str) and key.endswith("_transforms") and isinstance(item, list):
-                item[:] = monai.transforms.reset_ops_id(item)
-            else:
-                _forget(item, depth - 1)
-    elif isinstance(value, list | tuple) and depth:
+            is_record = isinstance(key, str) and key.endswith("_transforms")
+            _forget(item, is_in_record or is_record, depth - 1)
+    elif isinstance(value, list | tuple):
         for item in value:
-            _forget(item, depth - 1)
+            _forget(item, is_in_record, depth - 1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from potluck import _worker_info
 from potluck._messages import Origin
+from potluck._samples import monai
 from potluck._samples.compare import Difference, differences
 from potluck._samples.pickling import copied
 from potluck._workers.fetch import Fetcher
@@ -86,5 +87,6 @@ class Checker:
         for _ in range(_TRIES):
             samples, errors = self._fetcher.fetch(origin, one_by_one=origin.rows is None)
             if not errors:
+                monai.forget_transform_ids(samples)
                 return [copied(samples[row]) for row in origin.rows or range(len(origin.keys))]
         raise next(iter(errors.values()))
