@@ -161,6 +161,8 @@ fn ranks_get_one_seed_exactly_if_they_draw_alike() {
     // A job's second loader draws otherwise, though it proposes a seed that the first one has.
     assert_eq!(table.seed(5, rank_0, 1, 15), 11);
     assert_ne!(table.seed(5, 102, 2, 11), 11);
+    // A rank that is the first of its number goes by the other jobs' ranks that draw as it does.
+    assert_eq!([table.seed(1, 200, 20, 21), table.seed(4, 201, 20, 22)], [21, 21]);
 }
 
 #[test]

@@ -19,8 +19,11 @@ impl PassSeeds {
     pub fn agree(&mut self, job: u64, proposal: PassSeed) -> PassSeed {
         let of_job = || self.0.iter().filter(|(known, _)| *known == job).map(|(_, given)| given);
         let is_new = |seed: &u64| of_job().all(|given| given.seed != *seed);
-        let of_pass = self.0.iter().rev().filter(|(_, given)| given.pass == proposal.pass);
-        let mut candidates = of_pass.map(|(_, given)| given.seed).chain([proposal.seed]);
+        let earlier = || self.0.iter().rev().map(|(_, given)| given);
+        let of_pass = earlier().filter(|given| given.pass == proposal.pass);
+        // Where ranks draw alike, another job's answer may so far have gone only to its other rank.
+        let of_draws = earlier().filter(|given| given.draws == proposal.draws);
+        let mut candidates = of_pass.chain(of_draws).map(|given| given.seed).chain([proposal.seed]);
         let seed = (of_job().find(|given| given.draws == proposal.draws).map(|given| given.seed))
             .or_else(|| candidates.find(is_new))
             .unwrap_or_else(|| hash(&proposal.draws.to_le_bytes(), proposal.seed) >> 1);
