@@ -1,7 +1,7 @@
 """Lightning's Trainer and Fabric. They shard a loader by rebuilding it, which needs no help."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from potluck._frameworks.callers import module_of
@@ -13,13 +13,19 @@ def is_calling(caller: FrameType) -> bool:
     return module_of(caller).startswith(_PACKAGES)
 
 
-def has_ended_epoch(caller: FrameType) -> bool:
-    """Whether the Trainer that is saving is done with the pass, as by `limit_train_batches`."""
+def _own_frames(caller: FrameType) -> Iterator[FrameType]:
+    """The caller and its callers, for as long as they are Lightning's."""
     frame: FrameType | None = caller
     while frame and is_calling(frame):
+        yield frame
+        frame = frame.f_back
+
+
+def has_ended_epoch(caller: FrameType) -> bool:
+    """Whether the Trainer that is saving is done with the pass, as by `limit_train_batches`."""
+    for frame in _own_frames(caller):
         if module_of(frame).endswith(".loops.fit_loop"):
             return bool(frame.f_locals["self"].epoch_loop._num_ready_batches_reached())
-        frame = frame.f_back
     return False
 
 
@@ -28,12 +34,10 @@ def reading_ahead(caller: FrameType) -> Callable[[], bool] | None:
 
     It does so to find the last batch if its loaders have no length, which it knows after `iter()`.
     """
-    frame: FrameType | None = caller
-    while frame and is_calling(frame):
+    for frame in _own_frames(caller):
         if type(found := frame.f_locals.get("self")).__name__ == "_PrefetchDataFetcher":
             fetcher = weakref.ref(found)
             return lambda: getattr(fetcher(), "length", 0) is None
-        frame = frame.f_back
     return None
 
 

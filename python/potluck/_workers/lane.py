@@ -17,10 +17,6 @@ from potluck._samples.pickling import loads
 from potluck._watch import Reach
 from potluck._workers.recipe import Recipe
 
-# The dataset is watched from the first of these batches on, by when it has opened its files. It is
-# looked at after the second, and then whenever the count has doubled.
-_WATCHED_FROM, _FIRST_LOOK = 1, 2
-
 
 class LaneState(NamedTuple):
     """Stored states hold the first two fields, so their form must stay."""
@@ -59,7 +55,7 @@ class Lane:
         self._signatures = [generator.signature() for generator in self._named.values()]
         self._state = LaneState({})
         self._reported: LaneState | None = self._state
-        self._batches, self._next_look = 0, _FIRST_LOOK
+        self._batches = 0
         self._opencv = _generators.OpenCvDraws()
         self._reach: Reach | None = None
 
@@ -107,7 +103,7 @@ class Lane:
         self._opencv.is_seeded = False
         if self._opencv.has_drawn and not self._state.is_partial:
             self._state = self._state._replace(is_partial=True)
-        if self._batches in (_WATCHED_FROM, self._next_look):
+        if self._batches.bit_count() == 1:
             self._look_at_dataset()
         if self._state is self._reported:
             return b""
@@ -128,12 +124,12 @@ class Lane:
         self._state = self._state._replace(generators=states, held_starts=starts)
 
     def _look_at_dataset(self) -> None:
+        """The first look is after one batch, by when the dataset has opened its files."""
         if not self._reach:
             # An object that cannot be watched only keeps the trainer from prefetching more.
             with contextlib.suppress(Exception):
                 self._reach = Reach(self._roots)
             return
-        self._next_look *= 2
         self._state = self._state._replace(
             has_history=self._state.has_history or self._reach.watch.has_changed(),
             reads_shared_memory=self._reach.has_shared_memory,
