@@ -57,6 +57,10 @@ def test_augmentation_sweep_decodes_each_image_once():
 
 
 def test_cached_features_are_encoded_by_the_first_run_alone():
+    # A call that downloads the weights sees its files change, and so is computed a second time.
+    download = "import runpy, sys; runpy.run_path(sys.argv[1])['load_encoder']()"
+    with python("-c", download, EXAMPLES / "linear_probes.py", HF_HUB_OFFLINE="0") as process:
+        output_of(process)
     for encoded in (192, 0):
         with python(EXAMPLES / "cached_features.py", HF_HUB_OFFLINE="0") as process:
             output = output_of(process)
