@@ -202,20 +202,6 @@ class Reserved(NamedTuple):
     starts: list[int]
 
 
-class ImageJob(NamedTuple):
-    """`Job` in potluck-vision. A rectangle is its left, top, width and height."""
-
-    crop: tuple[int, int, int, int]
-    size: tuple[int, int]
-    is_bicubic: bool
-    goes_across_first: bool
-    window: tuple[int, int, int, int]
-    flips: tuple[bool, bool]
-    is_planar: bool
-    affine: tuple[list[float], list[float]] | None
-    """Each channel's scale and offset, if the output is of floats."""
-
-
 Event: TypeAlias = (
     Joined
     | CutOff

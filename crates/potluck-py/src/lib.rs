@@ -50,7 +50,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(digest::digest_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(digest::first_difference, module)?)?;
     module.add_function(wrap_pyfunction!(digest::holds_same, module)?)?;
-    module.add_function(wrap_pyfunction!(vision::render_image, module)?)?;
+    module.add_class::<vision::JpegDecoder>()?;
+    module.add_class::<vision::Pixels>()?;
     module.add_function(wrap_pyfunction!(memory::keep_freed_memory, module)?)?;
     batching::register(module)?;
     cache::register(module)?;

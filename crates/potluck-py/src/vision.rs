@@ -1,85 +1,269 @@
-//! The native steps of `potluck.vision`.
+//! The image kernels, for `potluck._images`. Each refuses arguments that it leaves to Pillow.
 
-use std::cell::RefCell;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use numpy::{PyReadonlyArray3, PyUntypedArrayMethods};
-use potluck_core::Error;
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyUntypedArrayMethods};
+use potluck_core::{Error, Result};
 use potluck_shm::BufferPool;
-use potluck_vision::{Filter, Format, Image, Job, Rectangle, Renderer};
+use potluck_vision::resize::{Axis, Filter, Resize};
+use potluck_vision::tone::Table;
+use potluck_vision::{Bytes, Image, Plane, Rectangle, Turn};
+use potluck_vision::{affine, blur, color, convolve, jpeg, tone};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
 
 use crate::errors::OrRaise;
 use crate::memory::Memory;
 
-/// A worker frees a whole batch of images at once. The allocator would give that memory back to
+/// A worker frees a whole batch of tensors at once. The allocator would give that memory back to
 /// the kernel, and faulting it in again costs more than resizing. So this many are kept, if small.
-const KEPT_OUTPUTS: usize = 512;
+const KEPT_TENSORS: usize = 512;
 const MAX_KEPT_BYTES: usize = 4 << 20;
 
 thread_local! {
-    static RENDERER: RefCell<Renderer> = RefCell::default();
-    static OUTPUTS: BufferPool = BufferPool::default();
+    static TENSORS: BufferPool = BufferPool::default();
 }
 
-/// `ImageJob` in `_messages.py`.
-#[derive(FromPyObject)]
-pub struct ImageJob {
-    crop: [u32; 4],
-    size: (u32, u32),
-    is_bicubic: bool,
-    goes_across_first: bool,
-    window: [u32; 4],
-    flips: (bool, bool),
-    is_planar: bool,
-    affine: Option<([f32; 3], [f32; 3])>,
+/// The bytes of a NumPy array that nobody writes to.
+struct ArrayBytes {
+    address: usize,
+    len: usize,
+    _owner: Py<PyArray1<u8>>,
 }
 
-impl From<ImageJob> for Job {
-    fn from(
-        ImageJob { crop, size, is_bicubic, goes_across_first, window, flips, is_planar, affine }: ImageJob,
-    ) -> Self {
-        let rectangle =
-            |[left, top, width, height]: [u32; 4]| Rectangle { left, top, width, height };
-        Self {
-            crop: rectangle(crop),
-            size,
-            filter: if is_bicubic {
-                Filter::Bicubic { goes_across_first }
-            } else {
-                Filter::Bilinear
-            },
-            window: rectangle(window),
-            flips_horizontally: flips.0,
-            flips_vertically: flips.1,
-            format: match affine {
-                Some((scale, offset)) => Format::FloatPlanes { scale, offset },
-                None if is_planar => Format::Planes,
-                None => Format::Pixels,
-            },
+impl AsRef<[u8]> for ArrayBytes {
+    #[allow(unsafe_code)]
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the array is contiguous and kept alive, and `Pixels::over` is given only arrays
+        // that nobody writes to while their pixels live.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
+    }
+}
+
+#[pyclass(frozen, module = "potluck._native")]
+pub struct JpegDecoder(Arc<jpeg::Decoder>);
+
+#[pymethods]
+impl JpegDecoder {
+    #[new]
+    #[allow(unsafe_code)]
+    fn new(pillow_module: PathBuf) -> PyResult<Self> {
+        // SAFETY: the one caller passes the file of `PIL._imaging`, which it has imported.
+        Ok(Self(unsafe { jpeg::Decoder::of(&pillow_module) }.or_raise()?.into()))
+    }
+
+    fn open(&self, file: PyBackedBytes) -> PyResult<Pixels> {
+        Ok(Pixels(jpeg::Jpeg::new(self.0.clone(), Arc::new(file)).or_raise()?.into()))
+    }
+}
+
+#[pyclass(frozen, module = "potluck._native")]
+pub struct Pixels(Image);
+
+fn compute<T: Into<Image> + Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<Pixels> {
+    Ok(Pixels(py.detach(work).or_raise()?.into()))
+}
+
+impl Pixels {
+    fn three_planes(&self) -> Result<[Plane; 3]> {
+        self.0.planes()?.try_into().map_err(|_| Error::invalid("the image has no colour"))
+    }
+
+    fn tables<'a, T>(&self, values: &'a [T]) -> Result<&'a [Table<T>]> {
+        match values.as_chunks() {
+            (tables, []) if tables.len() == self.0.bands() => Ok(tables),
+            _ => Err(Error::invalid("each band needs a table of 256 values")),
         }
     }
 }
 
-#[pyfunction]
-pub fn render_image(
-    py: Python<'_>,
-    pixels: PyReadonlyArray3<u8>,
-    job: ImageJob,
-) -> PyResult<Memory> {
-    let side = |axis: usize| u32::try_from(pixels.shape()[axis]).unwrap_or_default();
-    if !pixels.is_c_contiguous() {
-        return Err(Error::invalid("the pixels are not in rows")).or_raise();
+#[pymethods]
+impl Pixels {
+    /// `data` has one or three bytes for each pixel, or if `is_planar` a plane after the other.
+    #[staticmethod]
+    #[pyo3(signature = (data, size, is_planar = false))]
+    fn over(data: Bound<'_, PyArray1<u8>>, size: (u32, u32), is_planar: bool) -> PyResult<Self> {
+        if !data.is_contiguous() {
+            return Err(Error::invalid("the pixels are not in rows")).or_raise();
+        }
+        let (address, len) = (data.data().expose_provenance(), data.len());
+        let bytes: Bytes = Arc::new(ArrayBytes { address, len, _owner: data.unbind() });
+        let size = (size.0 as usize, size.1 as usize);
+        Ok(Self(potluck_vision::Pixels::over(bytes, size, is_planar).or_raise()?.into()))
     }
-    let (image, job) =
-        (Image { bytes: pixels.as_slice()?, width: side(1), height: side(0) }, Job::from(job));
-    let render = || {
-        let len = job.output_bytes()?;
+
+    #[staticmethod]
+    fn merge(py: Python<'_>, bands: [Py<Self>; 3]) -> PyResult<Self> {
+        let bands = bands.each_ref().map(|band| &band.get().0);
+        compute(py, || {
+            if bands.iter().any(|band| band.bands() != 1 || band.size() != bands[0].size()) {
+                return Err(Error::invalid("the bands do not match"));
+            }
+            Ok(bands.into_iter().map(Image::planes).collect::<Result<Vec<_>>>()?.concat())
+        })
+    }
+
+    #[getter]
+    fn size(&self) -> (usize, usize) {
+        self.0.size()
+    }
+
+    #[getter]
+    fn bands(&self) -> usize {
+        self.0.bands()
+    }
+
+    fn crop(&self, py: Python<'_>, edges: [usize; 4]) -> PyResult<Self> {
+        let [left, top, right, bottom] = edges;
+        compute(py, || self.0.crop(Rectangle { x: left..right, y: top..bottom }))
+    }
+
+    /// `filter` is Pillow's number for it.
+    fn resize(
+        &self,
+        py: Python<'_>,
+        size: (usize, usize),
+        filter: u8,
+        edges: [f32; 4],
+        goes_down_first: bool,
+    ) -> PyResult<Self> {
+        let filter = match filter {
+            1 => Filter::Lanczos,
+            2 => Filter::Bilinear,
+            3 => Filter::Bicubic,
+            _ => return Err(Error::invalid("that filter is not native")).or_raise(),
+        };
+        let ([left, top, right, bottom], (width, height)) = (edges, self.size());
+        let x = Axis { from: width, span: left..right, to: size.0 };
+        let y = Axis { from: height, span: top..bottom, to: size.1 };
+        compute(py, || self.0.resize(Resize { x, y, filter, goes_down_first }))
+    }
+
+    fn turn(
+        &self,
+        py: Python<'_>,
+        flips_across: bool,
+        flips_down: bool,
+        transposes: bool,
+    ) -> PyResult<Self> {
+        compute(py, || self.0.turn(Turn { flips_across, flips_down, transposes }))
+    }
+
+    fn drawn_over(
+        &self,
+        py: Python<'_>,
+        background: &Self,
+        matrix: [f64; 6],
+        is_bicubic: bool,
+    ) -> PyResult<Self> {
+        let (source, background) = (&self.0, &background.0);
+        compute(py, || {
+            affine::transform(&source.planes()?, &background.planes()?, matrix, is_bicubic)
+        })
+    }
+
+    fn blend(&self, py: Python<'_>, other: &Self, alpha: f32) -> PyResult<Self> {
+        compute(py, || {
+            if (self.size(), self.bands()) != (other.size(), other.bands()) || !alpha.is_finite() {
+                return Err(Error::invalid("the images do not match"));
+            }
+            let pairs = self.0.planes()?.into_iter().zip(other.0.planes()?);
+            Ok(pairs.map(|(from, to)| tone::blend(&from, &to, alpha)).collect::<Vec<_>>())
+        })
+    }
+
+    fn convolve(
+        &self,
+        py: Python<'_>,
+        kernel: [f32; 9],
+        divisor: f32,
+        offset: f32,
+    ) -> PyResult<Self> {
+        let kernel = kernel.map(|weight| weight / divisor);
+        compute(py, || {
+            if !kernel.iter().chain([&offset]).all(|weight| weight.abs() < 1e30) {
+                return Err(Error::invalid("the kernel's sums may overflow"));
+            }
+            let convolved = |plane: &Plane| convolve::three_by_three(plane, kernel, offset);
+            Ok(self.0.planes()?.iter().map(convolved).collect::<Vec<_>>())
+        })
+    }
+
+    fn box_blur(&self, py: Python<'_>, radii: [f32; 2], passes: u8) -> PyResult<Self> {
+        compute(py, || blur::with_boxes(&self.0.pixels()?, radii, passes))
+    }
+
+    fn gaussian_blur(&self, py: Python<'_>, sigmas: [f32; 2], passes: u8) -> PyResult<Self> {
+        self.box_blur(py, sigmas.map(|sigma| blur::box_radius(sigma, passes)), passes)
+    }
+
+    fn separable_filter(&self, py: Python<'_>, across: Vec<f64>, down: Vec<f64>) -> PyResult<Self> {
+        compute(py, || blur::with_weights(&self.0.pixels()?, [&across, &down]))
+    }
+
+    fn to_gray(&self, py: Python<'_>) -> PyResult<Self> {
+        compute(py, || Ok(vec![color::gray(&self.three_planes()?)]))
+    }
+
+    fn gray_to_rgb(&self, py: Python<'_>) -> PyResult<Self> {
+        compute(py, || self.0.gray_to_color())
+    }
+
+    fn to_hsv(&self, py: Python<'_>) -> PyResult<Self> {
+        compute(py, || Ok(color::to_hsv(&self.three_planes()?)))
+    }
+
+    fn hsv_to_rgb(&self, py: Python<'_>) -> PyResult<Self> {
+        compute(py, || Ok(color::from_hsv(&self.three_planes()?)))
+    }
+
+    fn split(&self, py: Python<'_>) -> PyResult<Vec<Self>> {
+        let planes = py.detach(|| self.0.planes()).or_raise()?;
+        Ok(planes.into_iter().map(|plane| Self(vec![plane].into())).collect())
+    }
+
+    fn look_up(&self, py: Python<'_>, tables: Vec<u8>) -> PyResult<Self> {
+        compute(py, || {
+            let pairs = self.0.planes()?.into_iter().zip(self.tables(&tables)?);
+            Ok(pairs.map(|(plane, table)| tone::look_up(&plane, table)).collect::<Vec<_>>())
+        })
+    }
+
+    fn histogram(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        py.detach(|| Ok(self.0.planes()?.iter().flat_map(tone::histogram).collect())).or_raise()
+    }
+
+    fn tobytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let (pixels, (width, height)) = (py.detach(|| self.0.pixels()).or_raise()?, self.size());
+        PyBytes::new_with(py, width * height * self.bands(), |bytes| {
+            pixels.pack(bytes);
+            Ok(())
+        })
+    }
+
+    /// The float of each byte, in planes or else in pixels.
+    fn widen(
+        &self,
+        py: Python<'_>,
+        tables: PyReadonlyArray1<f32>,
+        is_planar: bool,
+    ) -> PyResult<Memory> {
+        let (tables, (width, height)) = (self.tables(tables.as_slice()?).or_raise()?, self.size());
+        let len = width * height * self.bands() * size_of::<f32>();
         let pool =
-            if len <= MAX_KEPT_BYTES { OUTPUTS.with(Clone::clone) } else { BufferPool::default() };
-        pool.keep_at_least(KEPT_OUTPUTS);
-        let mut output = pool.take(len)?;
-        RENDERER.with_borrow_mut(|renderer| renderer.render(image, &job, output.bytes_mut()))?;
-        Ok::<_, Error>(output.into())
-    };
-    py.detach(render).or_raise()
+            if len <= MAX_KEPT_BYTES { TENSORS.with(Clone::clone) } else { BufferPool::default() };
+        pool.keep_at_least(KEPT_TENSORS);
+        let widen = if is_planar { tone::widen } else { tone::widen_packed };
+        py.detach(|| {
+            let (planes, mut floats) = (self.0.planes()?, pool.take(len)?);
+            widen(&planes, tables, bytemuck::cast_slice_mut(floats.bytes_mut()));
+            Ok(floats.into())
+        })
+        .or_raise()
+    }
 }

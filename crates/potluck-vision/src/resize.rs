@@ -1,119 +1,133 @@
-//! Resizing as Pillow does it: with antialiasing, in two passes, and in bytes between the two.
+//! Pillow's `resize`: two passes with fixed-point weights, and bytes between them.
 
-use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
-use fast_image_resize::pixels::U8x3;
-use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions};
-use potluck_core::{Error, Result};
+use std::f64::consts::PI;
+use std::ops::Range;
 
-use crate::{Image, Job, Rectangle};
+use crate::blocks::{Block, WEIGHT_BITS, vectorized};
+use crate::lines;
+use crate::pixels::Pixels;
+use crate::plane::Rectangle;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub enum Filter {
     Bilinear,
-    /// It overshoots at sharp edges and is clipped between the passes, so their order matters.
-    Bicubic {
-        goes_across_first: bool,
-    },
+    Bicubic,
+    Lanczos,
 }
 
-/// A span of the source, in pixels: where it starts, and how long it is.
-type Span = (f64, f64);
-
-#[derive(Default)]
-pub struct Resizer {
-    inner: fast_image_resize::Resizer,
-    narrowed: Vec<u8>,
-    resized: Vec<u8>,
-}
-
-impl Resizer {
-    /// An image that holds the job's window, and where it does.
-    pub fn window_of<'a>(
-        &'a mut self,
-        image: Image<'a>,
-        job: &Job,
-    ) -> Result<(Image<'a>, Rectangle)> {
-        let Job { crop, size, window, filter, .. } = *job;
-        if size == (crop.width, crop.height) {
-            let (left, top) = (crop.left + window.left, crop.top + window.top);
-            return Ok((image, Rectangle { left, top, ..window }));
+impl Filter {
+    fn support(self) -> f64 {
+        match self {
+            Self::Bilinear => 1.0,
+            Self::Bicubic => 2.0,
+            Self::Lanczos => 3.0,
         }
-        let across = span(window.left, window.width, crop.width, size.0);
-        let (top, tall) = span(window.top, window.height, crop.height, size.1);
-        let (width, height) = (window.width, window.height);
-        let mut pass = Pass { resizer: &mut self.inner, filter };
-        if filter != (Filter::Bicubic { goes_across_first: true }) {
-            // Left to itself the library goes down first, which is faster.
-            let resized =
-                pass.run(image, crop, [across, (top, tall)], (width, height), &mut self.resized)?;
-            return Ok((resized, whole(resized)));
+    }
+
+    fn weight(self, offset: f64) -> f64 {
+        let sinc = |x: f64| if x == 0.0 { 1.0 } else { (x * PI).sin() / (x * PI) };
+        let x = offset.abs();
+        match self {
+            Self::Bilinear if x < 1.0 => 1.0 - x,
+            Self::Bicubic if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
+            Self::Bicubic if x < 2.0 => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
+            Self::Lanczos if (-3.0..3.0).contains(&offset) => sinc(offset) * sinc(offset / 3.0),
+            _ => 0.0,
         }
-        // The second pass reads this far above and below the window.
-        let reach = 2.0 * (tall / f64::from(window.height)).max(1.0) + 1.0;
-        let first = (top - reach).max(0.0) as u32;
-        let rows = ((top + tall + reach).ceil() as u32).min(crop.height) - first;
-        let band = Rectangle { top: crop.top + first, height: rows, ..crop };
-        let narrowed =
-            pass.run(image, band, [across, (0.0, rows.into())], (width, rows), &mut self.narrowed)?;
-        let spans = [(0.0, width.into()), (top - f64::from(first), tall)];
-        let resized =
-            pass.run(narrowed, whole(narrowed), spans, (width, height), &mut self.resized)?;
-        Ok((resized, whole(resized)))
     }
 }
 
-/// Where `len` pixels from `start` come from, once `source` pixels have become `target`.
-fn span(start: u32, len: u32, source: u32, target: u32) -> Span {
-    let scale = f64::from(source) / f64::from(target);
-    (f64::from(start) * scale, f64::from(len) * scale)
+/// What a resize does in one direction: it stretches `span` of `from` pixels over `to` pixels.
+#[derive(Clone, Debug)]
+pub struct Axis {
+    pub from: usize,
+    pub span: Range<f32>,
+    pub to: usize,
 }
 
-fn whole(image: Image) -> Rectangle {
-    Rectangle { left: 0, top: 0, width: image.width, height: image.height }
-}
-
-struct Pass<'a> {
-    resizer: &'a mut fast_image_resize::Resizer,
-    filter: Filter,
-}
-
-impl Pass<'_> {
-    /// Resizes the `spans` of `part`. The filter reads around the spans, but not outside the part.
-    fn run<'a>(
-        &mut self,
-        image: Image,
-        part: Rectangle,
-        [(left, wide), (top, tall)]: [Span; 2],
-        (width, height): (u32, u32),
-        memory: &'a mut Vec<u8>,
-    ) -> Result<Image<'a>> {
-        let len = width as usize * height as usize * 3;
-        memory.try_reserve(len.saturating_sub(memory.len())).map_err(failed)?;
-        memory.resize(len.max(memory.len()), 0);
-        let source = TypedImageRef::<U8x3>::from_buffer(image.width, image.height, image.bytes)
-            .map_err(failed)?;
-        let source = TypedCroppedImage::new(source, part.left, part.top, part.width, part.height)
-            .map_err(failed)?;
-        let mut target =
-            TypedImage::from_buffer(width, height, &mut memory[..len]).map_err(failed)?;
-        let filter = match self.filter {
-            Filter::Bilinear => FilterType::Bilinear,
-            Filter::Bicubic { .. } => FilterType::CatmullRom,
-        };
-        // Rounding may take the end of a span past the edge, which would be refused.
-        let inside = |start: f64, len: f64, edge: u32| match start + len > f64::from(edge) {
-            true => (f64::from(edge) - start) * (1.0 - 1e-12),
-            false => len,
-        };
-        let options =
-            ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).use_alpha(false);
-        let options =
-            options.crop(left, top, inside(left, wide, part.width), inside(top, tall, part.height));
-        self.resizer.resize_typed(&source, &mut target, &options).map_err(failed)?;
-        Ok(Image { bytes: &memory[..len], width, height })
+impl Axis {
+    pub(crate) fn is_valid(&self) -> bool {
+        let Range { start, end } = self.span;
+        self.to > 0 && 0.0 <= start && start < end && end <= self.from as f32
     }
 }
 
-fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::internal(format!("an image could not be resized: {cause}"))
+#[derive(Clone, Debug)]
+pub struct Resize {
+    pub x: Axis,
+    pub y: Axis,
+    pub filter: Filter,
+    /// Rounding between the passes makes their order matter, and it depends on Pillow's version.
+    pub goes_down_first: bool,
 }
+
+impl Resize {
+    /// Works out `part` of the result. `source` is asked for the pixels that it depends on.
+    pub(crate) fn apply<E>(
+        &self,
+        part: &Rectangle,
+        source: impl FnOnce(&Rectangle) -> Result<Pixels, E>,
+    ) -> Result<Pixels, E> {
+        let x = Weights::new(&self.x, self.filter, part.x.clone());
+        let y = Weights::new(&self.y, self.filter, part.y.clone());
+        let pixels = source(&Rectangle { x: x.reach.clone(), y: y.reach.clone() })?;
+        let (width, height) = part.size();
+        let across = |it: &Pixels| lines::across(it, width, &mut |line, out| weigh(&x, line, out));
+        let down = |it: &Pixels| lines::down(it, height, &mut |line, out| weigh(&y, line, out));
+        Ok(if self.goes_down_first { across(&down(&pixels)) } else { down(&across(&pixels)) })
+    }
+}
+
+/// For each new pixel of a line, the weights of some neighbouring old ones. All have equally many,
+/// if need be of zero, so that the loop over them is predicted.
+struct Weights {
+    /// The old pixels that are read.
+    reach: Range<usize>,
+    /// Where each new pixel's neighbours start within `reach`.
+    starts: Vec<usize>,
+    count: usize,
+    values: Vec<i32>,
+}
+
+impl Weights {
+    fn new(axis: &Axis, filter: Filter, part: Range<usize>) -> Self {
+        let scale = f64::from(axis.span.end - axis.span.start) / axis.to as f64;
+        let (support, shrink) = (filter.support() * scale.max(1.0), 1.0 / scale.max(1.0));
+        let neighbours = |new: usize| {
+            let center = f64::from(axis.span.start) + (new as f64 + 0.5) * scale;
+            let end = ((center + support + 0.5) as u32 as usize).clamp(1, axis.from);
+            (center, ((center - support + 0.5) as u32 as usize).min(end - 1)..end)
+        };
+        let all: Vec<_> = part.map(neighbours).collect();
+        let reach = all[0].1.start..all[all.len() - 1].1.end;
+        let count = all.iter().map(|(_, old)| old.len()).fold(1, usize::max);
+
+        let (mut starts, mut values) = (Vec::with_capacity(all.len()), vec![0; all.len() * count]);
+        let mut exact = Vec::with_capacity(count);
+        for ((center, old), values) in all.into_iter().zip(values.chunks_exact_mut(count)) {
+            let start = old.start.min(reach.end - count);
+            starts.push(start - reach.start);
+            exact.clear();
+            let offsets = old.clone().map(|at| (f64::from(at as u32) - center + 0.5) * shrink);
+            exact.extend(offsets.map(|offset| filter.weight(offset)));
+            let total: f64 = exact.iter().sum();
+            for (value, weight) in values[old.start - start..].iter_mut().zip(&exact) {
+                *value = fixed_point(if total == 0.0 { *weight } else { weight / total });
+            }
+        }
+        Self { reach, starts, count, values }
+    }
+}
+
+pub(crate) fn fixed_point(weight: f64) -> i32 {
+    (weight * f64::from(1 << WEIGHT_BITS) + 0.5_f64.copysign(weight)) as i32
+}
+
+vectorized!(
+    fn weigh(weights: &Weights, line: &[Block], out: &mut [Block]) {
+        let each = weights.starts.iter().zip(weights.values.chunks_exact(weights.count));
+        for (block, (start, values)) in out.iter_mut().zip(each) {
+            *block = blocks::weighted_sum(&line[*start..][..values.len()], values);
+        }
+    }
+);

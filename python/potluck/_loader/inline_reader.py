@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck import _native
+from potluck import _images, _native
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.skipping import Skipper
 from potluck._messages import Origin
@@ -38,7 +38,8 @@ class InlineReader:
         prepare = self._draw if self._pass.plan.is_stream else self._fetch
         while ticket := self._pass.ticket(None):
             try:
-                with self._seeder.preserved() if self._seeder else contextlib.nullcontext():
+                preserved = self._seeder.preserved() if self._seeder else contextlib.nullcontext()
+                with preserved, _images.Native():
                     if delivery := prepare(ticket):
                         return delivery
             except Exception:

@@ -1,7 +1,7 @@
 """`potluck run`: an unchanged script, whose torch loaders read through Potluck.
 
 The command turns into a plain `python script.py` by exec, so arguments, signals and the exit
-status need no forwarding. It only adds `startup/` to PYTHONPATH and sets two variables. Every
+status need no forwarding. It only adds `startup/` to PYTHONPATH and sets a few variables. Every
 interpreter that the script starts inherits those, which is how further ranks get Potluck too.
 """
 
@@ -13,8 +13,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from potluck._images import CACHE_VARIABLE
+from potluck._native import parse_size
+
 SHARE_VARIABLE = "POTLUCK_RUN_SHARE"
 ORDER_VARIABLE = "POTLUCK_RUN_ORDER"
+# A smaller size has most likely lost its unit, and would empty the cache.
+_LEAST_CACHE_BYTES = 1_000_000
 
 
 def main(argv: list[str]) -> NoReturn:
@@ -36,6 +41,7 @@ def main(argv: list[str]) -> NoReturn:
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         SHARE_VARIABLE: options.share or "",
         ORDER_VARIABLE: options.order or "",
+        CACHE_VARIABLE: str(options.cache or ""),
     }
     if options.module or not _is_program(command[0]):
         separator = "-m" if options.module else "--"
@@ -71,7 +77,7 @@ def _is_program(name: str) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="potluck run",
-        usage="%(prog)s [--share NAME] [--order ORDER] [-m] SCRIPT [ARGUMENT ...]",
+        usage="%(prog)s [--share NAME] [--order ORDER] [--cache SIZE] [-m] SCRIPT [ARGUMENT ...]",
         description="Run an unchanged script with Potluck in place of torch's DataLoader.",
         allow_abbrev=False,
     )
@@ -89,6 +95,12 @@ def _parser() -> argparse.ArgumentParser:
         help="fixed keeps every sampler's order, and any gives it up wherever the sampler allows "
         "(default: any for a shuffle, unless the script has set a seed)",
     )
+    add(
+        "--cache",
+        type=_size,
+        metavar="SIZE",
+        help="keep decoded images on disk for later epochs and jobs, up to a size such as 50GB",
+    )
     add("-m", "--module", action="store_true", help="run SCRIPT as a module, as python -m does")
     add(
         "command",
@@ -97,6 +109,16 @@ def _parser() -> argparse.ArgumentParser:
         help="a Python file, or any program such as torchrun or ./train.sh, and its arguments",
     )
     return parser
+
+
+def _size(text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError:
+        size = 0
+    if not _LEAST_CACHE_BYTES <= size < 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is no size of 1MB or more, such as 50GB")
+    return size
 
 
 def _interpreter_options() -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from potluck import _images
 from potluck._messages import Check, CheckFiles, Collate, Draw, Fetch, Notes, Origin, Reserved, Task
 from potluck._samples import monai
 from potluck._samples.decode import samples_of
@@ -59,6 +60,7 @@ class Tasks:
 
     def do(self, task: Task) -> None:
         """Do a task and answer it. An exception of the user's code is part of the answer."""
+        _images.stay_native()
         if isinstance(task, CheckFiles):
             change = first_change(task.notes)
             self.link.finish({}, change.encode(errors="replace") if change else None, Notes())

@@ -8,9 +8,8 @@ from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
 
 import potluck
-from potluck.vision._decode import Decoder, cache_options
-from potluck.vision._draft import Draft
-from potluck.vision._pipeline import apply, described
+from potluck._images import Native
+from potluck.vision._pipeline import checked_limit, described, open_rgb
 
 
 class ImageFolder(datasets.ImageFolder):  # type: ignore[misc]
@@ -27,9 +26,9 @@ class ImageFolder(datasets.ImageFolder):  # type: ignore[misc]
         *,
         cache: bool | int | str = False,
     ) -> None:
-        self._decode = Decoder(cache)
-        if loader not in (default_loader, pil_loader) and (options := cache_options(cache)):
-            loader = potluck.cache(loader, **options)
+        self._cache = checked_limit(cache)
+        if loader not in (default_loader, pil_loader) and self._cache:
+            loader = potluck.cache(loader, limit=None if cache is True else cache)
         # torchvision has this argument only from 0.18 on.
         newer = {"allow_empty": True} if allow_empty else {}
         super().__init__(root, transform, target_transform, loader, is_valid_file, **newer)
@@ -37,7 +36,10 @@ class ImageFolder(datasets.ImageFolder):  # type: ignore[misc]
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, target = self.samples[index]
         is_stock = self.loader is default_loader or self.loader is pil_loader
-        sample = apply(self.transform, Draft(self._decode(path)) if is_stock else self.loader(path))
+        with Native(self._cache if is_stock else False):
+            sample = open_rgb(path) if is_stock else self.loader(path)
+            if self.transform is not None:
+                sample = self.transform(sample)
         return sample, target if self.target_transform is None else self.target_transform(target)
 
     def extra_repr(self) -> str:

@@ -1,20 +1,20 @@
-"""Runs a transform on an image: natively where it can, and step by step where it cannot."""
+"""Opens an image and applies a transform, with the native code on."""
 
+import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
+import PIL
 from PIL import Image
 
-from potluck._seeding import Seeder
+from potluck._images import Native, scope, stored, tensors
 from potluck.errors import InvalidArgument
-from potluck.vision import _steps
-from potluck.vision._decode import Decoder, Source
-from potluck.vision._draft import Draft
 
-# `repr` says which steps run natively on an image of this size, which any usual crop fits.
-_EXAMPLE_SIDE = 4096
+Source = str | os.PathLike[str] | bytes
+# torchvision does these in torch even for a Pillow image.
+_STEPS_IN_TORCH = ("ElasticTransform", "GaussianBlur")
+_STEPS_TO_BYTES = ("MaybePILToTensor", "PILToTensor", "ToImage", "ToPureTensor")
 
 
 class Pipeline:
@@ -33,42 +33,64 @@ class Pipeline:
                 f"transform must be callable, such as a Compose, not {transform!r:.80}"
             )
         self.transform = transform
-        self._decode = Decoder(cache)
+        self._cache = checked_limit(cache)
 
     def __call__(self, source: Source | bytearray | memoryview | Image.Image) -> Any:
         """`source` is a path, the bytes of an image file, or an image that is open already."""
-        if isinstance(source, Image.Image):
-            return apply(self.transform, source.convert("RGB"))
         if isinstance(source, bytearray | memoryview):
             source = bytes(source)
-        if not isinstance(source, str | bytes | os.PathLike):
+        if not isinstance(source, str | bytes | os.PathLike | Image.Image):
             raise InvalidArgument(
                 f"a Pipeline takes a path or bytes, not a {type(source).__name__}"
             )
-        return apply(self.transform, Draft(self._decode(source)))
+        with Native(self._cache):
+            image = source.convert("RGB") if isinstance(source, Image.Image) else open_rgb(source)
+            return image if self.transform is None else self.transform(image)
 
     def __repr__(self) -> str:
-        return "\n    ".join(["Pipeline:", "Pillow  decode", *described(self.transform)])
+        return "\n    ".join(["Pipeline:", "native  decode", *described(self.transform)])
 
 
-def apply(transform: Any, value: Any) -> Any:
-    # The steps are read anew for each image, because scripts change them between epochs.
-    for step in _steps.flattened(transform):
-        draft = Draft(value) if isinstance(value, Image.Image) and value.mode == "RGB" else value
-        if isinstance(draft, Draft) and draft.width and draft.height and _steps.add(step, draft):
-            value = draft
-        else:
-            value = step(value.finish() if isinstance(value, Draft) else value)
-    return value.finish() if isinstance(value, Draft) else value
+def checked_limit(cache: object) -> scope.Limit:
+    if cache is None or cache is False:
+        return False
+    if not isinstance(cache, bool | int | float | str):
+        raise InvalidArgument(
+            f'cache must be True, False or a size such as "50GB", not {cache!r:.80}'
+        )
+    stored.decoder(cache)
+    return cache
+
+
+def open_rgb(source: Source) -> Image.Image:
+    """What torchvision's loader gives, with the path in any error."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        try:
+            return Image.open(file).convert("RGB")
+        except Exception as error:
+            name = "an image in memory" if isinstance(source, bytes) else repr(os.fspath(source))
+            is_kept = isinstance(error, PIL.UnidentifiedImageError | Image.DecompressionBombError)
+            raise (type(error) if is_kept else OSError)(f"cannot decode {name}: {error}") from error
 
 
 def described(transform: Any) -> list[str]:
-    """A line for each step. An unknown one is not run, and is taken to keep the image's form."""
-    lines = []
-    draft: Draft | None = Draft(np.zeros((_EXAMPLE_SIDE, _EXAMPLE_SIDE, 3), np.uint8))
-    with Seeder().preserved():
-        for step in _steps.flattened(transform):
-            is_native = draft is not None and _steps.add(step, draft)
-            draft = draft if is_native or (draft and draft.form == "pillow") else None
-            lines.append(f"{'native' if is_native else 'as is '}  {' '.join(repr(step).split())}")
+    """A line for each step. None is run, so a step of the user's is taken to keep the form."""
+    lines, is_pillow, has_floats, is_joined = [], True, False, True
+    for step in _flattened(transform):
+        name, package = type(step).__name__, type(step).__module__.partition(".")[0]
+        if tensors.is_pointwise(step):
+            is_native, is_pillow = is_joined, False
+            has_floats |= name not in _STEPS_TO_BYTES
+        else:
+            is_stock = package in ("torchvision", "timm") and name not in _STEPS_IN_TORCH
+            is_native, is_joined = is_pillow and (is_stock or package == "potluck"), not has_floats
+        lines.append(f"{'native' if is_native else 'as is '}  {' '.join(repr(step).split())}")
     return lines
+
+
+def _flattened(transform: Any) -> Iterator[Any]:
+    if type(transform).__name__ == "Compose" and tensors.is_stock(transform.__class__):
+        for step in transform.transforms:
+            yield from _flattened(step)
+    elif transform is not None:
+        yield transform

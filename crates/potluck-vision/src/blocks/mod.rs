@@ -1,0 +1,89 @@
+//! The choice of instructions, and the operations that a compiler does not vectorise by itself.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+pub mod portable;
+
+pub const LANES: usize = 32;
+/// The bytes that one vector instruction works on.
+pub type Block = [u8; LANES];
+/// The weights of a sum are fixed-point numbers with this many bits after the point.
+pub const WEIGHT_BITS: i32 = 22;
+
+/// Compiles a function twice, and runs the AVX2 version on a CPU that has it. In the body,
+/// `blocks` names the matching module. What the body calls must be `#[inline(always)]` to gain.
+macro_rules! vectorized {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis fn $name:ident($($argument:ident: $kind:ty),* $(,)?) $(-> $result:ty)?
+        $body:block
+    ) => {
+        $(#[$attribute])*
+        #[allow(unsafe_code, unused_imports)]
+        $visibility fn $name($($argument: $kind),*) $(-> $result)? {
+            #[cfg(target_arch = "x86_64")]
+            if is_x86_feature_detected!("avx2") {
+                #[target_feature(enable = "avx2")]
+                fn with_avx2($($argument: $kind),*) $(-> $result)? {
+                    use crate::blocks::avx2 as blocks;
+                    $body
+                }
+                // SAFETY: the CPU has AVX2.
+                return unsafe { with_avx2($($argument),*) };
+            }
+            use crate::blocks::portable as blocks;
+            $body
+        }
+    };
+}
+pub(crate) use vectorized;
+
+/// The whole part of `value`, held to a byte. Unlike `as u8`, this is vectorised: adding 2²³ moves
+/// a whole number into the lowest bits of the float.
+#[inline(always)]
+pub fn byte_of(value: f32) -> u8 {
+    (value.clamp(0.0, 255.0).floor() + (1 << 23) as f32).to_bits() as u8
+}
+
+/// Like [`byte_of`], for a double.
+#[inline(always)]
+pub fn byte_of_double(value: f64) -> u8 {
+    byte_of(value.floor() as f32)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    vectorized!(
+        fn weighted_sum(terms: &[Block], weights: &[i32]) -> Block {
+            blocks::weighted_sum(terms, weights)
+        }
+    );
+
+    vectorized!(
+        fn transposed(square: &[Block; LANES]) -> [Block; LANES] {
+            let mut turned = [[0; LANES]; LANES];
+            blocks::transpose(square, &mut turned);
+            turned
+        }
+    );
+
+    proptest! {
+        #[test]
+        fn every_cpu_gives_the_portable_result(
+            square: [Block; LANES],
+            weights in prop::collection::vec(-(1 << 19)..1 << 20, 0..8),
+        ) {
+            prop_assert_eq!(
+                weighted_sum(&square, &weights),
+                portable::weighted_sum(&square, &weights)
+            );
+            let mut turned = [[0; LANES]; LANES];
+            portable::transpose(&square, &mut turned);
+            prop_assert_eq!(transposed(&square), turned);
+        }
+    }
+}

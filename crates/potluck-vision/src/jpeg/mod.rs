@@ -1,0 +1,154 @@
+//! Decodes a part of a JPEG file, with the libjpeg-turbo that Pillow has loaded.
+//!
+//! That very library gives Pillow's pixels even for a damaged scan, is updated with Pillow, and has
+//! its vector code without an assembler where Potluck is built.
+
+#![allow(unsafe_code)]
+
+mod markers;
+
+use std::ffi::{c_int, c_uint};
+use std::path::Path;
+use std::sync::Arc;
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+use potluck_core::{Error, Result};
+
+use crate::pixels::Pixels;
+use crate::plane::{Bytes, Rectangle};
+pub use markers::{Frame, inspect};
+
+/// In the order of `struct functions` in decode.c.
+const NAMES: [&str; 9] = [
+    "jpeg_std_error",
+    "jpeg_CreateDecompress",
+    "jpeg_mem_src",
+    "jpeg_read_header",
+    "jpeg_start_decompress",
+    "jpeg_crop_scanline",
+    "jpeg_skip_scanlines",
+    "jpeg_read_scanlines",
+    "jpeg_destroy_decompress",
+];
+/// Subsampled colour is smoothed over neighbouring samples, but not past the edge of a crop.
+const SMOOTHING_MARGIN: usize = 8;
+
+#[repr(C)]
+struct Functions {
+    addresses: [Option<unsafe extern "C" fn()>; NAMES.len()],
+    version: c_int,
+    decoder_bytes: c_int,
+}
+
+#[repr(C)]
+struct Request {
+    file: *const u8,
+    file_bytes: usize,
+    size: [c_uint; 2],
+    bands: c_uint,
+    left_and_columns: [c_uint; 2],
+    top_and_rows: [c_uint; 2],
+    out: *mut u8,
+}
+
+unsafe extern "C" {
+    fn potluck_jpeg_introduce(functions: *mut Functions) -> c_int;
+    fn potluck_jpeg_decode(functions: *const Functions, request: *const Request) -> c_int;
+}
+
+pub struct Decoder {
+    functions: Functions,
+    _library: Library,
+}
+
+impl Decoder {
+    /// Finds libjpeg-turbo among the dependencies of Pillow's extension module.
+    ///
+    /// # Safety
+    ///
+    /// `module` must be loaded already, and its `jpeg_` functions must be libjpeg's.
+    pub unsafe fn of(module: &Path) -> Result<Self> {
+        let missing = |why| Error::unavailable(format!("Pillow has no libjpeg-turbo: {why}"));
+        // SAFETY: the module is loaded already, so no initialiser runs.
+        let library = unsafe { Library::open(Some(module), RTLD_LAZY) }.map_err(missing)?;
+        let mut functions =
+            Functions { addresses: [None; NAMES.len()], version: 0, decoder_bytes: 0 };
+        for (address, name) in functions.addresses.iter_mut().zip(NAMES) {
+            // SAFETY: the symbol is a function, which only decode.c calls, by its true type.
+            *address = Some(*unsafe { library.get(name) }.map_err(missing)?);
+        }
+        // SAFETY: every address is set, and the caller vouches for what they are.
+        if unsafe { potluck_jpeg_introduce(&raw mut functions) } == 0 {
+            return Err(Error::unavailable("Pillow's libjpeg has an unknown interface"));
+        }
+        Ok(Self { functions, _library: library })
+    }
+}
+
+/// A file that is known to decode.
+#[derive(Clone)]
+pub struct Jpeg {
+    decoder: Arc<Decoder>,
+    file: Bytes,
+    frame: Frame,
+}
+
+impl Jpeg {
+    /// Refuses a file that is damaged or unusual.
+    pub fn new(decoder: Arc<Decoder>, file: Bytes) -> Result<Self> {
+        let frame = inspect((*file).as_ref()).ok_or_else(|| Error::invalid("no plain JPEG"))?;
+        let jpeg = Self { decoder, file, frame };
+        jpeg.read(&Rectangle::whole((frame.size.0, 0))).map(|_| jpeg)
+    }
+
+    pub fn size(&self) -> (usize, usize) {
+        self.frame.size
+    }
+
+    pub fn bands(&self) -> usize {
+        self.frame.bands
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
+        (*self.file).as_ref().len()
+    }
+
+    pub(crate) fn decode(&self, part: &Rectangle) -> Result<Pixels> {
+        let Frame { size: (width, _), subsampling: (across, down), .. } = self.frame;
+        let margin = if across > 1 { SMOOTHING_MARGIN } else { 0 };
+        // libjpeg starts a crop at a whole unit of blocks. Skipping whole units of rows as well
+        // keeps to the simplest of its ways to skip.
+        let left = part.x.start.saturating_sub(margin) / (8 * across) * (8 * across);
+        let top = part.y.start / (8 * down) * (8 * down);
+        let read = Rectangle { x: left..width.min(part.x.end + margin), y: top..part.y.end };
+        let pixels = Pixels::over(Arc::new(self.read(&read)?), read.size(), false)?;
+        let x = part.x.start - left..part.x.end - left;
+        Ok(pixels.crop(&Rectangle { x, y: part.y.start - top..read.y.len() }))
+    }
+
+    fn read(&self, part: &Rectangle) -> Result<Vec<u8>> {
+        let (file, len) = ((*self.file).as_ref(), part.x.len() * part.y.len() * self.frame.bands);
+        let mut out = Vec::new();
+        out.try_reserve_exact(len).map_err(|_| Error::unavailable("no memory for an image"))?;
+        // A frame's sides have 16 bits.
+        let pair = |a: usize, b: usize| [a as c_uint, b as c_uint];
+        let request = Request {
+            file: file.as_ptr(),
+            file_bytes: file.len(),
+            size: pair(self.frame.size.0, self.frame.size.1),
+            bands: self.frame.bands as c_uint,
+            left_and_columns: pair(part.x.start, part.x.len()),
+            top_and_rows: pair(part.y.start, part.y.len()),
+            out: out.as_mut_ptr(),
+        };
+        // SAFETY: `out` has room for the part. decode.c writes only once libjpeg has agreed to the
+        // part's width and bands, and reports success only if it wrote every row.
+        unsafe {
+            if potluck_jpeg_decode(&raw const self.decoder.functions, &raw const request) == 0 {
+                return Err(Error::invalid("libjpeg cannot decode the file"));
+            }
+            out.set_len(len);
+        }
+        Ok(out)
+    }
+}

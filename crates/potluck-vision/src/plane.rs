@@ -1,0 +1,147 @@
+//! Rows of bytes, which never change once they are written.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use potluck_core::{Error, Result};
+
+use crate::blocks::{Block, LANES};
+
+/// Memory of any owner, such as a Python object.
+pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rectangle {
+    pub x: Range<usize>,
+    pub y: Range<usize>,
+}
+
+impl Rectangle {
+    pub fn whole((width, height): (usize, usize)) -> Self {
+        Self { x: 0..width, y: 0..height }
+    }
+
+    pub fn size(&self) -> (usize, usize) {
+        (self.x.len(), self.y.len())
+    }
+
+    /// Where `part` of this rectangle lies in the image that this one lies in.
+    pub fn locate(&self, part: &Self) -> Self {
+        let moved = |by: usize, span: &Range<usize>| by + span.start..by + span.end;
+        Self { x: moved(self.x.start, &part.x), y: moved(self.y.start, &part.y) }
+    }
+}
+
+/// A view of at least one row of at least one byte.
+#[derive(Clone)]
+pub struct Plane {
+    bytes: Bytes,
+    start: usize,
+    stride: usize,
+    pub width: usize,
+    pub height: usize,
+}
+
+impl Plane {
+    pub(crate) fn over(bytes: Bytes, width: usize, height: usize) -> Result<Self> {
+        let len = (*bytes).as_ref().len();
+        if len == 0 || width.checked_mul(height) != Some(len) {
+            return Err(Error::invalid(format!("{len} bytes are not {height} rows of {width}")));
+        }
+        Ok(Self { bytes, start: 0, stride: width, width, height })
+    }
+
+    pub(crate) fn crop(&self, part: &Rectangle) -> Self {
+        let start = self.start + part.y.start * self.stride + part.x.start;
+        Self { start, width: part.x.len(), height: part.y.len(), ..self.clone() }
+    }
+
+    /// The memory that this view keeps alive.
+    pub(crate) fn held_bytes(&self) -> usize {
+        (*self.bytes).as_ref().len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> View<'_> {
+        View {
+            bytes: &(*self.bytes).as_ref()[self.start..],
+            stride: self.stride,
+            width: self.width,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn rows(&self) -> impl Iterator<Item = &[u8]> {
+        let view = self.view();
+        (0..self.height).map(move |y| view.row(y))
+    }
+}
+
+/// A plane whose owner has been asked for its bytes already, for use in a loop.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    bytes: &'a [u8],
+    stride: usize,
+    width: usize,
+}
+
+impl<'a> View<'a> {
+    #[inline(always)]
+    pub fn row(self, y: usize) -> &'a [u8] {
+        &self.bytes[y * self.stride..][..self.width]
+    }
+
+    /// The block that starts at a place. Lanes outside the plane hold anything.
+    #[inline(always)]
+    pub fn block(self, x: usize, y: usize) -> Block {
+        let start = y * self.stride + x;
+        match self.bytes.get(start..start + LANES) {
+            Some(bytes) => bytes.try_into().unwrap_or_default(),
+            None => padded(self.bytes.get(start..).unwrap_or_default()),
+        }
+    }
+}
+
+#[cold]
+fn padded(bytes: &[u8]) -> Block {
+    let mut block = Block::default();
+    block[..bytes.len()].copy_from_slice(bytes);
+    block
+}
+
+/// A plane that is being written. Its rows are whole blocks.
+pub struct Canvas {
+    blocks: Vec<Block>,
+    row_blocks: usize,
+    width: usize,
+}
+
+impl Canvas {
+    pub fn new(width: usize, height: usize) -> Self {
+        let row_blocks = width.div_ceil(LANES);
+        Self { blocks: bytemuck::zeroed_vec(row_blocks * height), row_blocks, width }
+    }
+
+    #[inline(always)]
+    pub fn rows(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        let width = self.width;
+        self.blocks
+            .chunks_exact_mut(self.row_blocks)
+            .map(move |row| &mut row.as_flattened_mut()[..width])
+    }
+
+    /// Writes blocks one below the other, as far as there are rows. `x` is a multiple of a block.
+    #[inline(always)]
+    pub fn put_column(&mut self, x: usize, top: usize, column: &[Block]) {
+        let rows = self.blocks[top * self.row_blocks..].chunks_exact_mut(self.row_blocks);
+        for (row, block) in rows.zip(column) {
+            row[x / LANES] = *block;
+        }
+    }
+
+    pub fn finish(self) -> Plane {
+        let (stride, height) = (self.row_blocks * LANES, self.blocks.len() / self.row_blocks);
+        let bytes = Arc::new(self.blocks.into_flattened());
+        Plane { bytes, start: 0, stride, width: self.width, height }
+    }
+}

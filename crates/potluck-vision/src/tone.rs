@@ -1,0 +1,70 @@
+//! Work on each byte by itself.
+
+use crate::blocks::{byte_of, vectorized};
+use crate::plane::{Canvas, Plane};
+
+/// A value for each byte.
+pub type Table<T> = [T; 256];
+
+vectorized!(
+    /// Pillow's `blend`, of two planes of one size.
+    pub fn blend(from: &Plane, to: &Plane, alpha: f32) -> Plane {
+        let mut canvas = Canvas::new(from.width, from.height);
+        for (out, (from, to)) in canvas.rows().zip(from.rows().zip(to.rows())) {
+            for (byte, (from, to)) in out.iter_mut().zip(from.iter().zip(to)) {
+                *byte = byte_of(f32::from(*from) + alpha * (f32::from(*to) - f32::from(*from)));
+            }
+        }
+        canvas.finish()
+    }
+);
+
+pub fn look_up(plane: &Plane, table: &Table<u8>) -> Plane {
+    let mut canvas = Canvas::new(plane.width, plane.height);
+    for (out, row) in canvas.rows().zip(plane.rows()) {
+        look_up_row(row, table, out);
+    }
+    canvas.finish()
+}
+
+/// Writes the value of each byte, plane after plane.
+pub fn widen(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
+    let mut out = out.chunks_exact_mut(planes[0].width);
+    for (plane, table) in planes.iter().zip(tables) {
+        for (row, out) in plane.rows().zip(&mut out) {
+            look_up_row(row, table, out);
+        }
+    }
+}
+
+/// Writes the value of each byte, pixel after pixel.
+pub fn widen_packed(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
+    let views: Vec<_> = planes.iter().map(Plane::view).collect();
+    for (y, out) in out.chunks_exact_mut(planes.len() * planes[0].width).enumerate() {
+        for (band, (view, table)) in views.iter().zip(tables).enumerate() {
+            for (pixel, byte) in out.chunks_exact_mut(planes.len()).zip(view.row(y)) {
+                pixel[band] = table[usize::from(*byte)];
+            }
+        }
+    }
+}
+
+fn look_up_row<T: Copy>(row: &[u8], table: &Table<T>, out: &mut [T]) {
+    for (value, byte) in out.iter_mut().zip(row) {
+        *value = table[usize::from(*byte)];
+    }
+}
+
+pub fn histogram(plane: &Plane) -> Table<u64> {
+    // Neighbours are often equal, and would wait for each other at a single counter.
+    let mut counts = [[0; 256]; 4];
+    for row in plane.rows() {
+        let (fours, rest) = row.as_chunks::<4>();
+        let mut count = |bytes: &[u8]| {
+            counts.iter_mut().zip(bytes).for_each(|(counts, byte)| counts[usize::from(*byte)] += 1);
+        };
+        fours.iter().for_each(|bytes| count(bytes));
+        count(rest);
+    }
+    std::array::from_fn(|byte| counts.iter().map(|counts| counts[byte]).sum())
+}

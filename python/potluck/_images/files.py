@@ -1,0 +1,83 @@
+"""Loads an opened file without decoding it, or takes its pixels from the cache.
+
+`Image.open` has read the header as always, so `info` and the limit on pixels are Pillow's. A file
+that is damaged or unusual goes on to Pillow's `load`, which raises where it always did.
+"""
+
+import contextlib
+import functools
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from potluck._images import checks, deferred, stored
+from potluck._images.scope import Function, thread
+from potluck._native import JpegDecoder, Pixels
+
+# A file may carry more than its pixels, such as a video. That is not worth reading.
+_MAX_BYTES_PER_PIXEL, _MAX_OTHER_BYTES = 8, 1 << 20
+_CACHED_CLASSES = ("JpegImageFile", "PngImageFile", "WebPImageFile")
+
+
+@functools.cache
+def decoder() -> JpegDecoder:
+    return JpegDecoder(Image.core.__file__)
+
+
+def load(original: Function) -> Function:
+    def load(image: ImageFile.ImageFile) -> Any:
+        is_unloaded = vars(image).get(deferred.COMPILED, ...) is None
+        if is_unloaded and thread.is_native and type(image).__module__.startswith("PIL."):
+            # Whatever goes wrong here, Pillow meets it again and reports it in its own way.
+            with contextlib.suppress(Exception):
+                (_load_from_cache if thread.cache else _load_undecoded)(image)
+        return deferred.deferral_of(image) or original(image)
+
+    return load
+
+
+def _load_undecoded(image: ImageFile.ImageFile) -> None:
+    whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
+    # `draft` asks the decoder for another size or mode.
+    is_as_opened = image.tile == whole and not image.decoderconfig
+    if type(image).__name__ == "JpegImageFile" and is_as_opened and checks.is_native("decode"):
+        pixels = decoder().open(_read(image))
+        if pixels.size == image.size and image.mode == ("L" if pixels.bands == 1 else "RGB"):
+            _finish(image)
+            deferred.defer(image, pixels)
+
+
+def _load_from_cache(image: ImageFile.ImageFile) -> None:
+    if type(image).__name__ not in _CACHED_CLASSES or image.decoderconfig:
+        return
+    if getattr(image, "is_animated", False):
+        return
+    entry = stored.decoded(thread.cache, _read(image))
+    if entry.header != stored.header_of(image):
+        return
+    _finish(image)
+    image.info.update(entry.info)
+    vars(image).update(entry.state)
+    if image.mode in deferred.MODES and checks.is_native("crop"):
+        deferred.defer(image, Pixels.over(entry.pixels, image.size))
+    else:
+        image.im = Image.frombytes(image.mode, image.size, np.asarray(entry.pixels).data).im
+
+
+def _read(image: ImageFile.ImageFile) -> bytes:
+    assert image.fp
+    image.fp.seek(0, io.SEEK_END)
+    length = image.fp.tell()
+    if length > _MAX_BYTES_PER_PIXEL * image.width * image.height + _MAX_OTHER_BYTES:
+        raise ValueError("the file is mostly something else")
+    image.fp.seek(0)
+    return image.fp.read(length)
+
+
+def _finish(image: ImageFile.ImageFile) -> None:
+    """Lets go of the file, as loading does."""
+    if image._exclusive_fp and image.fp:
+        image.fp.close()
+    image.fp, image.tile, image.readonly = None, [], 0
