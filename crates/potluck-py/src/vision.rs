@@ -1,5 +1,6 @@
 //! The image kernels, for `potluck._images`. Each refuses arguments that it leaves to Pillow.
 
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -69,6 +70,11 @@ fn compute<T: Into<Image> + Send>(
     Ok(Pixels(py.detach(work).or_raise()?.into()))
 }
 
+/// Sums of bytes with such weights fit an integer.
+fn is_moderate(weight: &f32) -> bool {
+    weight.abs() < 1e5
+}
+
 impl Pixels {
     fn three_planes(&self) -> Result<[Plane; 3]> {
         self.0.planes()?.try_into().map_err(|_| Error::invalid("the image has no colour"))
@@ -95,6 +101,15 @@ impl Pixels {
         let bytes: Bytes = Arc::new(ArrayBytes { address, len, _owner: data.unbind() });
         let size = (size.0 as usize, size.1 as usize);
         Ok(Self(potluck_vision::Pixels::over(bytes, size, is_planar).or_raise()?.into()))
+    }
+
+    #[staticmethod]
+    fn filled(color: Vec<u8>, size: (NonZeroU16, NonZeroU16)) -> PyResult<Self> {
+        if !matches!(color.len(), 1 | 3) {
+            return Err(Error::invalid("a colour has one band or three")).or_raise();
+        }
+        let plane = |byte| Plane::filled(byte, size.0.get().into(), size.1.get().into());
+        Ok(Self(color.into_iter().map(plane).collect::<Vec<_>>().into()))
     }
 
     #[staticmethod]
@@ -169,7 +184,8 @@ impl Pixels {
 
     fn blend(&self, py: Python<'_>, other: &Self, alpha: f32) -> PyResult<Self> {
         compute(py, || {
-            if (self.size(), self.bands()) != (other.size(), other.bands()) || !alpha.is_finite() {
+            if (self.size(), self.bands()) != (other.size(), other.bands()) || !is_moderate(&alpha)
+            {
                 return Err(Error::invalid("the images do not match"));
             }
             let pairs = self.0.planes()?.into_iter().zip(other.0.planes()?);
@@ -186,7 +202,7 @@ impl Pixels {
     ) -> PyResult<Self> {
         let kernel = kernel.map(|weight| weight / divisor);
         compute(py, || {
-            if !kernel.iter().chain([&offset]).all(|weight| weight.abs() < 1e30) {
+            if !kernel.iter().chain([&offset]).all(is_moderate) {
                 return Err(Error::invalid("the kernel's sums may overflow"));
             }
             let convolved = |plane: &Plane| convolve::three_by_three(plane, kernel, offset);
@@ -215,11 +231,11 @@ impl Pixels {
     }
 
     fn to_hsv(&self, py: Python<'_>) -> PyResult<Self> {
-        compute(py, || Ok(color::to_hsv(&self.three_planes()?)))
+        compute(py, || Ok(color::to_hsv(&self.three_planes()?).to_vec()))
     }
 
     fn hsv_to_rgb(&self, py: Python<'_>) -> PyResult<Self> {
-        compute(py, || Ok(color::from_hsv(&self.three_planes()?)))
+        compute(py, || Ok(color::from_hsv(&self.three_planes()?).to_vec()))
     }
 
     fn split(&self, py: Python<'_>) -> PyResult<Vec<Self>> {

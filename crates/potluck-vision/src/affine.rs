@@ -2,7 +2,7 @@
 
 use potluck_core::{Error, Result};
 
-use crate::blocks::{byte_of_double, vectorized};
+use crate::blocks::vectorized;
 use crate::plane::{Canvas, Plane};
 
 /// A pixel's neighbours lie at most this far outside the image.
@@ -21,6 +21,7 @@ pub fn transform(
         return Err(Error::invalid(format!("these images cannot be transformed by {matrix:?}")));
     }
     let (width, height) = (background[0].width, background[0].height);
+    let background: Vec<_> = background.iter().map(Plane::view).collect();
     let bordered: Vec<_> = source.iter().map(bordered).collect();
     let mut canvases: Vec<_> = source.iter().map(|_| Canvas::new(width, height)).collect();
     let mut rows: Vec<_> = canvases.iter_mut().map(Canvas::rows).collect();
@@ -28,8 +29,8 @@ pub fn transform(
     for y in 0..height {
         locate(&mut places, matrix, y);
         let outs = rows.iter_mut().filter_map(Iterator::next);
-        for ((out, source), background) in outs.zip(&bordered).zip(background) {
-            out.copy_from_slice(background.view().row(y));
+        for ((out, source), background) in outs.zip(&bordered).zip(&background) {
+            out.copy_from_slice(background.row(y));
             sample(source, &places, is_bicubic, &mut scratch, out);
         }
     }
@@ -40,8 +41,9 @@ pub fn transform(
 /// The plane with its outermost pixels repeated, so that no neighbour needs a test.
 fn bordered(plane: &Plane) -> Vec<u8> {
     let mut bytes = Vec::with_capacity((plane.width + 2 * BORDER) * (plane.height + 2 * BORDER));
+    let view = plane.view();
     for y in 0..plane.height + 2 * BORDER {
-        let row = plane.view().row(y.saturating_sub(BORDER).min(plane.height - 1));
+        let row = view.row(y.saturating_sub(BORDER).min(plane.height - 1));
         bytes.extend([row[0]; BORDER]);
         bytes.extend(row);
         bytes.extend([row[row.len() - 1]; BORDER]);
@@ -92,7 +94,7 @@ vectorized!(
             *is_inside = (x >= 0.0) & (x < width) & (y >= 0.0) & (y < height);
             let (x, y) = if *is_inside { (x - 0.5, y - 0.5) } else { (0.0, 0.0) };
             (*across, *down) = (x - x.floor(), y - y.floor());
-            // As in `byte_of`, the sum leaves the whole number in the lowest bits.
+            // Unlike a cast, this is vectorised: the sum has the whole number in its lowest bits.
             let offset = (y.floor() + 1.0) * stride + x.floor() + 1.0;
             *corner = ((offset + WHOLE).to_bits() - WHOLE.to_bits()) as usize;
         }
@@ -140,7 +142,7 @@ vectorized!(
         for x in 0..len {
             let value =
                 interpolate([a[x], b[x], c[x], d[x]], down[x], at.is_whole_down, is_bicubic);
-            let (drawn, background) = (byte_of_double(value), out[x]);
+            let (drawn, background) = (byte_of(value), out[x]);
             out[x] = if is_inside[x] { drawn } else { background };
         }
     }
@@ -156,4 +158,10 @@ fn interpolate([a, b, c, d]: [f64; 4], along: f64, is_whole: bool, is_bicubic: b
     } else {
         b + (c - b) * along
     }
+}
+
+/// The whole part of `value`, held to a byte.
+#[inline(always)]
+fn byte_of(value: f64) -> u8 {
+    ((value.floor() as f32).clamp(0.0, 255.0) + (1 << 23) as f32).to_bits() as u8
 }

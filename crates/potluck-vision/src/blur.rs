@@ -2,7 +2,7 @@
 
 use potluck_core::{Error, Result};
 
-use crate::blocks::{Block, LANES, vectorized};
+use crate::blocks::{Block, each_lane, vectorized};
 use crate::lines;
 use crate::pixels::Pixels;
 use crate::resize::fixed_point;
@@ -48,23 +48,22 @@ vectorized!(
         let inner = (ONE as f32 / (radius * 2.0 + 1.0)) as u32;
         let outer = ONE.wrapping_sub((2 * reach as u32 + 1).wrapping_mul(inner)) / 2;
 
-        let mut sums = line[0].map(|byte| u32::from(byte) * (reach as u32 + 1));
+        let first = blocks::integers(line[0]);
+        let mut sums = each_lane(|at| first[at] * (reach as i32 + 1));
         for x in 0..reach {
-            for (sum, byte) in sums.iter_mut().zip(&line[x.min(last)]) {
-                *sum += u32::from(*byte);
-            }
+            let next = blocks::integers(line[x.min(last)]);
+            sums = each_lane(|at| sums[at] + next[at]);
         }
+        let mut ahead = blocks::integers(line[reach.min(last)]);
         for (x, block) in out.iter_mut().enumerate() {
-            let (entering, ahead) = (line[(x + reach).min(last)], line[(x + reach + 1).min(last)]);
-            let behind = line[x.saturating_sub(reach + 1)];
-            let mut averages = Block::default();
-            for lane in 0..LANES {
-                sums[lane] = sums[lane] + u32::from(entering[lane]) - u32::from(behind[lane]);
-                let edges = u32::from(behind[lane]) + u32::from(ahead[lane]);
-                let total = sums[lane].wrapping_mul(inner).wrapping_add(edges.wrapping_mul(outer));
-                averages[lane] = (total.wrapping_add(ONE / 2) >> 24) as u8;
-            }
-            *block = averages;
+            let behind = blocks::integers(line[x.saturating_sub(reach + 1)]);
+            sums = each_lane(|at| sums[at] + ahead[at] - behind[at]);
+            ahead = blocks::integers(line[(x + reach + 1).min(last)]);
+            *block = blocks::bytes(each_lane(|at| {
+                let edges = ((behind[at] + ahead[at]) as u32).wrapping_mul(outer);
+                let total = (sums[at] as u32).wrapping_mul(inner).wrapping_add(edges);
+                (total.wrapping_add(ONE / 2) >> 24) as i32
+            }));
         }
     }
 );

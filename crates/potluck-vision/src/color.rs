@@ -1,85 +1,81 @@
 //! Pillow's conversions from RGB to grey, and between RGB and HSV.
+//!
+//! For HSV Pillow mixes floats and doubles. These formulas need only floats, and agree with it on
+//! every colour.
 
-use crate::blocks::{byte_of_double, vectorized};
-use crate::plane::{Canvas, Plane};
+use crate::blocks::{each_lane, vectorized};
+use crate::plane::{Plane, map_blocks};
 
 vectorized!(
     pub fn gray(rgb: &[Plane; 3]) -> Plane {
-        let mut canvas = Canvas::new(rgb[0].width, rgb[0].height);
-        let rows = rgb[0].rows().zip(rgb[1].rows()).zip(rgb[2].rows());
-        for (out, ((red, green), blue)) in canvas.rows().zip(rows) {
-            for (byte, ((red, green), blue)) in out.iter_mut().zip(red.iter().zip(green).zip(blue))
-            {
-                // These are the weights of ITU-R BT.601, in 65,536ths.
-                let sum =
-                    19595 * u32::from(*red) + 38470 * u32::from(*green) + 7471 * u32::from(*blue);
-                *byte = ((sum + (1 << 15)) >> 16) as u8;
-            }
-        }
-        canvas.finish()
+        let [gray] = map_blocks(rgb.each_ref(), |[red, green, blue]| {
+            let (r, g, b) =
+                (blocks::integers(red), blocks::integers(green), blocks::integers(blue));
+            // These are the weights of ITU-R BT.601, in 65,536ths.
+            let sum = |at: usize| 19595 * r[at] + 38470 * g[at] + 7471 * b[at];
+            [blocks::bytes(each_lane(|at| (sum(at) + (1 << 15)) >> 16))]
+        });
+        gray
     }
 );
 
 vectorized!(
-    pub fn to_hsv(rgb: &[Plane; 3]) -> Vec<Plane> {
-        convert(rgb, hsv_of)
-    }
-);
-
-vectorized!(
-    pub fn from_hsv(hsv: &[Plane; 3]) -> Vec<Plane> {
-        convert(hsv, rgb_of)
+    pub fn to_hsv(rgb: &[Plane; 3]) -> [Plane; 3] {
+        map_blocks(rgb.each_ref(), |[red, green, blue]| {
+            let most = each_lane(|at| red[at].max(green[at]).max(blue[at]));
+            let range = each_lane(|at| most[at] - red[at].min(green[at]).min(blue[at]));
+            let (r, g, b) = (blocks::floats(red), blocks::floats(green), blocks::floats(blue));
+            let (value, range) = (blocks::floats(most), blocks::floats(range));
+            let hue = each_lane(|at| of_255(hue_of([r[at], g[at], b[at]], value[at], range[at])));
+            let saturation = each_lane(|at| of_255(range[at] / at_least_one(value[at])));
+            [blocks::whole_bytes(hue), blocks::whole_bytes(saturation), most]
+        })
     }
 );
 
 #[inline(always)]
-fn convert(planes: &[Plane; 3], pixel: impl Fn(u8, u8, u8) -> (u8, u8, u8)) -> Vec<Plane> {
-    let [mut a, mut b, mut c] = [(); 3].map(|()| Canvas::new(planes[0].width, planes[0].height));
-    let rows = planes[0].rows().zip(planes[1].rows()).zip(planes[2].rows());
-    for (((a, b), c), ((x, y), z)) in a.rows().zip(b.rows()).zip(c.rows()).zip(rows) {
-        for (((a, b), c), ((x, y), z)) in a.iter_mut().zip(b).zip(c).zip(x.iter().zip(y).zip(z)) {
-            (*a, *b, *c) = pixel(*x, *y, *z);
-        }
-    }
-    vec![a.finish(), b.finish(), c.finish()]
+fn at_least_one(value: f32) -> f32 {
+    if value > 1.0 { value } else { 1.0 }
 }
 
+/// The hue as a share of the whole circle.
 #[inline(always)]
-fn hsv_of(red: u8, green: u8, blue: u8) -> (u8, u8, u8) {
-    let (most, least) = (red.max(green).max(blue), red.min(green).min(blue));
-    // A grey has no range. Dividing by 1 instead gives it a hue and a saturation of zero.
-    let lack =
-        |channel: u8| f64::from(f32::from(most - channel) / f32::from((most - least).max(1)));
-    let (sector, rising, falling) = if red == most {
-        (0_u8, blue, green)
+fn hue_of([red, green, blue]: [f32; 3], most: f32, range: f32) -> f32 {
+    let (sector, before, after) = if red == most {
+        (0.0, blue, green)
     } else if green == most {
-        (2, red, blue)
+        (2.0, red, blue)
     } else {
-        (4, green, red)
+        (4.0, green, red)
     };
-    let sixths = (f64::from(sector) + lack(rising) - lack(falling)) as f32;
-    let turns = f64::from(sixths) / 6.0 + 1.0;
-    let hue = (turns - turns.floor()) as f32;
-    let saturation = f32::from(most - least) / f32::from(most.max(1));
-    (byte_of_double(f64::from(hue) * 255.0), byte_of_double(f64::from(saturation) * 255.0), most)
+    let (middle, side) = if before < after { (after, 1.0) } else { (before, -1.0) };
+    let sixths = sector + side - side * ((most - middle) / at_least_one(range));
+    let hue = sixths / 6.0 + if sixths < 0.0 { 1.0 } else { 0.0 };
+    if range == 0.0 { 0.0 } else { hue }
 }
 
+/// The whole part of the exact product with 255, which a float may round up to the next.
 #[inline(always)]
-fn rgb_of(hue: u8, saturation: u8, value: u8) -> (u8, u8, u8) {
-    let (sector, rest) = (u16::from(hue) * 6 / 255, u16::from(hue) * 6 % 255);
-    let (along, saturation) = (f32::from(rest) / 255.0, f32::from(saturation) / 255.0);
-    let dimmed = |by: f64| byte_of_double(f64::from(value) * (1.0 - by) + 0.5);
-    let least = dimmed(saturation.into());
-    let middle = dimmed(if sector % 2 == 1 {
-        f64::from(saturation * along)
-    } else {
-        f64::from(saturation) * (1.0 - f64::from(along))
-    });
-    // A channel is at its most in the two sectors around its own hue, and least opposite them.
-    let channel = |own: u16| match (sector + 6 - own) % 6 {
-        0 | 5 => value,
-        2 | 3 => least,
-        _ => middle,
-    };
-    (channel(0), channel(2), channel(4))
+fn of_255(share: f32) -> f32 {
+    let whole = (share * 255.0).floor();
+    if share * 256.0 - whole < share { whole - 1.0 } else { whole }
 }
+
+vectorized!(
+    pub fn from_hsv(hsv: &[Plane; 3]) -> [Plane; 3] {
+        map_blocks(hsv.each_ref(), |[hue, saturation, value]| {
+            let (hue, saturation) = (blocks::floats(hue), blocks::floats(saturation));
+            let most = blocks::floats(value);
+            // A channel is at its most within a sixth of the circle from its own hue, and falls to
+            // its least over the next sixth. In half steps of the hue, a sixth is 85.
+            let channel = |own: f32| {
+                blocks::whole_bytes(each_lane(|at| {
+                    let distance = 255.0 - (255.0 - 2.0 * (hue[at] - own).abs()).abs();
+                    let fall = (distance - 85.0).clamp(0.0, 85.0) * most[at] * saturation[at];
+                    most[at] - (fall / (85.0 * 255.0)).round_ties_even()
+                }))
+            };
+            [channel(0.0), channel(85.0), channel(170.0)]
+        })
+    }
+);

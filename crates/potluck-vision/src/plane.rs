@@ -51,6 +51,11 @@ impl Plane {
         Ok(Self { bytes, start: 0, stride: width, width, height })
     }
 
+    /// All its rows are one in memory.
+    pub fn filled(byte: u8, width: usize, height: usize) -> Self {
+        Self { bytes: Arc::new(vec![byte; width]), start: 0, stride: 0, width, height }
+    }
+
     pub(crate) fn crop(&self, part: &Rectangle) -> Self {
         let start = self.start + part.y.start * self.stride + part.x.start;
         Self { start, width: part.x.len(), height: part.y.len(), ..self.clone() }
@@ -63,11 +68,10 @@ impl Plane {
 
     #[inline(always)]
     pub(crate) fn view(&self) -> View<'_> {
-        View {
-            bytes: &(*self.bytes).as_ref()[self.start..],
-            stride: self.stride,
-            width: self.width,
-        }
+        let bytes = &(*self.bytes).as_ref()[self.start..];
+        let (last, mut end) = (&bytes[bytes.len().saturating_sub(LANES)..], [0; 2 * LANES]);
+        end[LANES - last.len()..LANES].copy_from_slice(last);
+        View { bytes, stride: self.stride, width: self.width, end }
     }
 
     #[inline(always)]
@@ -78,35 +82,52 @@ impl Plane {
 }
 
 /// A plane whose owner has been asked for its bytes already, for use in a loop.
-#[derive(Clone, Copy)]
 pub struct View<'a> {
     bytes: &'a [u8],
     stride: usize,
     width: usize,
+    /// The last bytes, and then zeros for a block that runs past them.
+    end: [u8; 2 * LANES],
 }
 
 impl<'a> View<'a> {
     #[inline(always)]
-    pub fn row(self, y: usize) -> &'a [u8] {
+    pub fn row(&self, y: usize) -> &'a [u8] {
         &self.bytes[y * self.stride..][..self.width]
     }
 
     /// The block that starts at a place. Lanes outside the plane hold anything.
     #[inline(always)]
-    pub fn block(self, x: usize, y: usize) -> Block {
+    pub fn block(&self, x: usize, y: usize) -> Block {
         let start = y * self.stride + x;
-        match self.bytes.get(start..start + LANES) {
-            Some(bytes) => bytes.try_into().unwrap_or_default(),
-            None => padded(self.bytes.get(start..).unwrap_or_default()),
-        }
+        let bytes = self.bytes.get(start..start + LANES).unwrap_or_else(|| {
+            &self.end[LANES - self.bytes.len().saturating_sub(start)..][..LANES]
+        });
+        *bytemuck::from_bytes(bytes)
     }
 }
 
-#[cold]
-fn padded(bytes: &[u8]) -> Block {
-    let mut block = Block::default();
-    block[..bytes.len()].copy_from_slice(bytes);
-    block
+/// Makes new planes from the blocks that lie at the same place in planes of one size.
+#[inline(always)]
+pub fn map_blocks<const IN: usize, const OUT: usize>(
+    planes: [&Plane; IN],
+    compute: impl Fn([Block; IN]) -> [Block; OUT],
+) -> [Plane; OUT] {
+    let (views, width, height) = (planes.map(Plane::view), planes[0].width, planes[0].height);
+    let row_blocks = width.div_ceil(LANES);
+    let mut outs = [(); OUT].map(|()| Vec::with_capacity(row_blocks * height));
+    for y in 0..height {
+        for x in (0..width).step_by(LANES) {
+            let mut blocks = [Block::default(); IN];
+            for (block, view) in blocks.iter_mut().zip(&views) {
+                *block = view.block(x, y);
+            }
+            for (out, block) in outs.iter_mut().zip(compute(blocks)) {
+                out.push(block);
+            }
+        }
+    }
+    outs.map(|blocks| Canvas { blocks, row_blocks, width }.finish())
 }
 
 /// A plane that is being written. Its rows are whole blocks.

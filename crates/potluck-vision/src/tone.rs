@@ -1,21 +1,19 @@
 //! Work on each byte by itself.
 
-use crate::blocks::{byte_of, vectorized};
-use crate::plane::{Canvas, Plane};
+use crate::blocks::{each_lane, vectorized};
+use crate::plane::{Canvas, Plane, map_blocks};
 
 /// A value for each byte.
 pub type Table<T> = [T; 256];
 
 vectorized!(
-    /// Pillow's `blend`, of two planes of one size.
+    /// Pillow's `blend`, of two planes of one size. `alpha` must be less than a million.
     pub fn blend(from: &Plane, to: &Plane, alpha: f32) -> Plane {
-        let mut canvas = Canvas::new(from.width, from.height);
-        for (out, (from, to)) in canvas.rows().zip(from.rows().zip(to.rows())) {
-            for (byte, (from, to)) in out.iter_mut().zip(from.iter().zip(to)) {
-                *byte = byte_of(f32::from(*from) + alpha * (f32::from(*to) - f32::from(*from)));
-            }
-        }
-        canvas.finish()
+        let [blended] = map_blocks([from, to], |[from, to]| {
+            let (from, to) = (blocks::floats(from), blocks::floats(to));
+            [blocks::whole_bytes(each_lane(|at| from[at] + alpha * (to[at] - from[at])))]
+        });
+        blended
     }
 );
 
@@ -27,7 +25,7 @@ pub fn look_up(plane: &Plane, table: &Table<u8>) -> Plane {
     canvas.finish()
 }
 
-/// Writes the value of each byte, plane after plane.
+/// Writes the value of each byte, plane after plane. AVX2's gather is slower than single loads.
 pub fn widen(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
     let mut out = out.chunks_exact_mut(planes[0].width);
     for (plane, table) in planes.iter().zip(tables) {

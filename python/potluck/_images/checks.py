@@ -40,6 +40,7 @@ def _decode(image: Image.Image) -> Results:
 
 def _crop(image: Image.Image) -> Results:
     yield image.crop((3, 5, 60, 41)).copy()
+    yield Image.new("RGB", (3, 2), "tan")
     yield from map(image.transpose, Image.Transpose)
 
 
@@ -95,6 +96,7 @@ KERNELS: dict[str, Callable[[Image.Image], Results]] = {
 # Floats round differently in a build with fused multiplications, which `_affine` shows for sure.
 _NEED_UNFUSED = ("blend", "sharpen", "blur", "color")
 
+passed: set[str] = set()
 _objections: dict[str, str | None] = {}
 
 
@@ -113,6 +115,8 @@ def objection(kernel: str) -> str | None:
     """Why the kernel is off."""
     if kernel not in _objections:
         _objections[kernel] = _compare(kernel)
+        if _objections[kernel] is None:
+            passed.add(kernel)
     return _objections[kernel]
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from PIL import Image
 
-from potluck._images import checks, deferred
+from potluck._images import checks, deferred, scope
+from potluck._images.deferred import COMPILED, DEFERRAL, Deferral
 from potluck._native import Pixels
 
 _LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
@@ -39,7 +40,7 @@ def _kernel(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(core: "Core", *arguments: Any) -> Any:
-            if checks.is_native(name):
+            if name in checks.passed or checks.is_native(name):
                 try:
                     return method(core, *arguments)
                 except REFUSALS:
@@ -51,27 +52,24 @@ def _kernel(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return decorate
 
 
-class Core:
-    readonly = 0
+class Core(Deferral):
+    """A kernel's result is a new one, which goes on to be the deferral of the new image."""
 
-    def __init__(self, mode: str, source: Pixels | Image.Image) -> None:
-        self.mode, self.size, self._source = mode, source.size, source
-        self.bands = 1 if mode == "L" else 3
+    readonly = 0
+    pixels: Pixels
+
+    def __init__(self, mode: str, pixels: Pixels) -> None:
+        self.mode, self.pixels, self.size = mode, pixels, pixels.size
 
     @property
-    def pixels(self) -> Pixels:
-        source = self._source
-        return source if isinstance(source, Pixels) else deferred.pixels_of(source)
-
-    def compiled(self) -> Any:
-        source = self._source
-        return deferred.compiled(self.mode, source) if isinstance(source, Pixels) else source.im
+    def bands(self) -> int:
+        return 1 if self.mode == "L" else 3
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.compiled(), name)
 
     def pixel_access(self, readonly: int) -> None:
-        """Pillow's methods call `load()`, which calls this, and ignore the result."""
+        """Pillow's methods may call `load()` on a new image, and ignore the result."""
 
     @_kernel("crop")
     def copy(self) -> "Core":
@@ -138,18 +136,35 @@ def _pair(radii: Sequence[float] | float) -> Sequence[float]:
     return (radii, radii) if isinstance(radii, int | float) else radii
 
 
-def stand_in(image: Image.Image) -> Image.Image:
-    """A twin of a loaded, plain image, on which Pillow's methods run natively."""
-    twin = Image.Image.__new__(Image.Image)
-    vars(twin).update(vars(image))
-    vars(twin)[deferred.COMPILED] = Core(image.mode, image)
-    return twin
+class _Source(Core):
+    """Stands for the compiled image of `image`, whose pixels are copied only for a kernel."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self.mode, self.size, self._image = image.mode, image.size, image
+
+    @property
+    def pixels(self) -> Pixels:  # type: ignore[override]
+        return deferred.pixels_of(self._image)
+
+    def compiled(self) -> Any:
+        return self._image.im
 
 
-def settled(result: Any) -> Any:
-    """What a method of a twin returned, with no `Core` left in it."""
-    if type(result) is tuple:
-        return tuple(map(settled, result))
-    if type(core := getattr(result, "__dict__", {}).get(deferred.COMPILED)) is Core:
-        deferred.defer(result, core.pixels)
+class _Twin(Image.Image):
+    """A loaded, plain image as Pillow's methods see it when they run natively."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self.__dict__ = {**image.__dict__, COMPILED: _Source(image)}
+
+    def load(self) -> None:
+        pass
+
+
+def run_natively(
+    method: scope.Function, image: Image.Image, /, *arguments: Any, **options: Any
+) -> Any:
+    result = method(_Twin(image), *arguments, **options)
+    for made in result if type(result) is tuple else (result,):
+        if type(made) is Image.Image and type(made.__dict__.get(COMPILED)) is Core:
+            made.__dict__[DEFERRAL] = made.__dict__.pop(COMPILED)
     return result

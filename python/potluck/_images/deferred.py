@@ -16,47 +16,51 @@ from potluck._native import Pixels
 MODES = ("RGB", "L", "HSV")
 COMPILED = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 """The attribute that holds the compiled image. It was renamed in Pillow 11."""
-_DEFERRAL = "_potluck_deferral"
+DEFERRAL = "_potluck_deferral"
 
 
-class _Deferral:
+class Deferral:
     """The pixels of one image. It is also what `load()` returns, which few callers use."""
 
-    __slots__ = ("_access", "_compiled", "mode", "pixels")
+    pixels: Pixels | None
+    """None once Pillow has the pixels, and may change them."""
+    mode: str
+    _compiled: Any = None
+    _access: Any = None
 
-    def __init__(self, mode: str, pixels: Pixels) -> None:
-        self.mode = mode
-        self.pixels: Pixels | None = pixels
-        self._compiled: Any = None
-        self._access: Any = None
+    def __init__(self, mode: str, pixels: Pixels, compiled: Any = None) -> None:
+        """`compiled` has the same pixels, and nobody else has it."""
+        self.mode, self.pixels, self._compiled = mode, pixels, compiled
 
     def compiled(self) -> Any:
-        if pixels := self.pixels:
-            made = compiled(self.mode, pixels)
+        if (pixels := self.pixels) and self._compiled is None:
+            with scope.pillow_only():
+                made = Image.frombytes(self.mode, pixels.size, pixels.tobytes()).im
             # Another thread may have been quicker.
             if self._compiled is None:
-                self._compiled, self._access, self.pixels = made, made.pixel_access(0), None
+                self._compiled = made
+        self.pixels = None
         return self._compiled
 
     def __getitem__(self, place: tuple[int, int]) -> Any:
-        if self.pixels:
-            self.compiled()
-        return self._access[place]
+        return (self._access or self._make_access())[place]
 
     def __setitem__(self, place: tuple[int, int], color: Any) -> None:
-        if self.pixels:
-            self.compiled()
-        self._access[place] = color
+        (self._access or self._make_access())[place] = color
+
+    def _make_access(self) -> Any:
+        self._access = self.compiled().pixel_access(0)
+        return self._access
 
 
 class _MadeWhenRead:
     """Python looks here only for an image that lacks the attribute, so no other is affected."""
 
     def __get__(self, image: Image.Image | None, _: type) -> Any:
-        state = {} if image is None else vars(image)
-        if deferral := state.get(_DEFERRAL):
+        state = {} if image is None else image.__dict__
+        if deferral := state.get(DEFERRAL):
             state.setdefault(COMPILED, deferral.compiled())
-            state.pop(_DEFERRAL, None)
+            state.pop(DEFERRAL, None)
         if COMPILED not in state:
             raise AttributeError(COMPILED)
         return state[COMPILED]
@@ -66,19 +70,17 @@ class _MadeWhenRead:
 setattr(Image.Image, COMPILED, _MadeWhenRead())
 
 
-def deferral_of(image: object) -> _Deferral | None:
-    state = getattr(image, "__dict__", {})
-    return None if COMPILED in state else state.get(_DEFERRAL)
+def native_pixels(image: Image.Image) -> Pixels | None:
+    """The pixels of an image that is deferred. A file is loaded first, as any method would."""
+    state = image.__dict__
+    if state.get("tile") and type(image).__module__.startswith("PIL."):
+        image.load()
+    return None if COMPILED in state or DEFERRAL not in state else state[DEFERRAL].pixels
 
 
-def native_pixels(image: object) -> Pixels | None:
-    """The pixels of a deferred image."""
-    return deferral.pixels if (deferral := deferral_of(image)) else None
-
-
-def defer(image: Image.Image, pixels: Pixels) -> Image.Image:
-    vars(image)[_DEFERRAL] = _Deferral(image.mode, pixels)
-    vars(image).pop(COMPILED, None)
+def defer(image: Image.Image, pixels: Pixels, compiled: Any = None) -> Image.Image:
+    image.__dict__[DEFERRAL] = Deferral(image.mode, pixels, compiled)
+    image.__dict__.pop(COMPILED, None)
     return image
 
 
@@ -89,20 +91,13 @@ def is_plain(image: Any) -> bool:
 
 def pixels_of(image: Image.Image) -> Pixels:
     """The pixels of a plain image. If they are Pillow's, this copies them."""
-    if (pixels := native_pixels(image)) is None:
-        image.load()
-        pixels = native_pixels(image)
+    pixels = native_pixels(image)
     return pixels or Pixels.over(np.frombuffer(image.tobytes(), np.uint8), image.size)
-
-
-def compiled(mode: str, pixels: Pixels) -> Any:
-    """A copy of the pixels as Pillow's compiled image."""
-    with scope.pillow_only():
-        return Image.frombytes(mode, pixels.size, pixels.tobytes()).im
 
 
 def load(original: scope.Function) -> scope.Function:
     def load(image: Image.Image) -> Any:
-        return deferral_of(image) or original(image)
+        state = image.__dict__
+        return original(image) if COMPILED in state or DEFERRAL not in state else state[DEFERRAL]
 
     return load

@@ -27,13 +27,15 @@ def decoder() -> JpegDecoder:
 
 
 def load(original: Function) -> Function:
+    load_unless_deferred = deferred.load(original)
+
     def load(image: ImageFile.ImageFile) -> Any:
         is_unloaded = vars(image).get(deferred.COMPILED, ...) is None
         if is_unloaded and thread.is_native and type(image).__module__.startswith("PIL."):
             # Whatever goes wrong here, Pillow meets it again and reports it in its own way.
             with contextlib.suppress(Exception):
                 (_load_from_cache if thread.cache else _load_undecoded)(image)
-        return deferred.deferral_of(image) or original(image)
+        return load_unless_deferred(image)
 
     return load
 

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from potluck._images import checks, deferred
-from potluck._images.core import REFUSALS, Core, settled, stand_in
+from potluck._images.core import REFUSALS, Core, run_natively
 from potluck._images.deferred import native_pixels
 from potluck._images.scope import Function, thread
 from potluck._native import Pixels
@@ -15,15 +15,8 @@ from potluck._native import Pixels
 _AFFINE, _BILINEAR, _BICUBIC = 0, 2, 3
 
 
-def _is_deferred(image: Image.Image) -> bool:
-    """Whether the image is deferred once it is loaded, which the method would see to anyway."""
-    if vars(image).get("tile") and type(image).__module__.startswith("PIL."):
-        image.load()
-    return native_pixels(image) is not None
-
-
 def _may_become_native(image: Image.Image) -> bool:
-    if _is_deferred(image):
+    if native_pixels(image):
         return True
     # The compiled image is missing from a closed image, and is a `Core` in a twin.
     compiled = vars(image).get(deferred.COMPILED)
@@ -36,9 +29,9 @@ def cheap(original: Function) -> Function:
     """For a method that is not worth a copy of Pillow's pixels."""
 
     def method(image: Image.Image, /, *arguments: Any, **options: Any) -> Any:
-        if not _is_deferred(image):
+        if not native_pixels(image):
             return original(image, *arguments, **options)
-        return settled(original(stand_in(image), *arguments, **options))
+        return run_natively(original, image, *arguments, **options)
 
     return method
 
@@ -47,7 +40,7 @@ def costly(original: Function) -> Function:
     def method(image: Image.Image, /, *arguments: Any, **options: Any) -> Any:
         if not _may_become_native(image):
             return original(image, *arguments, **options)
-        return settled(original(stand_in(image), *arguments, **options))
+        return run_natively(original, image, *arguments, **options)
 
     return method
 
@@ -56,9 +49,8 @@ def convert(original: Function) -> Function:
     if_costly, if_cheap = costly(original), cheap(original)
 
     def convert(image: Image.Image, /, mode: str | None = None, *rest: Any, **options: Any) -> Any:
-        return (if_costly if "HSV" in (mode, image.mode) else if_cheap)(
-            image, mode, *rest, **options
-        )
+        is_costly = mode == "HSV" or (mode == "RGB" and image.mode in ("HSV", "L"))
+        return (if_costly if is_costly else if_cheap)(image, mode, *rest, **options)
 
     return convert
 
@@ -87,8 +79,8 @@ def filter(original: Function) -> Function:
 
 def tobytes(original: Function) -> Function:
     def tobytes(image: Image.Image, /, *arguments: Any, **options: Any) -> Any:
-        if not (arguments or options) and _is_deferred(image):
-            return deferred.pixels_of(image).tobytes()
+        if not (arguments or options) and (pixels := native_pixels(image)):
+            return pixels.tobytes()
         return original(image, *arguments, **options)
 
     return tobytes
@@ -122,6 +114,22 @@ def transformer(original: Function) -> Function:
     return draw
 
 
+def new(original: Function) -> Function:
+    """Enhancing blends with an image of one colour, whose pixels are not worth copying."""
+
+    def new(mode: str, size: tuple[int, int], color: Any = 0) -> Any:
+        image = original(mode, size, color)
+        is_known = color is not None and mode in ("RGB", "L") and all(image.size)
+        if is_known and thread.is_native and checks.is_native("crop"):
+            with contextlib.suppress(*REFUSALS):
+                bands = image.im.getpixel((0, 0))
+                pixels = Pixels.filled([bands] if mode == "L" else bands, image.size)
+                deferred.defer(image, pixels, image.im)
+        return image
+
+    return new
+
+
 def like(image: Image.Image, mode: str, pixels: Pixels) -> Image.Image:
     """A new image with the `info` of another."""
     return deferred.defer(image._new(Core(mode, pixels)), pixels)  # type: ignore[arg-type]
@@ -130,7 +138,7 @@ def like(image: Image.Image, mode: str, pixels: Pixels) -> Image.Image:
 def blend(original: Function) -> Function:
     def blend(im1: Image.Image, im2: Image.Image, alpha: float) -> Any:
         is_known = deferred.is_plain(im1) and deferred.is_plain(im2) and im1.mode == im2.mode
-        if is_known and (_is_deferred(im1) or _is_deferred(im2)) and checks.is_native("blend"):
+        if is_known and (native_pixels(im1) or native_pixels(im2)) and checks.is_native("blend"):
             with contextlib.suppress(*REFUSALS):
                 pixels = deferred.pixels_of(im1).blend(deferred.pixels_of(im2), alpha)
                 return like(im1, im1.mode, pixels)

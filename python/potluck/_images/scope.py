@@ -41,6 +41,7 @@ _TARGETS = [
     _Target("PIL.Image", "Image", "_Image__transformer", "methods.transformer"),
     _Target("PIL.Image", "", "blend", "methods.blend"),
     _Target("PIL.Image", "", "merge", "methods.merge"),
+    _Target("PIL.Image", "", "new", "methods.new"),
     _Target("PIL.ImageFile", "ImageFile", "load", "files.load"),
     _Target("PIL.WebPImagePlugin", "WebPImageFile", "load", "files.load"),
     _Target("torchvision.transforms.transforms", "Compose", "__call__", "tensors.compose"),

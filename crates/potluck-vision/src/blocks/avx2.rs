@@ -4,29 +4,60 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Block, LANES, WEIGHT_BITS};
+use super::{Block, Floats, Integers, LANES, WEIGHT_BITS};
+
+/// Each vector takes four bytes from either half of the block, so that packing restores their order.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn spread(block: Block) -> [__m256i; 4] {
+    let quarter = |first: i32| {
+        // An index with its top bit set selects a zero.
+        let [a, b, c, d] = [first, first + 1, first + 2, first + 3].map(|index| !0xff | index);
+        _mm256_shuffle_epi8(cast(block), _mm256_setr_epi32(a, b, c, d, a, b, c, d))
+    };
+    [quarter(0), quarter(4), quarter(8), quarter(12)]
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn integers(block: Block) -> Integers {
+    cast(spread(block))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn bytes(values: Integers) -> Block {
+    let [a, b, c, d] = cast(values);
+    cast(_mm256_packus_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn floats(block: Block) -> Floats {
+    let ([a, b, c, d], float) = (spread(block), |vector| _mm256_cvtepi32_ps(vector));
+    cast([float(a), float(b), float(c), float(d)])
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn whole_bytes(values: Floats) -> Block {
+    let ([a, b, c, d], whole) = (cast(values), |vector| _mm256_cvttps_epi32(vector));
+    bytes(cast([whole(a), whole(b), whole(c), whole(d)]))
+}
 
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn weighted_sum(terms: &[Block], weights: &[i32]) -> Block {
-    // Each sum takes four bytes from either half of a vector, so that packing restores their order.
-    // An index with its top bit set selects a zero.
-    let widening = |first: i32| {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|byte| !0xff | (first + byte));
-        _mm256_setr_epi32(a, b, c, d, a, b, c, d)
-    };
-    let widenings = [widening(0), widening(4), widening(8), widening(12)];
     let mut sums = [_mm256_set1_epi32(1 << (WEIGHT_BITS - 1)); 4];
     for (term, weight) in terms.iter().zip(weights) {
-        let (bytes, weight) = (cast(*term), _mm256_set1_epi32(*weight));
-        for (sum, widening) in sums.iter_mut().zip(widenings) {
-            let product = _mm256_mullo_epi32(_mm256_shuffle_epi8(bytes, widening), weight);
-            *sum = _mm256_add_epi32(*sum, product);
+        for (sum, values) in sums.iter_mut().zip(spread(*term)) {
+            *sum = _mm256_add_epi32(*sum, _mm256_mullo_epi32(values, _mm256_set1_epi32(*weight)));
         }
     }
-    let whole = |at: usize| _mm256_srai_epi32::<WEIGHT_BITS>(sums[at]);
-    let halves = (_mm256_packs_epi32(whole(0), whole(1)), _mm256_packs_epi32(whole(2), whole(3)));
-    cast(_mm256_packus_epi16(halves.0, halves.1))
+    for sum in &mut sums {
+        *sum = _mm256_srai_epi32::<WEIGHT_BITS>(*sum);
+    }
+    bytes(cast(sums))
 }
 
 #[inline]

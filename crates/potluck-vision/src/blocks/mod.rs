@@ -7,6 +7,9 @@ pub mod portable;
 pub const LANES: usize = 32;
 /// The bytes that one vector instruction works on.
 pub type Block = [u8; LANES];
+/// A block's values, in an order that only the functions which make and take them know.
+pub type Integers = [i32; LANES];
+pub type Floats = [f32; LANES];
 /// The weights of a sum are fixed-point numbers with this many bits after the point.
 pub const WEIGHT_BITS: i32 = 22;
 
@@ -38,17 +41,14 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
-/// The whole part of `value`, held to a byte. Unlike `as u8`, this is vectorised: adding 2²³ moves
-/// a whole number into the lowest bits of the float.
+/// Computes each lane by itself.
 #[inline(always)]
-pub fn byte_of(value: f32) -> u8 {
-    (value.clamp(0.0, 255.0).floor() + (1 << 23) as f32).to_bits() as u8
-}
-
-/// Like [`byte_of`], for a double.
-#[inline(always)]
-pub fn byte_of_double(value: f64) -> u8 {
-    byte_of(value.floor() as f32)
+pub fn each_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut values = [T::default(); LANES];
+    for (lane, place) in values.iter_mut().enumerate() {
+        *place = value(lane);
+    }
+    values
 }
 
 #[cfg(test)]
@@ -71,6 +71,16 @@ mod tests {
         }
     );
 
+    vectorized!(
+        fn stretched(block: Block) -> [Block; 2] {
+            let (integers, floats) = (blocks::integers(block), blocks::floats(block));
+            [
+                blocks::bytes(each_lane(|lane| integers[lane] * 3 - 99)),
+                blocks::whole_bytes(each_lane(|lane| floats[lane] * 3.0 - 98.25)),
+            ]
+        }
+    );
+
     proptest! {
         #[test]
         fn every_cpu_gives_the_portable_result(
@@ -81,6 +91,8 @@ mod tests {
                 weighted_sum(&square, &weights),
                 portable::weighted_sum(&square, &weights)
             );
+            let expected = portable::integers(square[0]).map(|value| value * 3 - 99);
+            prop_assert_eq!(stretched(square[0]), [portable::bytes(expected); 2]);
             let mut turned = [[0; LANES]; LANES];
             portable::transpose(&square, &mut turned);
             prop_assert_eq!(transposed(&square), turned);

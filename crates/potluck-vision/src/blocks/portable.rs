@@ -1,6 +1,28 @@
 //! The operations on blocks, as they are defined.
 
-use super::{Block, LANES, WEIGHT_BITS};
+use super::{Block, Floats, Integers, LANES, WEIGHT_BITS};
+
+#[inline(always)]
+pub fn integers(block: Block) -> Integers {
+    block.map(i32::from)
+}
+
+/// Each value, held to a byte.
+#[inline(always)]
+pub fn bytes(values: Integers) -> Block {
+    values.map(|value| value.clamp(0, 255) as u8)
+}
+
+#[inline(always)]
+pub fn floats(block: Block) -> Floats {
+    block.map(f32::from)
+}
+
+/// The whole part of each value, held to a byte. The values must fit an `i32`.
+#[inline(always)]
+pub fn whole_bytes(values: Floats) -> Block {
+    values.map(|value| value as u8)
+}
 
 /// In each lane, the sum of `terms` times `weights`, rounded and held to a byte.
 #[inline(always)]
@@ -11,7 +33,7 @@ pub fn weighted_sum(terms: &[Block], weights: &[i32]) -> Block {
             *sum = sum.wrapping_add(i32::from(*byte).wrapping_mul(*weight));
         }
     }
-    sums.map(|sum| (sum >> WEIGHT_BITS).clamp(0, 255) as u8)
+    bytes(sums.map(|sum| sum >> WEIGHT_BITS))
 }
 
 #[inline(always)]
