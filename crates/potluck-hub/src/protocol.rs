@@ -252,6 +252,8 @@ pub struct Welcome {
 pub struct Delivery {
     /// Empty at the end of a stream.
     pub parts: Vec<Part>,
+    /// Whether the batch is of one block, which nobody else holds or can still come to.
+    pub is_exclusive: bool,
     /// Under `order="any"`, the needs that this batch meets.
     pub indices: Vec<u32>,
     pub origins: Vec<Origin>,
@@ -262,6 +264,13 @@ pub struct Delivery {
     pub prepared: u64,
     /// What the window holds now. Another host need keep no more than that.
     pub window_bytes: u64,
+}
+
+impl Delivery {
+    /// Its one part, if that is the trainer's alone.
+    pub fn exclusive(&self) -> Option<&Part> {
+        self.parts.first().filter(|_| self.is_exclusive)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

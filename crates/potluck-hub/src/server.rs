@@ -3,32 +3,61 @@
 //! One thread, which never blocks on a peer. A peer that misbehaves loses its connection.
 
 use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Address, Link, Listener, Peers, socket_pair};
-use potluck_shm::{OwnedArena, Region, Uninherited, spawn};
+use potluck_shm::{Allocation, Allocator, OwnedArena, Region, Uninherited, spawn};
 
 use crate::protocol::{Progress, ToHub, ToTrainer, ToWorker, VERSION};
 use crate::{Feed, Outgoing, PeerId, Probe};
 
 /// Runs a hub that a trainer started as a process, until its last trainer has left.
 pub fn serve(listener: Listener) -> Result<()> {
-    Server::new(Some(listener))?.run()
+    Server::new(Some(listener), OwnedArena::new(Allocator::default())?)?.run()
 }
 
-/// Starts a hub for one trainer as a thread, and returns the trainer's socket to it.
+/// Starts a hub for one trainer as a thread, and returns the trainer's socket to it and its memory.
 ///
 /// It answers `top` and `doctor` at `address`. A loader must work without a runtime directory too,
 /// so a failure to listen is ignored.
-pub fn serve_privately(address: Address) -> Result<Uninherited> {
+pub fn serve_privately(address: Address) -> Result<(Uninherited, PrivateMemory)> {
     let (near, far) = socket_pair()?;
+    let arena = Arc::new(ClosingArena(OwnedArena::new(Allocator::default())?));
+    let (sender, blocks) = mpsc::channel();
+    let memory = PrivateMemory { blocks, arena: arena.clone() };
     spawn("potluck-hub", move || {
-        let mut server = Server::new(address.listen().ok())?;
+        let mut server = Server::new(address.listen().ok(), arena.0.clone())?;
         server.owner = Some(server.peers.add(far)?);
+        server.exclusive_blocks = Some(sender);
         server.run()
     })?;
-    Ok(near)
+    Ok((near, memory))
+}
+
+/// What a trainer has of a hub that is its own thread. Regions can outlive such a hub.
+#[derive(Debug)]
+pub struct PrivateMemory {
+    /// A hold on the block of each delivery that is exclusive, in the order of the deliveries.
+    pub blocks: mpsc::Receiver<Allocation>,
+    arena: Arc<ClosingArena>,
+}
+
+impl PrivateMemory {
+    pub fn arena(&self) -> &OwnedArena {
+        &self.arena.0
+    }
+}
+
+/// Closes the arena once both the hub and the trainer are done with it.
+#[derive(Debug)]
+struct ClosingArena(OwnedArena);
+
+impl Drop for ClosingArena {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 struct Server {
@@ -37,6 +66,7 @@ struct Server {
     peers: Peers,
     /// The only trainer of a private hub, which ends when that trainer leaves.
     owner: Option<PeerId>,
+    exclusive_blocks: Option<mpsc::Sender<Allocation>>,
     started: Instant,
     /// The feed's span, until the first trainer brings the name.
     unnamed_span: Option<tracing::Span>,
@@ -59,13 +89,13 @@ impl Probe for Inspector<'_> {
 }
 
 impl Server {
-    fn new(listener: Option<Listener>) -> Result<Self> {
-        let feed = Feed::new(rand::random());
+    fn new(listener: Option<Listener>, arena: OwnedArena) -> Result<Self> {
         Ok(Self {
-            arena: OwnedArena::new(feed.allocator())?,
-            feed,
+            feed: Feed::new(rand::random(), arena.allocator()),
+            arena,
             peers: Peers::new(VERSION, listener)?,
             owner: None,
+            exclusive_blocks: None,
             started: Instant::now(),
             unnamed_span: None,
         })
@@ -101,6 +131,12 @@ impl Server {
             self.feed.step(now)?;
             self.arena.grow()?;
             for (id, message) in self.feed.outgoing() {
+                if let Outgoing::Trainer(ToTrainer::Batch(_, delivery)) = &message
+                    && let (Some(blocks), Some(part)) =
+                        (&self.exclusive_blocks, delivery.exclusive())
+                {
+                    let _ = blocks.send(self.arena.share(part.block));
+                }
                 self.peers.send(id, |link| queue(link, &message, &self.arena));
             }
         }

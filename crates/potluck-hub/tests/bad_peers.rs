@@ -151,7 +151,8 @@ impl Babbler {
 
 /// Returns how many samples the feed delivered.
 fn babble(seed: u64) -> u64 {
-    let (mut feed, mut babbler) = (Feed::new(seed), Babbler(SmallRng::seed_from_u64(seed)));
+    let (mut feed, mut babbler) =
+        (Feed::new(seed, Default::default()), Babbler(SmallRng::seed_from_u64(seed)));
     let mut tasks: BTreeMap<PeerId, VecDeque<(u64, u64)>> = BTreeMap::new();
     let (mut peers, mut last_peer, mut now) = (Vec::new(), 0, Duration::ZERO);
     for _ in 0..300 {

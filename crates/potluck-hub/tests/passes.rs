@@ -33,7 +33,11 @@ struct Table {
 
 impl Table {
     fn new() -> Self {
-        Self { feed: Feed::new(0), tasks: BTreeMap::new(), heard: BTreeMap::new() }
+        Self {
+            feed: Feed::new(0, Default::default()),
+            tasks: BTreeMap::new(),
+            heard: BTreeMap::new(),
+        }
     }
 
     fn say(&mut self, peer: PeerId, message: ToHub) {

@@ -1,5 +1,7 @@
 //! Who has which part of an arena.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,7 +12,7 @@ use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::unused::UnusedPages;
-use crate::{Arena, Uninherited, View};
+use crate::{Arena, Uninherited, View, handover};
 
 /// Regions and columns start on a cache line, which suits every dtype.
 pub(crate) const ALIGNMENT: u64 = 64;
@@ -38,6 +40,8 @@ struct Usage {
     extent: u64,
     in_use: u64,
     unused: UnusedPages,
+    /// The offsets of the regions that two allocations hold. The second to be dropped frees it.
+    shared: BTreeSet<u64>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -47,7 +51,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Default for Allocator {
     fn default() -> Self {
         let free = RangeAllocator::new(0..ADDRESSES);
-        Self(Arc::new(Usage { free, extent: 0, in_use: 0, unused: UnusedPages::default() }.into()))
+        let (unused, shared) = Default::default();
+        Self(Arc::new(Usage { free, extent: 0, in_use: 0, unused, shared }.into()))
     }
 }
 
@@ -97,7 +102,10 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.trim(0);
+        // A region that was trimmed to nothing has an offset that may be another's by now.
+        if self.region.len > 0 && !lock(&self.allocator.0).shared.remove(&self.region.offset) {
+            self.trim(0);
+        }
     }
 }
 
@@ -114,6 +122,10 @@ impl OwnedArena {
     pub fn new(allocator: Allocator) -> Result<Self> {
         let arena = Arena::create()?;
         Ok(Self { file: arena.file.clone(), arena: Arc::new(arena.into()), allocator })
+    }
+
+    pub fn allocator(&self) -> Allocator {
+        self.allocator.clone()
     }
 
     pub fn allocate(&self, bytes: u64) -> Result<Allocation> {
@@ -139,11 +151,35 @@ impl OwnedArena {
     pub fn release_unused(&self, now: Instant) -> Duration {
         // The lock is held throughout, so that no region is handed out of a range that is going.
         let Usage { free, unused, .. } = &mut *lock(&self.allocator.0);
-        unused.release(now, free.allocated_ranges(), |range| {
-            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            // If this fails the pages stay, and are reused as before.
-            let _ = rustix::fs::fallocate(&*self.file, flags, range.start, range.end - range.start);
-        })
+        unused.release(now, free.allocated_ranges(), |range| self.release(range))
+    }
+
+    fn release(&self, range: Range<u64>) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // If this fails the pages stay, and are reused as before.
+        let _ = rustix::fs::fallocate(&*self.file, flags, range.start, range.end - range.start);
+    }
+
+    /// Call this when the server has ended. A batch that was handed over may live on, and its
+    /// mapping would keep all the arena's pages.
+    pub fn close(&self) {
+        handover::leave(self);
+        let usage = lock(&self.allocator.0);
+        let mut start = 0;
+        for used in usage.free.allocated_ranges().chain([ADDRESSES..ADDRESSES]) {
+            self.release(start..used.start);
+            start = used.end;
+        }
+    }
+
+    /// A second hold on a region that is allocated, and will not be trimmed any more.
+    pub fn share(&self, region: Region) -> Allocation {
+        lock(&self.allocator.0).shared.insert(region.offset);
+        Allocation { region, allocator: self.allocator.clone() }
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file)
     }
 
     pub fn view(&self, region: Region) -> Result<View> {

@@ -8,6 +8,7 @@ use potluck_core::Result;
 
 use crate::Doing;
 use crate::allocator::ALIGNMENT;
+use crate::handover::Column;
 
 /// Below this, the allocator reuses memory well enough by itself.
 const POOLED_FROM: usize = 64 << 10;
@@ -35,6 +36,7 @@ struct Memory {
 enum Origin {
     Heap(Layout),
     Lent(Box<dyn std::any::Any + Send + Sync>),
+    HandedOver(#[expect(dead_code, reason = "it keeps the mapping")] Column),
 }
 
 // SAFETY: a `Memory` is the only way to its bytes, and its `Buffer` lends them by Rust's rules.
@@ -90,6 +92,11 @@ impl BufferPool {
         Ok(Buffer { memory: Some(memory), len, pool: Arc::downgrade(&self.0) })
     }
 
+    /// Whether foreign memory is on offer, which a batch is then meant to be copied to.
+    pub(crate) fn has_lent(&self) -> bool {
+        self.0.lock().is_ok_and(|spares| !spares.lent.is_empty())
+    }
+
     /// Keeps up to `buffers` dropped buffers for reuse.
     pub fn keep_at_least(&self, buffers: usize) {
         if let Ok(mut spares) = self.0.lock() {
@@ -132,6 +139,13 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// `len` is that of the column's span.
+    pub(crate) fn handed_over(column: Column, len: usize) -> Option<Self> {
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(column.address))?;
+        let memory = Memory { start, capacity: len, origin: Origin::HandedOver(column) };
+        Some(Self { memory: Some(memory), len, pool: Weak::new() })
+    }
+
     fn memory(&self) -> &Memory {
         self.memory.as_ref().expect("only drop takes the memory")
     }
@@ -158,7 +172,7 @@ impl Buffer {
     pub fn lender(&self) -> Option<&(dyn std::any::Any + Send + Sync)> {
         match &self.memory().origin {
             Origin::Lent(owner) => Some(owner.as_ref()),
-            Origin::Heap(_) => None,
+            Origin::Heap(_) | Origin::HandedOver(_) => None,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The one copy that a reader makes: rows of several blocks into buffers of its own.
+//! The one copy that a reader makes: rows of several blocks into buffers of its own. The only
+//! reader of a block need not make even that.
 
 use std::mem::discriminant;
 
@@ -6,7 +7,8 @@ use potluck_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::block::{Column, Layout};
-use crate::{Arena, Buffer, BufferPool, Region, View};
+use crate::handover::{self, Handover};
+use crate::{Allocation, Arena, Buffer, BufferPool, OwnedArena, Region, View};
 
 /// Some rows of one block.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,17 +41,54 @@ struct Source<'a> {
     rows: &'a [u32],
 }
 
-pub fn gather(arena: &mut Arena, parts: &[Part], pool: &BufferPool) -> Result<Vec<Piece>> {
-    let mut sources = Vec::with_capacity(parts.len());
-    for part in parts {
-        let view = arena.view(part.block)?;
+impl<'a> Source<'a> {
+    fn new(view: View, rows: &'a [u32]) -> Result<Self> {
         let layout = Layout::read(&view)?;
-        if let Some(row) = part.rows.iter().find(|row| **row >= layout.header().rows) {
-            return Err(Error::internal(format!("a block has no row {row}")));
+        match rows.iter().find(|row| **row >= layout.header().rows) {
+            Some(row) => Err(Error::internal(format!("a block has no row {row}"))),
+            None => Ok(Self { view, layout, rows }),
         }
-        sources.push(Source { view, layout, rows: &part.rows });
     }
+}
+
+pub fn gather(arena: &mut Arena, parts: &[Part], pool: &BufferPool) -> Result<Vec<Piece>> {
+    let sources = parts.iter().map(|part| Source::new(arena.view(part.block)?, &part.rows));
+    let sources = sources.collect::<Result<Vec<_>>>()?;
     sources.chunk_by(same_schema).map(|alike| gather_piece(alike, pool)).collect()
+}
+
+/// Like [`gather`], for a block that nobody else will read. Its large columns are not copied.
+/// The caller has `unread` earlier batches that it has not passed on yet.
+pub fn take(
+    arena: &OwnedArena,
+    block: Allocation,
+    rows: &[u32],
+    unread: usize,
+    pool: &BufferPool,
+) -> Result<Piece> {
+    let sources = [Source::new(arena.view(block.region)?, rows)?];
+    let (layout, header) = (&sources[0].layout, sources[0].layout.header());
+    let is_whole = rows.iter().copied().eq(0..header.rows);
+    let is_worthwhile = is_whole && layout.size() >= handover::LEAST_BYTES && !pool.has_lent();
+    if !is_worthwhile || !Handover::has_room() {
+        return gather_piece(&sources, pool);
+    }
+    let handover = Handover::begin(arena, block, unread);
+    let handed_over = |column: usize| {
+        let span =
+            layout.span(column, 0..header.rows).filter(|it| it.len() >= handover::LEAST_BYTES)?;
+        let bytes = Buffer::handed_over(handover.column(span.clone()).ok()?, span.len())?;
+        let lengths = match &header.columns[column] {
+            Column::Dense(_) => None,
+            Column::Ragged(lengths) => Some(lengths.clone()),
+        };
+        Some(Gathered { bytes, lengths })
+    };
+    let columns = (0..header.columns.len()).map(|column| {
+        handed_over(column).map_or_else(|| gather_column(&sources, column, pool), Ok)
+    });
+    let columns = columns.collect::<Result<_>>()?;
+    Ok(Piece { schema: header.schema.clone(), rows: rows.len(), columns })
 }
 
 fn same_schema(a: &Source, b: &Source) -> bool {

@@ -14,6 +14,7 @@ mod bulk;
 mod credentials;
 mod fork;
 mod gather;
+mod handover;
 mod os_error;
 mod unused;
 
@@ -23,5 +24,5 @@ pub use buffer::{Buffer, BufferPool, keep_freed_memory};
 pub use bulk::{BULK_BYTES, copy_part};
 pub use credentials::peer_uid;
 pub use fork::{Uninherited, generation, no_fork};
-pub use gather::{Gathered, Part, Piece, gather};
+pub use gather::{Gathered, Part, Piece, gather, take};
 pub use os_error::{Doing, spawn};

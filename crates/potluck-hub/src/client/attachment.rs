@@ -16,7 +16,7 @@ use super::status::status_at;
 use crate::protocol::{
     FEED, Join, Pipeline, Profile, ToHub, ToTrainer, UNSHARED, VERSION, Welcome,
 };
-use crate::server::serve_privately;
+use crate::server::{PrivateMemory, serve_privately};
 
 /// A training loop waits no longer than this for the status of a hub.
 const NEIGHBOUR_PATIENCE: Duration = Duration::from_millis(100);
@@ -96,6 +96,7 @@ pub enum HubAddress {
 #[derive(Debug)]
 pub struct Hub {
     pub arena: Arena,
+    pub private: Option<PrivateMemory>,
     pub watchdog: Watchdog,
 }
 
@@ -144,22 +145,28 @@ impl HubAddress {
             let beats_to_dial = read_timeout.div_duration_f32(BEAT) as u32;
             patience.first_beats = patience.first_beats.saturating_add(beats_to_dial);
         }
-        let (mut link, claim, join) = match self {
+        let (mut link, claim, private, join) = match self {
             Self::Private { window_bytes, profile } => {
                 // A thread cannot be stopped by itself, nor be killed, so it is never given up.
                 (patience.first_beats, patience.later_beats) = (u32::MAX, u32::MAX);
                 let id: u32 = rand::random();
                 let directory = RuntimeDir::default_path();
                 let address = Address::new(&directory, UNSHARED, VERSION, "", &id.to_le_bytes());
-                let link = Link::new(serve_privately(address)?, VERSION)?;
+                let (socket, memory) = serve_privately(address)?;
+                let link = Link::new(socket, VERSION)?;
                 let pipeline = Pipeline { fingerprint: format!("{id:08x}"), parts: Vec::new() };
                 let profile = Profile { is_audited: false, ..profile.clone() };
                 let window_bytes = *window_bytes;
-                (link, None, Join { window_bytes, pipeline, profile, ..Join::default() })
+                (
+                    link,
+                    None,
+                    Some(memory),
+                    Join { window_bytes, pipeline, profile, ..Join::default() },
+                )
             }
             Self::Shared(sharing) | Self::Remote { relay: sharing, .. } => {
                 let Connection { link, claim } = sharing.connect()?;
-                (link, Some(claim), sharing.join())
+                (link, Some(claim), None, sharing.join())
             }
         };
         link.introduce(&ToHub::Join(Join { pid: std::process::id(), cursor, ..join }), &[])?;
@@ -168,7 +175,7 @@ impl HubAddress {
             ToTrainer::Welcome(welcome) => {
                 watchdog.process = Some(link.process()?);
                 let arena = Arena::attach(link.descriptor()?)?;
-                Ok(Attachment { link, hub: Hub { arena, watchdog }, welcome })
+                Ok(Attachment { link, hub: Hub { arena, private, watchdog }, welcome })
             }
             ToTrainer::Refused(error) => Err(error),
             other => Err(Error::internal(format!("the hub began with {other:?}"))),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Link, wait_for};
-use potluck_shm::{Doing, Uninherited, gather};
+use potluck_shm::{Allocation, Doing, Uninherited, gather, take};
 use rustix::event::{PollFd, PollFlags};
 
 use super::attachment::{Attachment, BEAT, Hub, HubAddress};
@@ -203,12 +203,15 @@ impl Receiver {
                 self.losses.forget();
             }
             match message {
-                ToTrainer::Batch(id, _) if state.closing || !state.requests.is_open(id) => {
-                    state.queue(&ToHub::Release(id))?;
-                }
                 ToTrainer::Batch(id, delivery) => {
-                    drop(state);
-                    self.copy(id, delivery, hub)?;
+                    let private = hub.private.as_ref().filter(|_| delivery.exclusive().is_some());
+                    let block = private.and_then(|private| private.blocks.try_recv().ok());
+                    if state.closing || !state.requests.is_open(id) {
+                        state.queue(&ToHub::Release(id))?;
+                    } else {
+                        drop(state);
+                        self.receive(id, delivery, block, hub)?;
+                    }
                 }
                 ToTrainer::Failed(id, failures) if state.requests.is_open(id) => {
                     state.failed.push(id);
@@ -246,10 +249,23 @@ impl Receiver {
         }
     }
 
-    fn copy(&self, id: BatchId, delivery: Delivery, hub: &mut Hub) -> Result<()> {
+    /// With a hold on its `block`, the batch need not be copied.
+    fn receive(
+        &self,
+        id: BatchId,
+        delivery: Delivery,
+        block: Option<Allocation>,
+        hub: &mut Hub,
+    ) -> Result<()> {
         let Delivery { parts, indices, origins, counts, lane_state, cursor, prepared, .. } =
             delivery;
-        let pieces = gather(&mut hub.arena, &parts, &self.shared.buffers)?;
+        let pieces = match (&hub.private, block) {
+            (Some(private), Some(block)) => {
+                let unread = self.shared.lock().arrived.len();
+                vec![take(private.arena(), block, &parts[0].rows, unread, &self.shared.buffers)?]
+            }
+            _ => gather(&mut hub.arena, &parts, &self.shared.buffers)?,
+        };
         let columns = || pieces.iter().flat_map(|piece| &piece.columns);
         self.shared.buffers.keep_at_least(3 * columns().count());
         let is_tiny = columns().map(|column| column.bytes.len()).sum::<usize>() < TINY_BYTES;

@@ -18,7 +18,9 @@ use crate::protocol::{Cause, Item, Key, Mismatch, TaskTime, ToTrainer};
 
 /// This many rows miss a difference in one sample of ten once in 848 times.
 const ADMISSION_ROWS: usize = 64;
-/// How long a trainer's requests wait for its admission, before its own workers serve them.
+/// A trainer's requests wait for its admission, until its workers have spent this long on checks or
+/// have had nothing to check for this long. Then they serve it. Time that they wait for a CPU does
+/// not count: on a crowded machine, working alone would only make everyone slower.
 const ADMISSION_PATIENCE: Duration = Duration::from_secs(1);
 /// Later checks take at most one row in this many, and this share of the workers' time.
 const ROWS_PER_CHECKED_ROW: usize = 64;
@@ -58,8 +60,10 @@ struct Admission {
     /// Rows on which it has disagreed with another trainer. They are checked first.
     disputed: Vec<Item>,
     has_planned_disputed: bool,
-    /// When it first had a worker ready.
+    /// Since when it has had a worker ready and nothing to check.
     since: Option<Duration>,
+    /// What its checks have taken, for each of its workers.
+    check_seconds: f64,
     is_overdue: bool,
 }
 
@@ -95,8 +99,10 @@ impl Audit {
 
     pub fn tick(&mut self, now: Duration, has_worker: bool) {
         if let Some(admission) = self.admission.as_mut().filter(|_| has_worker) {
-            let since = *admission.since.get_or_insert(now);
-            admission.is_overdue |= now.saturating_sub(since) >= ADMISSION_PATIENCE;
+            admission.since.take_if(|_| !self.checks.is_empty());
+            let idle = now.saturating_sub(*admission.since.get_or_insert(now));
+            let spent = idle.as_secs_f64() + admission.check_seconds;
+            admission.is_overdue |= spent >= ADMISSION_PATIENCE.as_secs_f64();
         }
     }
 
@@ -112,6 +118,7 @@ impl Audit {
             disputed,
             has_planned_disputed: false,
             since,
+            check_seconds: 0.0,
             is_overdue,
         });
         self.drop_checks();
@@ -125,7 +132,7 @@ impl Audit {
             self.restart(Vec::new());
         }
         if let Some(admission) = &mut self.admission {
-            (admission.since, admission.is_overdue) = (None, false);
+            (admission.since, admission.check_seconds, admission.is_overdue) = (None, 0.0, false);
         }
     }
 
@@ -358,9 +365,15 @@ impl Feed {
     /// Takes note of a finished task, and now and then has another trainer check its rows.
     pub(super) fn audit_block(&mut self, block: &Rc<Block>, time: TaskTime) {
         let seconds = f64::from(time.cpu + time.blocked).max(0.0).min(f64::from(u32::MAX));
-        let is_late = |lead| self.trainers.get(lead).is_some_and(|t| t.audit.is_admitted());
-        if matches!(block.job, Job::Check { .. }) && is_late(&block.lead) {
-            self.budget.seconds -= seconds;
+        if let (Job::Check { .. }, Some(lead)) = (&block.job, self.trainers.get_mut(&block.lead)) {
+            match &mut lead.audit.admission {
+                Some(admission) => {
+                    admission.since = None;
+                    admission.check_seconds +=
+                        seconds / self.pool.lent_by(block.lead).max(1) as f64;
+                }
+                None => self.budget.seconds -= seconds,
+            }
         }
         if block.failure().is_some() {
             return;

@@ -90,7 +90,7 @@ impl Feed {
     /// How often to call [`tick`](Self::tick) while [`is_busy`](Self::is_busy).
     pub const TICK: Duration = Duration::from_millis(100);
 
-    pub fn new(entropy: u64) -> Self {
+    pub fn new(entropy: u64, memory: Allocator) -> Self {
         let mut rng = SmallRng::seed_from_u64(entropy);
         Self {
             id: rng.random(),
@@ -99,7 +99,7 @@ impl Feed {
             expelled: BTreeMap::new(),
             pool: WorkerPool::default(),
             store: Store::new(0),
-            memory: Allocator::default(),
+            memory,
             costs: Costs::default(),
             rng,
             pass_seeds: PassSeeds::default(),
@@ -351,11 +351,6 @@ impl Feed {
 
     pub fn has_trainers(&self) -> bool {
         !self.trainers.is_empty()
-    }
-
-    /// The source of the feed's regions, for a server to put memory behind.
-    pub fn allocator(&self) -> Allocator {
-        self.memory.clone()
     }
 
     /// How long the arena must be before the outgoing messages are sent.

@@ -292,6 +292,7 @@ impl Trainer {
             self.prompt_batches += 1;
             let delivery = Delivery {
                 parts: batch.claims.iter().filter_map(Claim::part).collect(),
+                is_exclusive: matches!(&batch.claims[..], [only] if Rc::strong_count(&only.block) == 1),
                 indices: std::mem::take(&mut batch.indices),
                 origins: std::mem::take(&mut batch.origins),
                 counts: batch.counts,

@@ -36,7 +36,11 @@ impl Hub {
     pub fn start(host: &mut Host) -> Self {
         host.memories.push(Memory::default());
         let generation = host.memories.len() - 1;
-        Self { feed: Feed::new(host.rng.random()), generation, peers: FxHashSet::default() }
+        Self {
+            feed: Feed::new(host.rng.random(), Default::default()),
+            generation,
+            peers: FxHashSet::default(),
+        }
     }
 
     pub fn expel(&mut self, peer: PeerId) {
