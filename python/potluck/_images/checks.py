@@ -21,19 +21,20 @@ _BILINEAR, _BICUBIC = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _LANCZOS = Image.Resampling.LANCZOS
 
 
-def _noise(mode: str = "RGB") -> Image.Image:
+def _noise(mode: str = "RGB", size: tuple[int, int] = (_WIDTH, _HEIGHT)) -> Image.Image:
     """It comes from a hash, so that no random generator is touched."""
-    data = hashlib.shake_128().digest(_WIDTH * _HEIGHT * len(mode))
-    return Image.frombytes(mode, (_WIDTH, _HEIGHT), data)
+    return Image.frombytes(mode, size, hashlib.shake_128().digest(size[0] * size[1] * len(mode)))
 
 
 def _decode(image: Image.Image) -> Results:
     from PIL.JpegImagePlugin import JpegImageFile
 
-    for source, subsampling in ((image, 0), (image, 1), (image, 2), (_noise("L"), 0)):
+    # The larger image has so many codes that Potluck reads them itself.
+    large = _noise(size=(120, 100))
+    for source, subsampling in ((image, 0), (image, 1), (large, 2), (_noise("L"), 0)):
         # Given a name, Pillow imports no plugin for another format.
         (file := io.BytesIO()).name = "check.jpg"
-        source.save(file, subsampling=subsampling)
+        source.save(file, subsampling=subsampling, quality=98)
         file.seek(0)
         yield JpegImageFile(file).crop((33, 17, 48, 32))
 

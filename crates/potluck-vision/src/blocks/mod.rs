@@ -25,13 +25,13 @@ macro_rules! vectorized {
         #[allow(unsafe_code, unused_imports)]
         $visibility fn $name($($argument: $kind),*) $(-> $result)? {
             #[cfg(target_arch = "x86_64")]
-            if is_x86_feature_detected!("avx2") {
-                #[target_feature(enable = "avx2")]
+            if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") {
+                #[target_feature(enable = "avx2,bmi2")]
                 fn with_avx2($($argument: $kind),*) $(-> $result)? {
                     use crate::blocks::avx2 as blocks;
                     $body
                 }
-                // SAFETY: the CPU has AVX2.
+                // SAFETY: the CPU has both sets of instructions.
                 return unsafe { with_avx2($($argument),*) };
             }
             use crate::blocks::portable as blocks;

@@ -5,6 +5,7 @@
 
 #include <setjmp.h>
 #include <stddef.h>
+#include <string.h>
 
 struct decoder;
 
@@ -50,7 +51,28 @@ struct request {
     unsigned width, height, bands;
     unsigned left, columns, top, rows;
     unsigned char *out;
+    /* If it is set, this reads the Huffman codes in libjpeg's place. */
+    int (*read_unit)(void *reader, short **blocks);
+    void *reader;
 };
+
+/* The start of libjpeg's module for the codes. The decoder ends in pointers to its modules, and
+ * this is the fifth from the end. */
+struct entropy {
+    void (*start_pass)(struct decoder *);
+    int (*read_unit)(struct decoder *, short **);
+};
+
+static struct entropy *entropy_of(const struct functions *jpeg, struct decoder *decoder) {
+    struct entropy *entropy;
+    memcpy(&entropy, (char *)decoder + jpeg->decoder_bytes - 5 * sizeof entropy, sizeof entropy);
+    return entropy;
+}
+
+static int read_unit(struct decoder *decoder, short **blocks) {
+    const struct request *job = decoder->client;
+    return job->read_unit(job->reader, blocks);
+}
 
 static void fail(struct decoder *decoder) { longjmp(decoder->errors->escape, 1); }
 
@@ -85,6 +107,10 @@ static int run(const struct functions *jpeg, struct decoder *decoder, const stru
     jpeg->read_header(decoder, 1);
     if (decoder->width != job->width || decoder->height != job->height) return 0;
     if ((unsigned)decoder->bands != job->bands || !jpeg->start(decoder)) return 0;
+    if (job->reader) {
+        decoder->client = (void *)job;
+        entropy_of(jpeg, decoder)->read_unit = read_unit;
+    }
 
     unsigned left = job->left, columns = job->columns;
     jpeg->crop(decoder, &left, &columns);

@@ -5,9 +5,11 @@
 
 #![allow(unsafe_code)]
 
+mod codes;
+mod entropy;
 mod markers;
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::{c_int, c_uint, c_void};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,7 +18,8 @@ use potluck_core::{Error, Result};
 
 use crate::pixels::Pixels;
 use crate::plane::{Bytes, Rectangle};
-pub use markers::{Frame, inspect};
+use entropy::{Coefficients, Reader};
+use markers::{Frame, Scan};
 
 /// In the order of `struct functions` in decode.c.
 const NAMES: [&str; 9] = [
@@ -49,6 +52,23 @@ struct Request {
     left_and_columns: [c_uint; 2],
     top_and_rows: [c_uint; 2],
     out: *mut u8,
+    read_unit: unsafe extern "C" fn(*mut c_void, *mut *mut Coefficients) -> c_int,
+    reader: *mut c_void,
+}
+
+/// # Safety
+///
+/// `reader` is a [`Reader`]. `blocks` is null, or lists the distinct blocks of one unit of its file.
+unsafe extern "C" fn read_unit(reader: *mut c_void, blocks: *mut *mut Coefficients) -> c_int {
+    // SAFETY: the caller vouches for both, and a pointer that is not null is as good as a reference.
+    let (reader, blocks) = unsafe {
+        let reader = &mut *reader.cast::<Reader>();
+        let count = reader.blocks_in_unit();
+        let list = || std::slice::from_raw_parts_mut(blocks.cast::<&mut Coefficients>(), count);
+        (reader, if blocks.is_null() { &mut [] } else { list() })
+    };
+    reader.read_unit(blocks);
+    1
 }
 
 unsafe extern "C" {
@@ -91,14 +111,16 @@ pub struct Jpeg {
     decoder: Arc<Decoder>,
     file: Bytes,
     frame: Frame,
+    scan: Option<Scan>,
 }
 
 impl Jpeg {
     /// Refuses a file that is damaged or unusual.
     pub fn new(decoder: Arc<Decoder>, file: Bytes) -> Result<Self> {
-        let frame = inspect((*file).as_ref()).ok_or_else(|| Error::invalid("no plain JPEG"))?;
-        let jpeg = Self { decoder, file, frame };
-        jpeg.read(&Rectangle::whole((frame.size.0, 0))).map(|_| jpeg)
+        let plain = markers::inspect((*file).as_ref());
+        let (frame, scan) = plain.ok_or_else(|| Error::invalid("the file is no plain JPEG"))?;
+        let jpeg = Self { decoder, file, frame, scan };
+        jpeg.read(&Rectangle::whole((frame.size.0, 0)), None).map(|_| jpeg)
     }
 
     pub fn size(&self) -> (usize, usize) {
@@ -121,12 +143,19 @@ impl Jpeg {
         let left = part.x.start.saturating_sub(margin) / (8 * across) * (8 * across);
         let top = part.y.start / (8 * down) * (8 * down);
         let read = Rectangle { x: left..width.min(part.x.end + margin), y: top..part.y.end };
-        let pixels = Pixels::over(Arc::new(self.read(&read)?), read.size(), false)?;
+        let file = (*self.file).as_ref();
+        let mut reader =
+            self.scan.as_ref().and_then(|it| Reader::new(file, &self.frame, it, &read.x));
+        let mut bytes = self.read(&read, reader.as_mut())?;
+        if reader.is_some_and(|reader| reader.has_given_up) {
+            bytes = self.read(&read, None)?;
+        }
+        let pixels = Pixels::over(Arc::new(bytes), read.size(), false)?;
         let x = part.x.start - left..part.x.end - left;
         Ok(pixels.crop(&Rectangle { x, y: part.y.start - top..read.y.len() }))
     }
 
-    fn read(&self, part: &Rectangle) -> Result<Vec<u8>> {
+    fn read(&self, part: &Rectangle, reader: Option<&mut Reader>) -> Result<Vec<u8>> {
         let (file, len) = ((*self.file).as_ref(), part.x.len() * part.y.len() * self.frame.bands);
         let mut out = Vec::new();
         out.try_reserve_exact(len).map_err(|_| Error::unavailable("no memory for an image"))?;
@@ -140,6 +169,8 @@ impl Jpeg {
             left_and_columns: pair(part.x.start, part.x.len()),
             top_and_rows: pair(part.y.start, part.y.len()),
             out: out.as_mut_ptr(),
+            read_unit,
+            reader: reader.map_or(std::ptr::null_mut(), std::ptr::from_mut).cast(),
         };
         // SAFETY: `out` has room for the part. decode.c writes only once libjpeg has agreed to the
         // part's width and bands, and reports success only if it wrote every row.
