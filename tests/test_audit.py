@@ -17,7 +17,7 @@ import torch
 from forked import in_step, noted, one_after_another, together
 from harness import feeds, potluck
 from potluck import DataLoader
-from samples import Samples, assert_exact, one_pass, rows_of
+from samples import ADMISSION, Samples, assert_exact, calls, one_pass, rows_of
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -313,3 +313,24 @@ def test_a_job_with_huge_batches_does_not_starve_a_small_one(tmp_path):
 
     # The small job lends half the workers, so about half of the feed's work should be its own.
     assert together(job)[0] < 4 * 40 * 8
+
+
+class Costly(Samples):
+    def __getitem__(self, index):
+        end = time.process_time() + 0.003
+        while time.process_time() < end:
+            pass
+        return super().__getitem__(index)
+
+
+def test_eight_jobs_that_start_together_share_from_the_first_batch(tmp_path):
+    def job(_, meet):
+        loader = DataLoader(Costly(1024, folder=tmp_path), 64, True, num_workers=2, share="s")
+        meet()
+        indices = torch.cat([batch[0] for batch in loader])
+        meet()
+        return sorted(indices.tolist())
+
+    assert together(job, 8) == [list(range(1024))] * 8
+    # Beside its admission, each job makes a few rows for the probe and for later checks.
+    assert calls(tmp_path) < 1.05 * 1024 + 8 * (ADMISSION + 16)

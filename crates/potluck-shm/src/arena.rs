@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use fixedbitset::FixedBitSet;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 use potluck_core::{Error, Result};
 use rustix::fs::{MemfdFlags, SealFlags};
 
@@ -81,8 +81,15 @@ impl Arena {
 
     /// A new mapping starts without page tables, so its size doubles to keep that rare.
     fn remap(&mut self) -> Result<Arc<Mapping>> {
-        self.mapping = None;
         let len = self.len.max(SMALLEST_MAPPING).next_power_of_two();
+        // One that no view points into can move and keep its tables.
+        if let Some(mut mapping) = self.mapping.take().and_then(Arc::into_inner)
+            // SAFETY: there is no view of it, and views are checked against the file's length.
+            && unsafe { mapping.raw.remap(len as usize, RemapOptions::new().may_move(true)) }.is_ok()
+        {
+            mapping.prepared.get_mut().iter_mut().for_each(|set| set.grow(len as usize / CHUNK));
+            return Ok(self.mapping.insert(mapping.into()).clone());
+        }
         let mapping = MmapOptions::new()
             .len(len as usize)
             .map_raw(self.file.as_fd().as_raw_fd())

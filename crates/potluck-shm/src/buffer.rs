@@ -4,6 +4,7 @@ use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
+use memmap2::{Advice, MmapMut};
 use potluck_core::Result;
 
 use crate::Doing;
@@ -12,6 +13,8 @@ use crate::handover::Column;
 
 /// Below this, the allocator reuses memory well enough by itself.
 const POOLED_FROM: usize = 64 << 10;
+/// From this size on a buffer asks for huge pages, which are several times faster to fill at first.
+const HUGE_FROM: usize = 4 << 20;
 
 /// For Potluck's own processes only. glibc would give each freed batch or network buffer back to
 /// the kernel, and faulting it in again costs more than all the copying.
@@ -35,6 +38,7 @@ struct Memory {
 #[derive(Debug)]
 enum Origin {
     Heap(Layout),
+    Mapped(#[expect(dead_code, reason = "it keeps the mapping")] MmapMut),
     Lent(Box<dyn std::any::Any + Send + Sync>),
     HandedOver(#[expect(dead_code, reason = "it keeps the mapping")] Column),
 }
@@ -46,6 +50,12 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     fn allocate(capacity: usize) -> Result<Self> {
+        if capacity >= HUGE_FROM {
+            let mut mapping = MmapMut::map_anon(capacity).doing("allocate a batch")?;
+            let _ = mapping.advise(Advice::HugePage);
+            let start = NonNull::from(&mut mapping[..]).cast();
+            return Ok(Self { start, capacity, origin: Origin::Mapped(mapping) });
+        }
         let layout = Layout::from_size_align(capacity.max(1), ALIGNMENT as usize).ok();
         layout
             .and_then(|layout| {
@@ -172,7 +182,7 @@ impl Buffer {
     pub fn lender(&self) -> Option<&(dyn std::any::Any + Send + Sync)> {
         match &self.memory().origin {
             Origin::Lent(owner) => Some(owner.as_ref()),
-            Origin::Heap(_) | Origin::HandedOver(_) => None,
+            _ => None,
         }
     }
 }
@@ -188,7 +198,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         // `try_lock`, because in a forked child the lock may be held for ever.
         if let Some(memory) = self.memory.take()
-            && matches!(memory.origin, Origin::Heap(_))
+            && matches!(memory.origin, Origin::Heap(_) | Origin::Mapped(_))
             && memory.capacity >= POOLED_FROM
             && let Some(pool) = self.pool.upgrade()
             && let Ok(mut spares) = pool.try_lock()

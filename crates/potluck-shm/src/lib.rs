@@ -1,8 +1,9 @@
-//! Shared memory and the block layout. Apart from the bindings, all `unsafe` code lives here.
+//! Shared memory and the block layout. Apart from the bindings and the image kernels, all `unsafe`
+//! code lives here.
 //!
 //! A server has an [`OwnedArena`] and hands out [`Region`]s of it. A writer lays a
 //! [`block`] out in its region, and readers [`gather`] rows from blocks into
-//! [`Buffer`]s of their own.
+//! [`Buffer`]s of their own. A block's only reader may [`take`] it without a copy.
 
 #![allow(unsafe_code)]
 

@@ -57,6 +57,8 @@ struct Admission {
     /// How many rows may still be prepared only to be checked, should some of them fail.
     spare_rows: usize,
     cursor: Cursor,
+    /// The last of the store's references that it has taken.
+    last_reference: BlockId,
     /// Rows on which it has disagreed with another trainer. They are checked first.
     disputed: Vec<Item>,
     has_planned_disputed: bool,
@@ -115,6 +117,7 @@ impl Audit {
             agreed_rows: 0,
             spare_rows: 2 * ADMISSION_ROWS,
             cursor: 0,
+            last_reference: 0,
             disputed,
             has_planned_disputed: false,
             since,
@@ -172,6 +175,9 @@ impl Feed {
             self.judge_checks(id);
             self.plan_references(id);
             self.plan_checks(id);
+        }
+        if !self.trainers.values().any(|trainer| trainer.audit.is_awaited()) {
+            self.store.references.clear();
         }
     }
 
@@ -314,7 +320,13 @@ impl Feed {
                 break;
             }
             let known = uses_window.then(|| self.store.window.read(&mut admission.cursor));
-            let reference = if let Some(block) = known.flatten() {
+            let spare = || {
+                let is_new = |block: &&Rc<Block>| block.id > admission.last_reference;
+                let block = self.store.references.iter().find(is_new)?;
+                admission.last_reference = block.id;
+                Some(block)
+            };
+            let reference = if let Some(block) = known.and_then(|block| block.or_else(spare)) {
                 if !can_make && !block.is_prepared() {
                     continue;
                 }
@@ -327,7 +339,12 @@ impl Feed {
                 };
                 let items: Vec<_> = (0..lacking.min(most)).map(item).collect();
                 admission.spare_rows = admission.spare_rows.saturating_sub(items.len());
-                Claim::all_of(self.store.plan(Job::fetch(items), id))
+                let block = self.store.plan(Job::fetch(items), id);
+                if uses_window {
+                    admission.last_reference = block.id;
+                    self.store.references.push(block.clone());
+                }
+                Claim::all_of(block)
             } else {
                 break;
             };

@@ -24,6 +24,8 @@ pub struct Store {
     pub queues: Queues,
     /// Blocks that left the window since the trainers last looked.
     pub evicted: Vec<Rc<Block>>,
+    /// Blocks that were planned only to be checked. Trainers that join together check the same.
+    pub references: Vec<Rc<Block>>,
     last_id: BlockId,
 }
 
@@ -34,6 +36,7 @@ impl Store {
             by_seed: FxHashMap::default(),
             queues: Queues::default(),
             evicted: Vec::new(),
+            references: Vec::new(),
             last_id: 0,
         }
     }
@@ -114,6 +117,7 @@ impl Store {
 
     /// Empties the window, whose rows can no longer be trusted.
     pub fn clear(&mut self) {
+        self.references.clear();
         let evicted = self.window.clear();
         self.forget(evicted);
     }

@@ -53,6 +53,10 @@ pub struct Worker {
     load: usize,
     /// When it could begin its current task, or finished its last.
     since: Duration,
+    /// Whether its newest task is one that any worker could have had.
+    has_pooled_task: bool,
+    /// When it last wrote a block.
+    last_wrote: Duration,
     /// The sizes of its last block of rows and of its last collated batch.
     last_bytes: [u64; 2],
 }
@@ -132,6 +136,8 @@ impl WorkerPool {
             kept_files: KeptFiles::default(),
             load: 0,
             since: Duration::ZERO,
+            has_pooled_task: false,
+            last_wrote: Duration::ZERO,
             last_bytes: [0; 2],
         };
         self.workers.insert(id, worker);
@@ -261,17 +267,18 @@ impl WorkerPool {
         hosts.values().map(|[lent, useful]| lent.min(useful)).sum::<usize>() * SHORTEST_LINE
     }
 
-    /// The worker for a task that anyone can do. Among equals it is the one that worked
-    /// last, whose caches are warm and which is surely not stopped.
+    /// The worker for a task that anyone can do. Among equals it is the one that wrote a block
+    /// last. Its caches are warm, and it has the shared memory mapped, which takes each worker long.
     pub fn free_worker(&self, costs: &Costs, spares_cpus: bool) -> Option<PeerId> {
         let hosts = self.count_by_host(costs, |worker| worker.load > 0);
         let has_room =
             |host| !spares_cpus || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
         let free = self.lent().filter(|(_, worker)| match worker.load {
             0 => has_room(&worker.loan.host),
-            load => load < costs.line(),
+            // Otherwise each check would draw another worker in, until all had taken turns.
+            load => load < costs.line() && (worker.has_pooled_task || has_room(&worker.loan.host)),
         });
-        free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.since))).map(|(id, _)| id)
+        free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.last_wrote))).map(|(id, _)| id)
     }
 
     /// The worker for a task that runs its trainer's own code.
@@ -319,7 +326,7 @@ impl WorkerPool {
         if worker.load == 0 {
             worker.since = now;
         }
-        worker.load += 1;
+        (worker.load, worker.has_pooled_task) = (worker.load + 1, !block.is_own_only());
         let block = Rc::downgrade(block);
         self.attempts.add(id, Attempt { task: task.id, block, lease, inputs });
         Ok(task)
@@ -348,6 +355,7 @@ impl WorkerPool {
         worker.load -= 1;
         (worker.is_stalled, worker.stillness.duration) = (false, Duration::ZERO);
         if bytes > 0 {
+            worker.last_wrote = now;
             worker.last_bytes[usize::from(!attempt.inputs.is_empty())] = bytes;
         }
         Ok((attempt, took))
