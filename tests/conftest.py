@@ -63,8 +63,8 @@ def monai(monkeypatch):
 # `make quick` omits the tests with these markers, which pyproject.toml explains.
 MARKED = {
     "slow": re.compile(
-        r"cluster/|shared_model/|test_real_pipelines"
-        r"|test_(ddp|demo|docs|examples|frameworks|ray|run|vision|\w*libraries)\.py"
+        r"cluster/|images/|shared_model/|test_real_pipelines"
+        r"|test_(ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
     ),
     "lengthy": re.compile(
         r"test_(cache_loaders|containers|environment|faults|stuck_workers|watching)\.py"

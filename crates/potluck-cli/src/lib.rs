@@ -27,7 +27,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a small sweep with separate loaders and then shared, and compare the two
+    /// Train on JPEGs with and without Potluck, alone and as a sweep, and compare
     // Python runs it. It is here for `--help`.
     Demo,
     /// Run an unchanged script with Potluck in place of torch's DataLoader
@@ -57,8 +57,8 @@ enum Command {
 }
 
 /// Runs the command line, whose first word is the program, and returns the exit status.
-/// `python` is the interpreter that has the package.
-pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
+/// `python` is the interpreter that has the package, and `images` asks it which kernels are native.
+pub fn run(arguments: Vec<OsString>, python: &OsStr, images: fn() -> Vec<String>) -> u8 {
     let command = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments.command,
         Err(usage) => {
@@ -69,7 +69,7 @@ pub fn run(arguments: Vec<OsString>, python: &OsStr) -> u8 {
     let outcome = match command {
         Command::Status { json } => status::report(json).map(print),
         Command::Top => top::run(),
-        Command::Doctor(options) => doctor::report(&options).map(print),
+        Command::Doctor(options) => doctor::report(&options, &images()).map(print),
         Command::Metrics(options) => metrics::serve(&options),
         Command::Cache(options) => cache::run(options).map(print),
         Command::Cluster(options) => cluster::report(&options).map(print),

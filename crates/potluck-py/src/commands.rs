@@ -8,7 +8,15 @@ use crate::errors::OrRaise;
 #[pyfunction]
 pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
     let python: OsString = py.import("sys")?.getattr("executable")?.extract()?;
-    Ok(py.detach(|| potluck_cli::run(arguments, &python)))
+    Ok(py.detach(|| potluck_cli::run(arguments, &python, image_findings)))
+}
+
+fn image_findings() -> Vec<String> {
+    Python::attach(|py| {
+        let report = py.import("potluck._images.report");
+        let findings = report.and_then(|report| report.call_method0("findings")?.extract());
+        findings.unwrap_or_else(|error| vec![format!("Pillow cannot be used: {error}")])
+    })
 }
 
 #[pyfunction]

@@ -2,7 +2,7 @@
 //!
 //! An [`Image`] notes crops, resizes and turns, and works out only the part that is asked for.
 //! The other modules compute on [`Plane`]s. Each does its arithmetic in Pillow's types and order,
-//! so no expression on floats may be simplified. `tests/test_pixels.py` compares them with Pillow.
+//! so no expression on floats may be simplified. `tests/images` compares them with Pillow.
 
 pub mod affine;
 mod blocks;

@@ -7,9 +7,9 @@
 | `methods`, `core` | run Pillow's own methods over a native stand-in for its compiled image |
 | `files`, `stored` | loading a file without decoding it, or from the cache |
 | `tensors` | torchvision's conversion to a tensor and normalising, in one pass |
-| `checks` | compares each kernel with the installed Pillow before its first use |
+| `checks`, `report` | compare each kernel with the installed Pillow, and tell `potluck doctor` |
 
-Only `scope` may be imported before Pillow is.
+Only `scope` and `report` may be imported before Pillow is.
 """
 
 from potluck._images.scope import CACHE_VARIABLE, Native, stay_native

@@ -73,8 +73,11 @@ setattr(Image.Image, COMPILED, _MadeWhenRead())
 def native_pixels(image: Image.Image) -> Pixels | None:
     """The pixels of an image that is deferred. A file is loaded first, as any method would."""
     state = image.__dict__
-    if state.get("tile") and type(image).__module__.startswith("PIL."):
-        image.load()
+    if type(image) is not Image.Image:
+        if not type(image).__module__.startswith("PIL."):
+            return None
+        if state.get("tile"):
+            image.load()
     return None if COMPILED in state or DEFERRAL not in state else state[DEFERRAL].pixels
 
 

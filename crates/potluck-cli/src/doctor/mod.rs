@@ -24,7 +24,7 @@ pub struct Options {
     seconds: u64,
 }
 
-pub fn report(options: &Options) -> Result<String> {
+pub fn report(options: &Options, images: &[String]) -> Result<String> {
     let earlier = Snapshot::take()?;
     if earlier.all_feeds().next().is_some() {
         std::thread::sleep(Duration::from_secs(options.seconds));
@@ -43,19 +43,23 @@ pub fn report(options: &Options) -> Result<String> {
             None => vec!["It has only just started. Ask again.".into()],
         };
         findings.extend(neighbours::reasons(feed, &now.feeds));
-        let item = textwrap::Options::new(WIDTH).initial_indent("- ").subsequent_indent("  ");
-        let items =
-            findings.iter().map(|text| textwrap::fill(text, item.clone().break_words(false)));
         let heading = match feed.name.is_empty() {
             true => format!("Loader without share= (pid {})", feed.hub_pid),
             false => format!("Feed {}", title(feed)),
         };
-        format!("{heading}\n{}", items.collect::<Vec<_>>().join("\n"))
+        section(&heading, &findings)
     });
     let mut sections: Vec<_> = feeds.chain(now.complaints()).collect();
     if sections.is_empty() {
         sections.push("No feeds are running.".into());
     }
     sections.extend(now.cache.map(|cache| format!("Cache\n- {}.", describe(&cache))));
+    sections.extend((!images.is_empty()).then(|| section("Images", images)));
     Ok(sections.join("\n\n"))
+}
+
+fn section(heading: &str, findings: &[String]) -> String {
+    let item = textwrap::Options::new(WIDTH).initial_indent("- ").subsequent_indent("  ");
+    let items = findings.iter().map(|text| textwrap::fill(text, item.clone().break_words(false)));
+    format!("{heading}\n{}", items.collect::<Vec<_>>().join("\n"))
 }

@@ -1,57 +1,44 @@
 """`potluck.vision` gives what torchvision gives."""
 
-import io
 import pickle
 import random
-import struct
-import zlib
 
 import numpy as np
 import pytest
 import timm.data
 import torch
-from PIL import Image
+from pictures import encoded, huge_png, opened, picture
+from PIL import Image, ImageFile, ImageOps
 from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from forked import in_step, noted, together
 from potluck import DataLoader
-from potluck.vision import ImageFolder, Pipeline, _decode
+from potluck.vision import GaussianBlur, ImageFolder, Pipeline
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 FILTERS = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC]
 
 
-def picture(seed, width, height):
-    """Noise, or black and white cells, which are the worst cases for a filter."""
-    rng = np.random.default_rng(seed)
-    if seed % 2:
-        return Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
-    cells = 255 * rng.integers(0, 2, (height // 3 + 1, width // 3 + 1, 3), np.uint8)
-    return Image.fromarray(cells.repeat(3, 0).repeat(3, 1)[:height, :width])
-
-
-def encoded(image, format="BMP", **options):
-    image.save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
-
-
 def seeded(seed, make):
     """The result, and the next draws after it."""
     random.seed(seed)
+    np.random.seed(seed)
     torch.manual_seed(seed)
-    return make(), (random.random(), torch.rand(1).item())
+    return make(), (random.random(), np.random.rand(), torch.rand(1).item())
 
 
 def assert_same(transform, data, seed=0):
-    expected, draws = seeded(seed, lambda: transform(Image.open(io.BytesIO(data)).convert("RGB")))
+    expected, draws = seeded(seed, lambda: transform(opened(data).convert("RGB")))
     result, own_draws = seeded(seed, lambda: Pipeline(transform)(data))
     assert type(result) is type(expected) and own_draws == draws
+    if torch.is_tensor(result):
+        assert result.stride() == expected.stride()
     result, expected = np.asarray(result), np.asarray(expected)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-    level = 1 if result.dtype == np.uint8 else 1 / 255 / min(STD)
-    assert np.abs(result.astype(float) - expected).max() <= 2.001 * level, transform
+    is_same = result.tobytes() == expected.tobytes()
+    assert is_same, transform
 
 
 def random_recipe(rng):
@@ -93,13 +80,20 @@ TRAINING = v1.Compose(
 )
 RECIPES = {
     "v1": TRAINING,
-    "v2, tensor first": v2.Compose(
+    "v2": v2.Compose(
         [
-            v2.ToImage(),
             v2.RandomResizedCrop(32, antialias=True),
+            v2.TrivialAugmentWide(interpolation=FILTERS[0]),
+            v2.ToImage(),
             v2.ToDtype(torch.float32, scale=True),
             v2.Normalize(MEAN, STD),
         ]
+    ),
+    "colours": v1.Compose(
+        [v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.RandomGrayscale(), v1.RandAugment(), v1.ToTensor()]
+    ),
+    "timm's RandAugment": timm.data.create_transform(
+        32, True, auto_augment="rand-m9-mstd0.5-inc1", interpolation="bicubic"
     ),
     "timm training": timm.data.create_transform(
         32, True, interpolation="random", color_jitter=None
@@ -116,6 +110,18 @@ def test_the_usual_recipes_are_native_throughout(name):
         assert_same(RECIPES[name], encoded(picture(seed, *size)), seed)
 
 
+def test_a_tensor_is_resized_by_torch():
+    steps = [v2.ToImage(), v2.RandomResizedCrop(32, antialias=True)]
+    transform = v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])
+    assert ways_of(transform) == ["native", "as is", "native", "native"]
+    for seed in range(20):
+        assert_same(transform, encoded(picture(seed, 80, 60)), seed)
+
+
+def ways_of(transform):
+    return [line.split("  ")[2].strip() for line in repr(Pipeline(transform)).splitlines()[2:]]
+
+
 class Inverted(v1.RandomHorizontalFlip):
     def forward(self, image):
         return image.point(lambda level: 255 - level)
@@ -123,7 +129,7 @@ class Inverted(v1.RandomHorizontalFlip):
 
 @pytest.mark.parametrize(
     "step",
-    [Inverted(), v1.RandomRotation(30), v1.Grayscale(), v1.Resize(20, Image.Resampling.NEAREST)],
+    [Inverted(), v1.GaussianBlur(5), v1.ElasticTransform(sigma=2.0), ImageOps.grayscale],
     ids=lambda step: type(step).__name__,
 )
 def test_an_unknown_step_runs_in_its_place(step):
@@ -131,8 +137,7 @@ def test_an_unknown_step_runs_in_its_place(step):
     transform = v1.Compose([*steps, v1.RandomErasing(1), v1.Normalize([0.5], [0.25])])
     for seed in range(5):
         assert_same(transform, encoded(picture(seed, 80, 60)), seed)
-    ways = [line.split("  ")[2].strip() for line in repr(Pipeline(transform)).splitlines()[2:]]
-    assert ways == ["native", "as is", "native", "native", "as is", "as is"]
+    assert ways_of(transform) == ["native", "as is", "native", "native", "as is", "as is"]
 
 
 def test_two_resizes_and_a_step_that_changes():
@@ -141,6 +146,62 @@ def test_two_resizes_and_a_step_that_changes():
     assert_same(transform, data)
     transform.transforms[2].size = (8, 9)
     assert pipeline(data).size == (9, 8)
+
+
+class Doubled(v1.Normalize):
+    def forward(self, tensor):
+        return 2 * super().forward(tensor)
+
+
+def with_hook():
+    step = v1.Normalize(MEAN, STD)
+    step.register_forward_hook(lambda _, inputs, output: output.flip(1))
+    return step
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        Doubled(MEAN, STD),
+        with_hook(),
+        v1.Normalize(torch.rand(3, 50, 70), STD),
+        v1.Normalize(MEAN, STD, inplace=True),
+        v1.Normalize(0.5, 0.25),
+        v1.ConvertImageDtype(torch.float16),
+        v1.ConvertImageDtype(torch.uint8),
+    ],
+    ids=["subclass", "hook", "mean image", "in place", "scalars", "half", "bytes"],
+)
+def test_odd_steps_after_the_conversion(step):
+    assert_same(v1.Compose([v1.ToTensor(), step]), encoded(picture(1, 70, 50)))
+
+
+def test_a_mean_that_changes_and_a_step_that_refuses():
+    transform = v1.Compose([v1.ToTensor(), v1.Normalize([0.5, 0.5, 0.5], STD)])
+    assert_same(transform, data := encoded(picture(1, 70, 50)))
+    transform.transforms[1].mean[1] = 0.25
+    assert_same(transform, data)
+    transform.transforms[1].std = [0, 1, 1]
+    with pytest.raises(ValueError, match="std evaluated to zero"):
+        Pipeline(transform)(data)
+
+
+@pytest.mark.parametrize("kernel_size", [1, 3, (5, 9), 23])
+@pytest.mark.parametrize(
+    "first", [lambda image: image, ImageOps.grayscale, v1.PILToTensor(), v1.ToTensor()]
+)
+def test_the_separable_blur_is_within_two_levels(kernel_size, first):
+    for seed in range(9):
+        image = first(picture(seed, 12 + 7 * seed, 40 - 3 * seed))
+        (result, draws), (expected, expected_draws) = (
+            seeded(seed, lambda: make(kernel_size, (0.1, 4))(image))  # noqa: B023
+            for make in (GaussianBlur, v1.GaussianBlur)
+        )
+        assert type(result) is type(expected) and draws == expected_draws
+        result, expected = np.asarray(result), np.asarray(expected)
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        level = 1 if result.dtype == np.uint8 else 1 / 255
+        assert np.abs(result.astype(float) - expected).max() <= 2 * level
 
 
 @pytest.fixture
@@ -181,14 +242,6 @@ def test_a_loader_of_ones_own(folder):
     assert ImageFolder(folder, v1.ToTensor(), loader=grey, cache=True)[0][0].shape == (1, 50, 70)
 
 
-def huge_png():
-    def chunk(data):
-        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
-
-    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
-
-
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize(
     ("data", "cause"),
@@ -209,8 +262,8 @@ def test_a_bad_file_is_named_and_can_be_skipped(folder, cache, data, cause):
 
 
 def test_the_cache_decodes_once_and_every_crop_is_fresh(folder, monkeypatch):
-    decoded, decode = [], _decode.decode
-    monkeypatch.setattr(_decode, "decode", lambda path: decoded.append(path) or decode(path))
+    decoded = []
+    monkeypatch.setattr(ImageFile.ImageFile, "load_end", lambda image: decoded.append(image.size))
     path = folder / "a/progressive.jpg"
     crops = [Pipeline(TRAINING, cache="1 GiB")(path) for _ in range(3)]
     assert not torch.equal(crops[0], crops[1]) and not torch.equal(crops[1], crops[2])
@@ -222,7 +275,7 @@ def test_the_cache_decodes_once_and_every_crop_is_fresh(folder, monkeypatch):
 
 def test_a_result_is_the_callers_own():
     pipeline = Pipeline(v1.Compose([v1.Resize(224), v1.ToTensor()]))
-    kept = [pipeline(encoded(Image.new("RGB", (9, 9), (level,) * 3))) for level in (0, 255)]
+    kept = [pipeline(encoded(Image.new("RGB", (9, 9), (level,) * 3), "PNG")) for level in (0, 255)]
     pipeline(encoded(picture(1, 9, 9))).zero_()
     assert [round(float(image.mean()), 4) for image in kept] == [0, 1]
 
