@@ -17,7 +17,11 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/%.installed: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --requirements pyproject.toml --extra demo --group $*
+	$(INSTALL) --requirements pyproject.toml --group $*
+	touch $@
+
+.venv/demo.installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --requirements pyproject.toml --extra demo
 	touch $@
 
 # Hundreds of processes import the package in the tests, and may not be allowed to cache bytecode.
@@ -29,7 +33,7 @@ build: .venv/build.installed
 wheel: .venv/wheel.installed
 	$(BIN)/maturin build --quiet --release --zig --compatibility manylinux_2_28 --out dist
 
-demo: build
+demo: .venv/demo.installed build
 	$(BIN)/potluck demo
 
 test-tools:
@@ -68,12 +72,12 @@ chaos: .venv/test.installed build
 	$(BIN)/python tests/chaos.py
 
 bench: .venv/bench.installed build
+	$(BIN)/python benchmarks/images.py
 	$(BIN)/python -m benchmarks.peers
-	$(BIN)/python -m benchmarks.peers.chart target/bench/results.json docs/benchmark.svg
+	$(BIN)/python -m benchmarks.chart target/bench docs/benchmark.svg
 	$(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py
 	$(BIN)/python benchmarks/first_batch.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/cache.py
-	$(BIN)/python benchmarks/images.py

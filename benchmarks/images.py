@@ -1,127 +1,124 @@
-"""`potluck.vision` beside torchvision under DataLoader, DALI on the CPU and FFCV.
+"""Unedited image code under Potluck, beside DataLoader, DALI, TurboLoader and SPDL on the CPU.
 
-    python benchmarks/images.py [alone] [sharing]
+    python benchmarks/images.py [classic] [rand_augment] [two_views] [sharing]
 
-The recipe is ImageNet's: a random resized crop of 224, a flip and normalisation, as float32 in
-batches of 64. The contenders take turns, and a ratio is the median of the turns' own ratios.
-DALI and FFCV take part if they are installed.
+The contenders take turns, and a ratio is the median of the turns' own ratios. The rates are saved
+for the README's chart.
 """
 
-import importlib.util
-import itertools
+import json
 import logging
 import os
+import random
 import statistics
 import tempfile
-from functools import partial
 from pathlib import Path
 
+import image_peers
 import numpy as np
+import timm.data
 import torch
+from image_peers import BATCH, CORES, MEAN, SIDE, STD, for_ever
 from parts import chosen
+from PIL import Image, ImageFilter
 from sweeps import rate
 from torchvision import datasets, transforms
 
 import potluck
-from potluck import _limits, vision
+from potluck import vision
 from potluck._demo.display import table
 from potluck._demo.photos import cut_jpegs
 
-TURNS, IMAGES, BATCH, SIDE, JOBS = 3, 4000, 64, 224, 8
-CORES = _limits.cpus()
-MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-RECIPE = transforms.Compose(
-    [
-        transforms.RandomResizedCrop(SIDE),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize(MEAN.tolist(), STD.tolist()),
-    ]
-)
+TURNS, IMAGES, JOBS = 3, 4000, 8
+RESULTS = Path("target/bench/images.json")
+CROP = [transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip()]
+TENSOR = [transforms.ToTensor(), transforms.Normalize(MEAN.tolist(), STD.tolist())]
+CLASSIC = transforms.Compose(CROP + TENSOR)
 
 
-def for_ever(loader):
-    return itertools.chain.from_iterable(itertools.repeat(loader))
+class Views:
+    """A dataset as users write it."""
+
+    def __init__(self, folder, transform, count):
+        self.samples = datasets.ImageFolder(folder).samples
+        self.transform, self.count = transform, count
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        path, label = self.samples[index]
+        image = Image.open(path).convert("RGB")
+        return *(self.transform(image) for _ in range(self.count)), label
 
 
-def loading(make_loader, dataset, workers, **options):
+def blur(image):
+    return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+
+
+def loading(make_loader, dataset, workers=CORES, batch=BATCH, **options):
+    def read():
+        for images, *_ in for_ever(make_loader(dataset, batch, num_workers=workers, **options)):
+            # A batch in shared memory is not mapped until it is read.
+            yield images.view(-1)[::1024].sum()
+
     options |= {"shuffle": True, "drop_last": True, "persistent_workers": workers > 0}
-    return lambda: for_ever(make_loader(dataset, BATCH, num_workers=workers, **options))
+    return read
 
 
-def dali(folder):
-    from nvidia.dali import fn, pipeline_def, types
-
-    @pipeline_def(batch_size=BATCH, num_threads=CORES, device_id=None)
-    def recipe():
-        files, labels = fn.readers.file(file_root=str(folder), random_shuffle=True)
-        images = fn.decoders.image_random_crop(files, device="cpu", random_area=[0.08, 1])
-        images = fn.resize(images, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR)
-        options = {"mean": list(255 * MEAN), "std": list(255 * STD), "dtype": types.FLOAT}
-        return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **options), labels
-
-    pipeline = recipe()
-    pipeline.build()
-    return (pipeline.run() for _ in itertools.count())
-
-
-def pack_for_ffcv(folder, file):
-    from ffcv import fields, writer
-
-    columns = {"image": fields.RGBImageField(write_mode="raw"), "label": fields.IntField()}
-    packer = writer.DatasetWriter(str(file), columns, num_workers=CORES)
-    packer.from_indexed_dataset(datasets.ImageFolder(folder))
-
-
-def ffcv(file):
-    from ffcv import loader
-    from ffcv import transforms as steps
-    from ffcv.fields import decoders
-
-    image = [decoders.RandomResizedCropRGBImageDecoder((SIDE, SIDE)), steps.RandomHorizontalFlip()]
-    image += [steps.NormalizeImage(255 * MEAN, 255 * STD, np.float32), steps.ToTensor()]
-    pipelines = {"image": [*image, steps.ToTorchImage()], "label": [decoders.IntDecoder()]}
-    options = {"order": loader.OrderOption.RANDOM, "pipelines": pipelines}
-    return for_ever(loader.Loader(str(file), BATCH, CORES, **options))
-
-
-def ours(folder, workers, **options):
-    cached = vision.ImageFolder(folder, RECIPE, cache=True)
-    for index in range(len(cached)):
-        cached[index]
+def both(dataset, **options):
     return {
-        "Potluck, cold": loading(
-            potluck.DataLoader, vision.ImageFolder(folder, RECIPE), workers, **options
-        ),
-        "Potluck, cached": loading(potluck.DataLoader, cached, workers, **options),
+        "Potluck": loading(potluck.DataLoader, dataset, **options),
+        "DataLoader": loading(torch.utils.data.DataLoader, dataset, **options),
     }
 
 
-def alone(folder):
-    stock = datasets.ImageFolder(folder, RECIPE)
-    peers = {"DataLoader": loading(torch.utils.data.DataLoader, stock, CORES)}
-    if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
-        peers["DALI"] = partial(dali, folder)
-    if importlib.util.find_spec("ffcv"):
-        pack_for_ffcv(folder, folder.with_name("raw.beton"))
-        peers["FFCV raw"] = partial(ffcv, folder.with_name("raw.beton"))
-    return compare("one job", ours(folder, CORES), peers, 1)
+def cached(folder, **options):
+    dataset = vision.ImageFolder(folder, CLASSIC, cache=True)
+    for index in range(len(dataset)):
+        dataset[index]
+    return {"Potluck, cached": loading(potluck.DataLoader, dataset, **options)}
+
+
+def classic(folder):
+    stock = datasets.ImageFolder(folder, CLASSIC)
+    return measure(cached(folder) | both(stock) | image_peers.available(folder))
+
+
+def rand_augment(folder):
+    options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    recipe = timm.data.create_transform(SIDE, True, interpolation="bicubic", **options)
+    return measure(both(Views(folder, recipe, 1)))
+
+
+def two_views(folder):
+    jitter = transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)
+    colours = [jitter, transforms.RandomGrayscale(0.2), transforms.RandomApply([blur])]
+    recipe = transforms.Compose(CROP + colours + TENSOR)
+    return measure(both(Views(folder, recipe, 2), batch=BATCH // 2), batch=BATCH // 2)
 
 
 def sharing(folder):
-    stock = datasets.ImageFolder(folder, RECIPE)
-    peers = {
-        "DataLoader": loading(torch.utils.data.DataLoader, stock, 1),
-        "DataLoader, no workers": loading(torch.utils.data.DataLoader, stock, 0),
+    stock = datasets.ImageFolder(folder, CLASSIC)
+    contenders = cached(folder, share="images") | {
+        "Potluck": loading(potluck.DataLoader, stock, share="images"),
+        # With more jobs than cores, torch is fastest without workers.
+        "DataLoader": loading(torch.utils.data.DataLoader, stock, CORES // JOBS),
+        "DALI": image_peers.dali(folder),
     }
-    return compare(f"{JOBS} jobs", ours(folder, 1, share="images"), peers, JOBS)
+    return measure(contenders, JOBS)
 
 
-def compare(title, contenders, peers, jobs):
-    rates = {name: [] for name in contenders | peers}
+def measure(contenders, jobs=1, batch=BATCH):
+    rates = {name: [] for name in contenders}
     for _ in range(TURNS):
-        for name, make_loader in (contenders | peers).items():
-            rates[name].append(BATCH * rate(make_loader, jobs, seconds=3 if jobs == 1 else 5))
+        for name, make_loader in contenders.items():
+            rates[name].append(batch * rate(make_loader, jobs, seconds=3 if jobs == 1 else 5))
+    return rates
+
+
+def comparison(title, rates):
+    peers = [name for name in rates if not name.startswith("Potluck")]
     rows = [(title, "images/s", *(f"over {name}" for name in peers))]
     for name, own in rates.items():
         ratios = (statistics.median(np.divide(own, rates[peer])) for peer in peers)
@@ -131,14 +128,17 @@ def compare(title, contenders, peers, jobs):
 
 
 def main():
-    parts = chosen(__doc__, alone, sharing)
+    parts, results = chosen(__doc__, classic, rand_augment, two_views, sharing), {}
     torch.set_num_threads(1)
     logging.getLogger("potluck").setLevel("ERROR")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"POTLUCK_CACHE_DIR": f"{scratch}/cache", "POTLUCK_CACHE_LIMIT": "10GB"}
         list(cut_jpegs(Path(scratch, "images"), IMAGES))
         for part in parts:
-            print(part(Path(scratch, "images")), flush=True)
+            results[part.__name__] = part(Path(scratch, "images"))
+            print(comparison(part.__name__, results[part.__name__]), flush=True)
+    RESULTS.parent.mkdir(parents=True, exist_ok=True)
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -36,12 +36,12 @@ def demo(*arguments):
 
 
 def figures(output, label):
-    """The separate and the shared figure of each table row that starts with `label`."""
+    """The first two figures of each table row that starts with `label`."""
     rows = [line.split("|")[2:4] for line in output.splitlines() if line.startswith(f"| {label}")]
     return [[float(cell.strip(" %").replace(",", "")) for cell in row] for row in rows]
 
 
-def test_the_sweep_learns_and_decodes_less_when_shared(scratch):
+def test_one_job_keeps_its_losses_and_a_shared_sweep_decodes_less(scratch):
     result = demo("--images", 320, "--trainers", 3, "--epochs", 3)
     assert (result.returncode, result.stderr) == (0, "")
     [[separate, shared]] = figures(result.stdout, "images decoded")
@@ -49,8 +49,9 @@ def test_the_sweep_learns_and_decodes_less_when_shared(scratch):
     assert shared < separate * 0.6
     assert min(figures(result.stdout, "accuracy")[0]) > 50
     assert min(figures(result.stdout, "CPU seconds")[0]) > 0
-    for way in ("Pillow and NumPy", "the image path", "the cache, after one epoch", "both"):
-        assert min(figures(result.stdout, way)[0]) > 0
+    opening = result.stdout.partition("A sweep")[0]
+    [[first, same_first], [last, same_last]] = figures(opening, "loss")
+    assert first == same_first > last == same_last and "gave the same losses" in opening
     assert "\x1b" not in result.stdout
     assert leftovers(scratch) == []
 
@@ -98,15 +99,20 @@ def test_a_missing_package_gets_its_pip_command():
     assert result.stderr == "potluck demo: Pillow is missing; run: pip install Pillow\n"
 
 
-def test_ctrl_c_leaves_nothing(scratch):
+@pytest.mark.parametrize("stage", ["python", "shared loader"])
+def test_ctrl_c_leaves_nothing(scratch, stage):
+    # Without torchvision, the demo goes straight to the sweep.
+    code = "import sys; sys.modules['torchvision'] = None; import potluck._demo as demo"
+    without_torch = [sys.executable, "-c", f"{code}; exit(demo.main(sys.argv[1:]))"]
+    command = COMMAND if stage == "python" else without_torch
     with subprocess.Popen(
-        [*COMMAND, "--images", "40", "--trainers", "2", "--epochs", "25"],
+        [*command, "--images", "40", "--trainers", "2", "--epochs", "25"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
     ) as process:
-        next(line for line in process.stdout if line.startswith("shared loader"))
+        next(line for line in process.stdout if line.startswith(stage))
         assert leftovers(scratch)
         os.killpg(process.pid, signal.SIGINT)
         _, errors = process.communicate()

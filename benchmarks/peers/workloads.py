@@ -47,7 +47,7 @@ def _speed(over, at_least, title=None, **options):
 
 
 def _small(trainers, title):
-    targets = [_speed(("torch",), 6), _speed(PEERS, 3, "the best peer")]
+    targets = [_speed(("torch",), 8), _speed(PEERS, 3, "the best peer")]
     return Workload(title, _cases(_ready("small", trainers), *PEERS), targets)
 
 
@@ -85,7 +85,7 @@ WORKLOADS = {
     "large-1": Workload(
         "Ready 9.6 MB batches, 1 trainer",
         _cases(_ready("large", 1), *PEERS, "memcpy"),
-        [_speed(("torch",), 8), _speed(("memcpy",), 0.5)],
+        [_speed(("torch",), 11), _speed(("memcpy",), 0.5)],
     ),
     "large-8": Workload(
         "Ready 9.6 MB batches, 8 trainers",

@@ -1,4 +1,4 @@
-"""`potluck demo`: a sweep with separate loaders and with a shared one, and then one job alone."""
+"""`potluck demo`: one job with and without `potluck run`, and then a sweep that shares."""
 
 import argparse
 import importlib.util
@@ -33,9 +33,8 @@ def main(argv: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="potluck demo",
-        description="Train a sweep of small classifiers on JPEGs, first with a loader each and "
-        "then with a shared one, and compare the two. Then show what the cache and the image path "
-        "gain one job.",
+        description="Train a small classifier on JPEGs, with plain Python and with `potluck run`. "
+        "Then train a sweep of them, with a loader each and with a shared one.",
     )
     parser.add_argument(
         "--data",

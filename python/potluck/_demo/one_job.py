@@ -1,74 +1,84 @@
-"""What the cache and the image path gain a job that has nobody to share with."""
+"""Runs an unedited torch script with and without `potluck run`, and compares the two."""
 
-import itertools
-import random
-import time
-from collections.abc import Callable
+import contextlib
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
+from potluck._demo.display import Progress, table
+from potluck._demo.errors import DemoError
+from potluck._demo.images import Example
 
-import potluck
-from potluck._demo.display import table
-from potluck.vision._decode import decode, decoded_pixels
-from potluck.vision._draft import Draft
-
-_SIDE, _IMAGES, _SECONDS = 224, 200, 0.7
-_MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
-
-def _random_box(width: int, height: int) -> tuple[int, int, int, int]:
-    wide, tall = (max(1, int(side * random.uniform(0.4, 1))) for side in (width, height))
-    return random.randint(0, width - wide), random.randint(0, height - tall), wide, tall
+_WAYS = {
+    "python": [],
+    "potluck run": ["-m", "potluck", "run"],
+    "with --cache": ["-m", "potluck", "run", "--cache", "2GB"],
+}
 
 
-def _with_pillow(image: Image.Image) -> Any:
-    left, top, width, height = _random_box(*image.size)
-    image = image.crop((left, top, left + width, top + height))
-    image = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-    planes = np.ascontiguousarray(np.asarray(image).transpose(2, 0, 1), np.float32)
-    mean, std = (np.array(each, np.float32).reshape(3, 1, 1) for each in (_MEAN, _STD))
-    return (planes / 255 - mean) / std
+class _Epoch(NamedTuple):
+    loss: float
+    seconds: float
 
 
-def _natively(source: Any) -> Any:
-    """What `potluck.vision` does for that recipe. The demo must run without torchvision."""
-    draft = Draft(source)
-    draft.crop(*_random_box(draft.width, draft.height))
-    draft.resize(_SIDE, _SIDE, is_bicubic=False)
-    draft.form = "floats"
-    draft.normalize(_MEAN, _STD)
-    return draft.planes()
-
-
-def _rate(prepare: Callable[[str], Any], paths: list[str]) -> float:
-    began, count = time.perf_counter(), 0
-    for path in itertools.cycle(paths):
-        prepare(path)
-        count += 1
-        if time.perf_counter() - began >= _SECONDS:
-            break
-    return count / (time.perf_counter() - began)
-
-
-def compare_alone(paths: list[str], scratch: Path) -> None:
-    paths = paths[:_IMAGES]
-    cached = potluck.cache(decoded_pixels, directory=scratch / "cache", version="demo")
-    for path in paths:
-        cached(path)
-    ways: dict[str, Callable[[str], Any]] = {
-        "Pillow and NumPy": lambda path: _with_pillow(decode(path)),
-        "the image path": lambda path: _natively(decode(path)),
-        "the cache, after one epoch": lambda path: _with_pillow(Image.fromarray(cached(path))),
-        "both": lambda path: _natively(cached(path)),
-    }
-    rates = {name: _rate(prepare, paths) for name, prepare in ways.items()}
-    plain = next(iter(rates.values()))
-    rows = [[name, f"{rate:,.0f}", f"{rate / plain:.1f}"] for name, rate in rates.items()]
+def compare_alone(examples: Iterable[Example], epochs: int, scratch: Path) -> None:
+    if importlib.util.find_spec("torchvision") is None:
+        print("\nTo see `potluck run train.py` too, run: pip install torchvision")
+        return
+    for number, (path, label) in enumerate(examples):
+        link = scratch / "photos" / str(label) / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    shutil.copy(Path(__file__).with_name("train.py"), scratch)
+    print("\nOne job: train.py is an ordinary torch script, with ImageNet's augmentations.")
+    runs = [_run(title, epochs, scratch) for title in _WAYS]
+    rows = [["train.py", *_WAYS]]
+    for epoch in sorted({0, epochs - 1}):
+        rows.append([f"loss, epoch {epoch + 1}", *(f"{run[epoch].loss:.9f}" for run in runs)])
+        rows.append([f"time, epoch {epoch + 1}", *(f"{run[epoch].seconds:.2f} s" for run in runs)])
+    print(f"\n{table(rows)}\n")
+    if len({tuple(epoch.loss for epoch in run) for run in runs}) > 1:
+        raise DemoError("the losses differ, which is a fault in Potluck")
+    plain, native, cached = (run[-1].seconds for run in runs)
     print(
-        f"\nA job with nobody to share with gains from `potluck.vision` and `potluck.cache`.\n"
-        f"On one core, for a random crop that is resized to {_SIDE} and normalised:\n\n"
-        + table([["", "images/s", "times as fast"], *rows])
+        f"`potluck run train.py` gave the same losses. Its last epoch ran {plain / native:.1f} "
+        f"times as fast,\nand {plain / cached:.1f} times with `--cache`."
     )
+
+
+def _run(title: str, epochs: int, scratch: Path) -> list[_Epoch]:
+    # torch's loader puts a socket in TMPDIR, and hangs if that makes a path of over 107 bytes.
+    folders = {"POTLUCK_CACHE_DIR": str(scratch / "cache"), "TMPDIR": "/proc/self/cwd"}
+    with (
+        Progress(title, epochs) as progress,
+        tempfile.TemporaryFile("w+") as log,
+        # It gets its own session, so that Ctrl-C reaches only the demo, which then cleans up.
+        subprocess.Popen(
+            [sys.executable, *_WAYS[title], "train.py", "photos", str(epochs)],
+            cwd=scratch,
+            env=os.environ | folders,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
+        done = []
+        try:
+            for line in process.stdout or ():
+                done.append(_Epoch(*map(float, line.split())))
+                progress.advance()
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+        if status := process.wait():
+            log.seek(0)
+            raise DemoError(f"train.py ended with status {status}\n{log.read()}".rstrip())
+    return done

@@ -1,4 +1,4 @@
-"""Prepares the demo's data, runs the sweep both ways, and compares them."""
+"""Prepares the demo's data, runs the one job, and compares a sweep with and without sharing."""
 
 import math
 import os
@@ -27,7 +27,7 @@ _MOST_WORKERS = 4
 @dataclass(frozen=True)
 class _Split:
     file: Path
-    training: int
+    examples: list[Example]
     test: int
     classes: int
 
@@ -52,13 +52,14 @@ def compare(data: Path | None, images: int, trainers: int, epochs: int) -> None:
                     progress.advance()
         split = _split(list_examples(data, images), Path(scratch, "split.npz"))
         print(
-            f"\nTrainers: {trainers}. Epochs: {epochs}. Classes: {split.classes}. "
-            f"Images: {split.training:,} to train on, {split.test:,} to test."
+            f"\nEpochs: {epochs}. Classes: {split.classes}. "
+            f"Images: {len(split.examples):,} to train on, {split.test:,} to test."
         )
+        compare_alone(split.examples, epochs, Path(scratch))
+        print(f"\nA sweep: {trainers} trainers, each with its own learning rate.")
         separate = _sweep(split, rates, epochs, share=None)
         shared = _sweep(split, rates, epochs, share=f"demo-{os.getpid()}")
         _report(rates, separate, shared, split.classes)
-        compare_alone(np.load(split.file)["paths"].tolist(), Path(scratch))
 
 
 def _split(examples: list[Example], file: Path) -> _Split:
@@ -90,7 +91,7 @@ def _split(examples: list[Example], file: Path) -> _Split:
         test_images=pixels[:test],
         test_labels=labels[:test],
     )
-    return _Split(file, len(readable) - test, test, len(classes))
+    return _Split(file, list(zip(paths, names, strict=True))[test:], test, len(classes))
 
 
 def _try_load(example: Example) -> Any:
@@ -110,7 +111,7 @@ def _sweep(split: _Split, rates: list[float], epochs: int, share: str | None) ->
     cpu_before = finished_cpu_seconds()
     with (
         Trainers(["-m", "potluck._demo.trainer"], len(rates)) as trainers,
-        Progress(title, len(rates) * epochs * split.training) as progress,
+        Progress(title, len(rates) * epochs * len(split.examples)) as progress,
     ):
         start = time.monotonic()
         for number, report in trainers.run([common | {"learning_rate": rate} for rate in rates]):
