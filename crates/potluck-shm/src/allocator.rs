@@ -166,7 +166,7 @@ impl OwnedArena {
         handover::leave(self);
         let usage = lock(&self.allocator.0);
         let mut start = 0;
-        for used in usage.free.allocated_ranges().chain([ADDRESSES..ADDRESSES]) {
+        for used in usage.free.allocated_ranges().chain(std::iter::once(ADDRESSES..ADDRESSES)) {
             self.release(start..used.start);
             start = used.end;
         }

@@ -22,6 +22,8 @@ from potluck._demo.processes import Trainers, finished_cpu_seconds
 
 _FEWEST_IMAGES = 5
 _MOST_WORKERS = 4
+# The loader imports torch where it is installed, which would take more CPU time than the training.
+_TRAINER = "import sys; sys.modules['torch'] = None; import potluck._demo.trainer as it; it.main()"
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def _sweep(split: _Split, rates: list[float], epochs: int, share: str | None) ->
     accuracies = [0.0] * len(rates)
     cpu_before = finished_cpu_seconds()
     with (
-        Trainers(["-m", "potluck._demo.trainer"], len(rates)) as trainers,
+        Trainers(["-c", _TRAINER], len(rates)) as trainers,
         Progress(title, len(rates) * epochs * len(split.examples)) as progress,
     ):
         start = time.monotonic()

@@ -33,5 +33,5 @@ def train(
     yield {"accuracy": accuracy}
 
 
-if __name__ == "__main__":
+def main() -> None:
     serve(train)

@@ -6,11 +6,12 @@ that is damaged or unusual goes on to Pillow's `load`, which raises where it alw
 
 import contextlib
 import functools
+import inspect
 import io
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, _imaging
 
 from potluck._images import checks, deferred, stored
 from potluck._images.scope import Function, thread
@@ -23,7 +24,7 @@ _CACHED_CLASSES = ("JpegImageFile", "PngImageFile", "WebPImageFile")
 
 @functools.cache
 def decoder() -> JpegDecoder:
-    return JpegDecoder(Image.core.__file__)
+    return JpegDecoder(inspect.getfile(_imaging))
 
 
 def load(original: Function) -> Function:

@@ -56,7 +56,8 @@ def is_stock(cls: type) -> bool:
 
 
 def is_pointwise(step: object) -> bool:
-    if type(step).__name__ not in _SETTINGS or not is_stock(step.__class__):
+    cls: type = type(step)
+    if cls.__name__ not in _SETTINGS or not is_stock(cls):
         return False
     own = vars(step)
     return not (own.get("_forward_hooks") or own.get("_forward_pre_hooks") or "forward" in own)
