@@ -15,8 +15,9 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
+# test_run.py runs the README's script, with the images and the commands that it needs.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES[1:] if code_of(page)], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(code_of(page))

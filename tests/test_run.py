@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
 from harness import potluck
 from jobs.common import BATCH, SAMPLES, Numbers, pairs
@@ -193,11 +194,15 @@ def test_under_torchrun(tmp_path):
     assert indices(first["no shard"]) == indices(second["no shard"]) == stock.tolist()
 
 
-def test_the_first_example_of_the_readme(script):
+def test_the_first_example_of_the_readme(script, tmp_path):
     page = (TESTS.parent / "README.md").read_text()
-    code, commands = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)[:2]
-    assert "potluck" not in code
+    code, *blocks = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)[:3]
+    assert "potluck" not in code and blocks[0] == "potluck run train.py\n"
     script(code)
+    (tmp_path / "photos/cats").mkdir(parents=True)
+    for number in range(70):
+        Image.new("RGB", (50, 40), number).save(tmp_path / f"photos/cats/{number}.jpg")
+    commands = "".join(blocks)
     environment = os.environ | {"PATH": PATH}
     done = subprocess.run(["sh", "-c", commands], env=environment, capture_output=True, text=True)
     assert done.stderr.count("reads with order='any'") == 2, done.stderr

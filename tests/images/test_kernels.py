@@ -15,7 +15,12 @@ FILTERS = [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS]
 
 @pytest.mark.parametrize("kernel", checks.KERNELS)
 def test_a_kernel_is_on_unless_pillow_fuses_its_floats(kernel):
-    may_fuse = platform.machine() != "x86_64" and kernel not in ("decode", "crop", "levels")
+    may_fuse = platform.machine() != "x86_64" and kernel not in (
+        "decode",
+        "crop",
+        "bands",
+        "levels",
+    )
     assert checks.objection(kernel) is None or may_fuse
 
 
@@ -112,7 +117,7 @@ def test_bands_and_modes():
         rng.shuffle(bands)
         return Image.merge(rng.choice(["RGB", "HSV"]), bands).convert("RGB").convert("L")
 
-    assert_kernel("color", operation, modes=("RGB",))
+    assert_kernel("hsv", operation, modes=("RGB",))
 
 
 @pytest.mark.parametrize(("source", "target"), [("RGB", "HSV"), ("HSV", "RGB"), ("RGB", "L")])
@@ -121,7 +126,9 @@ def test_every_colour(source, target):
     image = Image.frombytes(source, (4096, 4096), colours.tobytes())
     with Native():
         result = as_deferred(image).convert(target)
-        assert bool(deferred.native_pixels(result)) == checks.is_native("color")
+        assert bool(deferred.native_pixels(result)) == checks.is_native(
+            "bands" if target == "L" else "hsv"
+        )
     is_same = result.tobytes() == image.convert(target).tobytes()
     assert is_same
 

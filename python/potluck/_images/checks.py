@@ -80,8 +80,12 @@ def _blur(image: Image.Image) -> Results:
     yield image.filter(ImageFilter.BoxBlur(2.5))
 
 
-def _color(image: Image.Image) -> Results:
+def _bands(image: Image.Image) -> Results:
     yield image.convert("L").convert("RGB")
+    yield Image.merge("RGB", image.split()[::-1])
+
+
+def _hsv(image: Image.Image) -> Results:
     yield image.convert("HSV")
     yield Image.merge("HSV", image.split()).convert("RGB")
 
@@ -90,12 +94,12 @@ def _levels(image: Image.Image) -> Results:
     yield image.point([count % 256 for count in image.histogram()])
 
 
-KERNELS: dict[str, Callable[[Image.Image], Results]] = {
-    check.__name__.lstrip("_"): check
-    for check in (_decode, _crop, _resize, _affine, _blend, _sharpen, _blur, _color, _levels)
-}
+_OF_INTEGERS = (_decode, _crop, _resize, _bands, _levels)
 # Floats round differently in a build with fused multiplications, which `_affine` shows for sure.
-_NEED_UNFUSED = ("blend", "sharpen", "blur", "color")
+_OF_FLOATS = (_blend, _sharpen, _blur, _hsv)
+KERNELS: dict[str, Callable[[Image.Image], Results]] = {
+    check.__name__.lstrip("_"): check for check in (*_OF_INTEGERS, _affine, *_OF_FLOATS)
+}
 
 passed: set[str] = set()
 _objections: dict[str, str | None] = {}
@@ -124,7 +128,7 @@ def objection(kernel: str) -> str | None:
 def _compare(kernel: str) -> str | None:
     if scope.is_turned_off():
         return f"{scope.NATIVE_VARIABLE} turns it off"
-    if kernel in _NEED_UNFUSED and objection("affine"):
+    if KERNELS[kernel] in _OF_FLOATS and objection("affine"):
         return "this Pillow may round floats in another way"
     outer, _trial.kernel = _trial.kernel, kernel
     try:

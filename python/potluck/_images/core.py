@@ -91,11 +91,13 @@ class Core(Deferral):
         goes_down_first = lower > max(0, 2 * narrower) and checks.may_resize_down_first()
         return Core(self.mode, self.pixels.resize(size, filter, edges, goes_down_first))
 
-    @_kernel("color")
+    @_kernel("bands")
     def convert(self, mode: str, dither: int = 0) -> "Core":
+        if "HSV" in (self.mode, mode) and not checks.is_native("hsv"):
+            raise ValueError(mode)
         return Core(mode, _CONVERSIONS[self.mode, mode](self.pixels))
 
-    @_kernel("color")
+    @_kernel("bands")
     def split(self) -> list["Core"]:
         return [Core("L", band) for band in self.pixels.split()]
 

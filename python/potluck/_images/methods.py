@@ -151,7 +151,7 @@ def merge(original: Function) -> Function:
     def merge(mode: str, bands: Sequence[Image.Image]) -> Any:
         is_known = mode in ("RGB", "HSV") and isinstance(bands, list | tuple)
         is_known = is_known and all(deferred.is_plain(band) and band.mode == "L" for band in bands)
-        if is_known and any(map(native_pixels, bands)) and checks.is_native("color"):
+        if is_known and any(map(native_pixels, bands)) and checks.is_native("bands"):
             with contextlib.suppress(*REFUSALS):
                 return like(bands[0], mode, Pixels.merge(list(map(deferred.pixels_of, bands))))
         return original(mode, bands)
