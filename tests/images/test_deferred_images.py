@@ -192,7 +192,7 @@ def test_the_variable_turns_all_off(monkeypatch, value):
     monkeypatch.setenv("POTLUCK_NATIVE", value)
     output = output_of(COMPARISON + DOCTOR)
     assert output.startswith("False False") and "Native:" not in output
-    assert "levels (POTLUCK_NATIVE turns it off)" in output
+    assert "hsv (POTLUCK_NATIVE turns it off)" in output
 
 
 def test_doctor_needs_no_pillow():
