@@ -273,6 +273,17 @@ def test_the_cache_decodes_once_and_every_crop_is_fresh(folder, monkeypatch):
     assert other(path).shape == (3, 8, 9)
 
 
+def test_the_cache_keeps_info_and_respects_a_new_limit_on_pixels(folder, monkeypatch):
+    pipeline, path = Pipeline(None, cache=True), folder / "b/exif.jpg"
+    for _ in range(3):
+        assert (image := pipeline(path)) == Image.open(path).convert("RGB")
+        image.info.clear()
+        image.putpixel((0, 0), 0)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(Image.DecompressionBombError):
+        pipeline(path)
+
+
 def test_a_result_is_the_callers_own():
     pipeline = Pipeline(v1.Compose([v1.Resize(224), v1.ToTensor()]))
     kept = [pipeline(encoded(Image.new("RGB", (9, 9), (level,) * 3), "PNG")) for level in (0, 255)]

@@ -6,7 +6,6 @@ So it makes no difference where the bytes came from, and an entry cannot be stal
 import copy
 import functools
 import io
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, features
 
 from potluck._cache import cache
-from potluck._images import deferred, scope
+from potluck._images import deferred, methods, scope
+from potluck._native import Pixels
 
 
 class Entry(NamedTuple):
@@ -33,15 +33,33 @@ def header_of(image: ImageFile.ImageFile) -> str:
 
 
 def decoded(limit: scope.Limit, file: bytes) -> Entry:
-    return decoder(limit)(file, ImageFile.LOAD_TRUNCATED_IMAGES)
+    return cached(decoded_pixels, limit)(file, ImageFile.LOAD_TRUNCATED_IMAGES)  # type: ignore[no-any-return]
+
+
+def in_rgb(limit: scope.Limit, file: bytes) -> Image.Image:
+    """What opening and converting give. This spares reading the header, a fifth of all the work."""
+    settings = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+    pixels, size, info = cached(rgb_pixels, limit)(file, settings)
+    image = methods.like(Image.Image(), "RGB", Pixels.over(pixels, size))
+    image.info = info
+    return image
 
 
 @functools.cache
-def decoder(limit: scope.Limit) -> Callable[[bytes, bool], Entry]:
+def cached(decode: scope.Function, limit: scope.Limit) -> scope.Function:
     # Decoding depends on nothing but the file and these libraries, so it needs no rechecks.
-    libraries = [features.version(name) for name in ("jpg", "libjpeg_turbo", "webp")]
+    libraries = [features.version(name) for name in (*features.codecs, "libjpeg_turbo", "webp")]
     version = f"2 {PIL.__version__} {libraries}"
-    return cache(decoded_pixels, limit=None if limit is True else limit, version=version)
+    return cache(decode, limit=None if limit is True else limit, version=version)
+
+
+def rgb_pixels(
+    file: bytes, settings: object
+) -> tuple[NDArray[np.uint8], tuple[int, int], dict[Any, Any]]:
+    """Pillow reads its `settings` itself. They are passed to be a part of the key."""
+    with scope.pillow_only():
+        image = Image.open(io.BytesIO(file)).convert("RGB")
+        return np.frombuffer(image.tobytes(), np.uint8), image.size, image.info
 
 
 def decoded_pixels(file: bytes, loads_truncated: bool) -> Entry:

@@ -3,17 +3,18 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import PIL
 from PIL import Image
 
-from potluck._images import Native, scope, stored, tensors
+from potluck._images import Native, checks, scope, stored, tensors
 from potluck.errors import InvalidArgument
 
 Source = str | os.PathLike[str] | bytes
 # torchvision does these in torch even for a Pillow image.
 _STEPS_IN_TORCH = ("ElasticTransform", "GaussianBlur")
+_MAX_UNSEEN_BYTES = 64 << 20
 _STEPS_TO_BYTES = ("MaybePILToTensor", "PILToTensor", "ToImage", "ToPureTensor")
 
 
@@ -58,7 +59,7 @@ def checked_limit(cache: object) -> scope.Limit:
         raise InvalidArgument(
             f'cache must be True, False or a size such as "50GB", not {cache!r:.80}'
         )
-    stored.decoder(cache)
+    stored.cached(stored.rgb_pixels, cache)
     return cache
 
 
@@ -66,11 +67,20 @@ def open_rgb(source: Source) -> Image.Image:
     """What torchvision's loader gives, with the path in any error."""
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         try:
+            if scope.thread.cache and checks.is_native("crop") and _is_small(file):
+                return stored.in_rgb(scope.thread.cache, file.read())
             return Image.open(file).convert("RGB")
         except Exception as error:
             name = "an image in memory" if isinstance(source, bytes) else repr(os.fspath(source))
             is_kept = isinstance(error, PIL.UnidentifiedImageError | Image.DecompressionBombError)
             raise (type(error) if is_kept else OSError)(f"cannot decode {name}: {error}") from error
+
+
+def _is_small(file: BinaryIO) -> bool:
+    """A larger file is not read before its header has shown that it is an image."""
+    length = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    return length <= _MAX_UNSEEN_BYTES
 
 
 def described(transform: Any) -> list[str]:
