@@ -276,7 +276,8 @@ def test_the_cache_decodes_once_and_every_crop_is_fresh(folder, monkeypatch):
 def test_the_cache_keeps_info_and_respects_a_new_limit_on_pixels(folder, monkeypatch):
     pipeline, path = Pipeline(None, cache=True), folder / "b/exif.jpg"
     for _ in range(3):
-        assert (image := pipeline(path)) == Image.open(path).convert("RGB")
+        image = pipeline(path)
+        assert image == Image.open(path).convert("RGB")
         image.info.clear()
         image.putpixel((0, 0), 0)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
