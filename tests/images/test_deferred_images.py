@@ -16,6 +16,10 @@ from potluck._images import Native, deferred
 DATA = encoded(picture(1, 70, 50), comment="a note")
 
 
+def in_rgb():
+    return opened(DATA).convert("RGB")
+
+
 def drawn_on(image):
     earlier = image.crop((0, 0, 20, 20))
     ImageDraw.Draw(image).rectangle((2, 2, 9, 9), "red")
@@ -89,15 +93,15 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_an_image_serves_every_use(name, cache):
     for _ in range(2):
-        assert_as_pillow(lambda: USES[name](opened(DATA).convert("RGB")), cache=cache)
+        assert_as_pillow(lambda: USES[name](in_rgb()), cache=cache)
 
 
 @pytest.mark.parametrize("name", USES)
 def test_an_image_that_the_dataset_keeps_serves_the_trainer(name):
     with Native():
-        kept = opened(DATA).convert("RGB")
+        kept = in_rgb()
     assert deferred.native_pixels(kept)
-    images = iter([opened(DATA).convert("RGB"), kept])
+    images = iter([in_rgb(), kept])
 
     def use():
         try:
@@ -132,21 +136,17 @@ def test_threads_may_read_one_image():
         with Native():
             return image.crop((left, 0, left + 30, 40)).resize((9, 9)).getpixel((left % 9, 4))
 
-    expected = [view(picture_of_data(), left) for left in range(16)]
+    expected = [view(in_rgb(), left) for left in range(16)]
     with ThreadPoolExecutor(4) as pool:
         for _ in range(20):
             with Native():
-                image = picture_of_data()
+                image = in_rgb()
             assert list(pool.map(view, [image] * 16, range(16))) == expected
-
-
-def picture_of_data():
-    return opened(DATA).convert("RGB")
 
 
 def test_a_method_that_the_script_replaces_stays_its_own(monkeypatch):
     monkeypatch.setattr(Image.Image, "resize", lambda image, size: image.getpixel((0, 0)))
-    assert_as_pillow(lambda: picture_of_data().resize((9, 9)))
+    assert_as_pillow(lambda: in_rgb().resize((9, 9)))
 
 
 # This Pillow is a fork whose `blend` rounds in another way.

@@ -15,6 +15,7 @@ from pictures import encoded, picture
 from PIL import Image, ImageFilter
 from torchvision import datasets, transforms
 
+import harness
 import potluck
 from potluck._images import deferred
 
@@ -134,8 +135,7 @@ def test_a_cached_function_is_the_same_inside_a_loader_and_outside(photos):
 
 
 def entries_of_each_function():
-    command = [sys.executable, "-m", "potluck", "cache", "--json"]
-    return [row["entries"] for row in json.loads(subprocess.check_output(command))["functions"]]
+    return [row["entries"] for row in json.loads(harness.potluck("cache", "--json"))["functions"]]
 
 
 SCRIPT = """

@@ -74,7 +74,7 @@ def native_pixels(image: Image.Image) -> Pixels | None:
     """The pixels of an image that is deferred. A file is loaded first, as any method would."""
     state = image.__dict__
     if type(image) is not Image.Image:
-        if not type(image).__module__.startswith("PIL."):
+        if not has_pillows_class(image):
             return None
         if state.get("tile"):
             image.load()
@@ -87,9 +87,14 @@ def defer(image: Image.Image, pixels: Pixels, compiled: Any = None) -> Image.Ima
     return image
 
 
+def has_pillows_class(image: object) -> bool:
+    """A class of the user's may override anything, so its images are left to Pillow."""
+    return type(image).__module__.startswith("PIL.")
+
+
 def is_plain(image: Any) -> bool:
-    """Whether the kernels know this kind of image. A class of the user's may override anything."""
-    return type(image).__module__.startswith("PIL.") and getattr(image, "mode", "") in MODES
+    """Whether the kernels know this kind of image."""
+    return has_pillows_class(image) and getattr(image, "mode", "") in MODES
 
 
 def pixels_of(image: Image.Image) -> Pixels:

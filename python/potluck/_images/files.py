@@ -32,7 +32,7 @@ def load(original: Function) -> Function:
 
     def load(image: ImageFile.ImageFile) -> Any:
         is_unloaded = vars(image).get(deferred.COMPILED, ...) is None
-        if is_unloaded and thread.is_native and type(image).__module__.startswith("PIL."):
+        if is_unloaded and thread.is_native and deferred.has_pillows_class(image):
             # Whatever goes wrong here, Pillow meets it again and reports it in its own way.
             with contextlib.suppress(Exception):
                 (_load_from_cache if thread.cache else _load_undecoded)(image)
