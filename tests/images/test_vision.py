@@ -13,7 +13,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from forked import in_step, noted, together
+from forked import noted, together
 from potluck import DataLoader
 from potluck.vision import GaussianBlur, ImageFolder, Pipeline
 
@@ -300,7 +300,13 @@ def test_jobs_share_a_folder_unless_their_steps_differ(folder, cache):
         dataset.samples *= 40
         loader = DataLoader(dataset, 8, True, num_workers=1, share="s")
         with noted() as warnings:
-            in_step(loader, meet)
+            # The odd job joins last. A job that met it before its like would rightly warn.
+            for has_turn in (number < 2, number == 2):
+                if has_turn:
+                    next(batches := iter(loader))
+                meet()
+            list(batches)
+            meet()
         return loader.stats().hits, " ".join(warnings)
 
     (hits, quiet), (other_hits, _), (_, warning) = together(job, 3)
