@@ -61,7 +61,10 @@ def disk_usage(folder):
 @contextlib.contextmanager
 def running(script, source, *arguments, prefix=(), **variables):
     """A running script, whose warnings and output come through pipes."""
-    script.write_text("import numpy as np, os, potluck, sys\n" + textwrap.dedent(source))
+    # Another job may be starting from this path, and must never find the script empty.
+    draft = script.with_suffix(".draft")
+    draft.write_text("import numpy as np, os, potluck, sys\n" + textwrap.dedent(source))
+    draft.replace(script)
     with subprocess.Popen(
         [*prefix, sys.executable, "-B", script, *map(str, arguments)],
         env=os.environ | variables,
