@@ -22,6 +22,8 @@ use crate::{Key, SECOND, entry, now};
 
 pub const LEDGER: &str = "ledger";
 pub const BLOCK: u64 = 4096;
+/// What an entry's name can take in its folder.
+pub const NAME_BYTES: u64 = 128;
 
 /// `POTLUCK_CACHE_DIR`, or `potluck` in the user's cache directory.
 pub fn default_directory() -> PathBuf {

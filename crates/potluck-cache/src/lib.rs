@@ -3,7 +3,7 @@
 //! - An entry is written under a temporary name and then renamed, and it has a checksum. So it is
 //!   whole or it is a miss, whenever its writer or the machine died.
 //! - The ledger's count of bytes may be too high but is never too low, so the limit holds. A sweep
-//!   of the directory makes it exact again.
+//!   of the directory counts it afresh.
 //! - No call waits for another process. Locks are only ever tried.
 
 mod directory;

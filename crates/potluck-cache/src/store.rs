@@ -7,7 +7,9 @@ use std::time::SystemTime;
 
 use rustix::fs::{FlockOperation, Mode, OFlags, Timespec, Timestamps};
 
-use crate::directory::{self, BLOCK, LEDGER, Root, disk_size, entry_name, folder_name, last_used};
+use crate::directory::{
+    self, BLOCK, LEDGER, NAME_BYTES, Root, disk_size, entry_name, folder_name, last_used,
+};
 use crate::entry::{Encoded, Index, Reader};
 use crate::ledger::{Ledger, Snapshot, Totals, Word};
 use crate::sweep::{self, sweep};
@@ -15,8 +17,6 @@ use crate::{Key, SECOND, Stamp, now};
 
 /// The limit of a directory for which no job has ever named one.
 pub const DEFAULT_LIMIT: u64 = 10 << 30;
-/// What an entry's name can take in its folder.
-const NAME_BYTES: u64 = 128;
 /// This much is kept back, because a folder is made or grows by whole blocks.
 const FOLDER_GROWTH: u64 = 2 * BLOCK;
 /// What the folders and the ledger take. An entry that leaves less than this can never fit.
@@ -181,7 +181,7 @@ impl Store {
         Summary::read(&self.root, self.limit)
     }
 
-    /// Makes the size in the summary exact. This looks at every entry.
+    /// Counts the size in the summary afresh. This looks at every entry.
     pub fn recount(&self) -> io::Result<()> {
         let ledger = self.ledger()?;
         sweep(&self.root, ledger, u64::MAX, ledger.idle_before())

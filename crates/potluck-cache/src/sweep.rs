@@ -10,7 +10,9 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, FlockOperation, OFlags};
 
-use crate::directory::{self, BLOCK, Root, disk_size, entry_name, folder_name, last_used};
+use crate::directory::{
+    self, BLOCK, NAME_BYTES, Root, disk_size, entry_name, folder_name, last_used,
+};
 use crate::ledger::{Ledger, Word};
 use crate::{Key, SECOND, now};
 
@@ -28,8 +30,8 @@ pub fn is_due(next_sweep: u64) -> bool {
     next_sweep <= now || next_sweep > now + MAX_REST
 }
 
-/// Makes the ledger's size exact. While more than `target` bytes are in use, it evicts the entries
-/// that were last used before `idle_before`, the oldest first.
+/// Counts the ledger's size afresh. While more than `target` bytes are in use, it evicts the
+/// entries that were last used before `idle_before`, the oldest first.
 pub fn sweep(root: &Root, ledger: &Ledger, target: u64, idle_before: u64) -> io::Result<()> {
     let began = now();
     ledger.set(Word::NextSweep, began + TAKEOVER)?;
@@ -42,9 +44,9 @@ pub fn sweep(root: &Root, ledger: &Ledger, target: u64, idle_before: u64) -> io:
             continue;
         }
         let Ok(own) = std::fs::metadata(root.path(&folder)) else { continue };
-        // A folder that grew in pieces takes blocks beyond its length, which list those pieces.
-        size = size.saturating_add(disk_size(own.len().max(own.blocks().saturating_mul(512))));
+        let mut reserved = BLOCK;
         for (name, found) in root.list(&folder).into_iter().flatten() {
+            reserved += NAME_BYTES;
             size = size.saturating_add(disk_size(found.len()));
             if let Some(arguments) = directory::parse_digest(&name)
                 && last_used(&found) < idle_before
@@ -52,6 +54,10 @@ pub fn sweep(root: &Root, ledger: &Ledger, target: u64, idle_before: u64) -> io:
                 idle.push((last_used(&found), Key { function, arguments }, disk_size(found.len())));
             }
         }
+        // A folder that grew in pieces takes blocks beyond its length, which list those pieces.
+        let taken = disk_size(own.len().max(own.blocks().saturating_mul(512)));
+        // A folder grows by whole blocks, so what its names reserved must stay for the next growth.
+        size = size.saturating_add(taken.max(reserved));
     }
     idle.sort_unstable_by_key(|&(last_used, ..)| std::cmp::Reverse(last_used));
     while size > target

@@ -98,6 +98,23 @@ fn the_limit_holds_for_many_writers() {
 }
 
 #[test]
+fn the_limit_holds_when_many_folders_grow_after_a_sweep() {
+    let (directory, limit) = (tempfile::tempdir().unwrap(), 4 * 104 * 16_384);
+    let store = Store::create(directory.path(), Some(limit)).unwrap();
+    // On ext4, a folder's first block holds 101 names, and the next name adds two blocks.
+    for function in 1..=4 {
+        epochs(&store, function, 101, 1, false);
+    }
+    store.recount().unwrap();
+    for number in 101..110 {
+        for function in 1..=4 {
+            request(&store, function, number);
+            assert!(disk_usage(directory.path()) <= store.summary().unwrap().bytes.min(limit));
+        }
+    }
+}
+
+#[test]
 fn a_lower_limit_shrinks_the_cache_and_is_remembered() {
     let directory = tempfile::tempdir().unwrap();
     epochs(&Store::create(directory.path(), Some(LIMIT)).unwrap(), 1, 250, 1, false);
