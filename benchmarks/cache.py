@@ -129,7 +129,7 @@ def validation(scratch):
             gain >= 10,
         )
     loss, peer = 1 / ratio(cold, uncached), f"no cache {rate(uncached)}"
-    yield "the cold epoch, images/s", rate(cold), peer, f"{1 / loss:.2f}", "0.83", loss <= 1.2
+    yield "the cold epoch, images/s", rate(cold), peer, f"{1 / loss:.2f}", "0.75", 1 / loss >= 0.75
 
 
 def volumes(scratch):

@@ -1,7 +1,6 @@
 """The kinds of random generator that Potluck knows: how to seed one, and to keep its state."""
 
 import ctypes
-import functools
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -20,7 +19,6 @@ LOW_32 = 0xFFFF_FFFF
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 # NumPy's Mersenne Twister is 624 words and a position.
 _TWISTER_BYTES = 625 * 4
-_OPENCV_DRAWS = ("randu", "randn", "randShuffle", "kmeans")
 
 
 class Generator(NamedTuple):
@@ -38,6 +36,13 @@ class Generator(NamedTuple):
 def global_generators() -> list[Generator]:
     """Python's, NumPy's, and torch's if that is imported."""
     return list(map(_adapt, _global_sources()))
+
+
+def of_devices() -> list[Generator]:
+    """torch's generators for CUDA, once this process uses it."""
+    torch = sys.modules.get("torch")
+    is_in_use = torch and torch.cuda.is_initialized()
+    return list(map(_adapt, torch.cuda.default_generators)) if torch and is_in_use else []
 
 
 def held(sources: Iterable[Any]) -> list[Generator]:
@@ -60,7 +65,7 @@ def packed_state(generator: Generator) -> bytes:
 
 
 def _global_sources() -> list[Any]:
-    sources = [random.seed.__self__, np.random.mtrand._rand]  # type: ignore[attr-defined]
+    sources = [random.random.__self__, np.random.mtrand._rand]  # type: ignore[attr-defined]
     if torch := sys.modules.get("torch"):
         sources.append(torch.default_generator)
     return sources
@@ -135,28 +140,3 @@ def _seed_bits(bits: Any, word: int) -> None:
 
 def draw_from_opencv(opencv: Any) -> int:
     return int(opencv.randu(np.zeros(1, np.int32), 0, 2**31 - 1).item())
-
-
-class OpenCvDraws:
-    """OpenCV's generator cannot report its state, so this watches the functions that use it.
-
-    It replaces them for the rest of the process's life, which suits only a worker.
-    """
-
-    def __init__(self) -> None:
-        self.is_seeded = False
-        """Whether the code has set a seed since this was last cleared."""
-        self.has_drawn = False
-        """Whether the code has ever drawn without having set a seed first."""
-        if opencv := sys.modules.get("cv2"):
-            for name in ("setRNGSeed", *_OPENCV_DRAWS):
-                setattr(opencv, name, self._watched(getattr(opencv, name), name in _OPENCV_DRAWS))
-
-    def _watched(self, function: Callable[..., Any], draws: bool) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.is_seeded |= not draws
-            self.has_drawn |= not self.is_seeded
-            return function(*args, **kwargs)
-
-        return call

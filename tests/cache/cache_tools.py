@@ -51,7 +51,7 @@ def trusted(cached, *arguments):
 
 
 def entries(cache_dir):
-    return sorted(path for path in cache_dir.glob("v1-*/*/*") if path.is_file())
+    return sorted(path for path in cache_dir.glob("v2-*/*/*.pack") if path.is_file())
 
 
 def disk_usage(folder):

@@ -1,9 +1,11 @@
 //! The folder that holds one user's entries, and the names in it.
 //!
 //! ```text
-//! DIRECTORY/v1-UID/ledger
-//!                  FUNCTION/ARGUMENTS      an entry; both are digests in hexadecimal
-//!                  new-COST-PID-TIME       an entry that is being written
+//! DIRECTORY/v2-UID/ledger
+//!                  FUNCTION/about         the function's name and an outline of its settings
+//!                           overflows     there if the function's last entry found no room
+//!                           NUMBER.pack   entries
+//!                           NUMBER.index  where in the pack they are
 //! ```
 //!
 //! The folder's owner and mode are checked on an open descriptor, and everything else is reached
@@ -16,14 +18,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use potluck_shm::Uninherited;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, Timespec, Timestamps};
 
-use crate::{Key, SECOND, entry, now};
+use crate::{SECOND, entry};
 
 pub const LEDGER: &str = "ledger";
+pub const ABOUT: &str = "about";
+pub const OVERFLOWS: &str = "overflows";
 pub const BLOCK: u64 = 4096;
-/// What an entry's name can take in its folder.
-pub const NAME_BYTES: u64 = 128;
 
 /// `POTLUCK_CACHE_DIR`, or `potluck` in the user's cache directory.
 pub fn default_directory() -> PathBuf {
@@ -45,26 +47,63 @@ pub fn folder_name(function: u128) -> String {
     format!("{function:032x}")
 }
 
-pub fn entry_name(key: Key) -> String {
-    format!("{:032x}/{:032x}", key.function, key.arguments)
+pub fn name_in(function: u128, name: &str) -> String {
+    format!("{function:032x}/{name}")
 }
 
 pub fn parse_digest(name: &str) -> Option<u128> {
     u128::from_str_radix(name, 16).ok().filter(|&digest| folder_name(digest) == name)
 }
 
-pub fn temporary_name(cost: u64) -> String {
-    format!("new-{cost}-{}-{}", rustix::thread::gettid().as_raw_nonzero(), now())
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PackName {
+    pub function: u128,
+    /// The time at which the pack was made.
+    pub number: u64,
 }
 
-/// The bytes that the writer of a temporary file has reserved.
-pub fn temporary_cost(name: &str) -> Option<u64> {
-    name.strip_prefix("new-")?.split('-').next()?.parse().ok()
+impl PackName {
+    /// The pack that a file in the function's folder belongs to, if the file has this extension.
+    pub fn parse(function: u128, file: &str, extension: &str) -> Option<Self> {
+        let number = file.strip_suffix(extension)?.parse().ok()?;
+        (format!("{number}{extension}") == file).then_some(Self { function, number })
+    }
+
+    pub fn pack(self) -> String {
+        format!("{:032x}/{}.pack", self.function, self.number)
+    }
+
+    pub fn index(self) -> String {
+        format!("{:032x}/{}.index", self.function, self.number)
+    }
 }
 
-/// An entry's modification time is the time of its last use.
-pub fn last_used(entry: &Metadata) -> u64 {
-    (entry.mtime().max(0) as u64).saturating_mul(SECOND).saturating_add(entry.mtime_nsec() as u64)
+pub fn modified(file: &Metadata) -> u64 {
+    (file.mtime().max(0) as u64).saturating_mul(SECOND).saturating_add(file.mtime_nsec() as u64)
+}
+
+pub fn timestamps(time: u64) -> Timestamps {
+    let time = Timespec { tv_sec: (time / SECOND) as _, tv_nsec: (time % SECOND) as _ };
+    Timestamps { last_access: time, last_modification: time }
+}
+
+fn root_name(version: u32) -> String {
+    format!("v{version}-{}", rustix::process::geteuid().as_raw())
+}
+
+/// The folders in which earlier releases kept this user's entries. They are never read.
+pub fn old_folders(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let folders = (1..entry::VERSION).map(|version| directory.join(root_name(version)));
+    folders.filter(move |it| it.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == user))
+}
+
+/// Deletes a folder, in which a job may be adding files or deleting them meanwhile.
+pub fn remove_folder(path: &Path) -> io::Result<()> {
+    std::fs::remove_dir_all(path).or_else(|error| match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::DirectoryNotEmpty => Ok(()),
+        _ => Err(error),
+    })
 }
 
 #[derive(Debug)]
@@ -73,7 +112,7 @@ pub struct Root(pub Uninherited);
 impl Root {
     pub fn open(directory: &Path, create: bool) -> io::Result<Self> {
         let user = rustix::process::geteuid().as_raw();
-        let name = format!("v{}-{user}", entry::VERSION);
+        let name = root_name(entry::VERSION);
         let path = directory.join(&name);
         if create {
             DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
@@ -96,9 +135,14 @@ impl Root {
     }
 
     pub fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        // Without NONBLOCK, a named pipe in the place of an entry would hang the job.
+        // Without NONBLOCK, a named pipe in the place of a file would hang the job.
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         Ok(rustix::fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    /// Opens a file that will be locked, which a forked child must therefore not keep.
+    pub fn hold_file(&self, name: &str, flags: OFlags) -> io::Result<Uninherited> {
+        Uninherited::open(|| self.open_file(name, flags).map(Into::into))
     }
 
     /// A path that leads through the descriptor, for the standard library's functions.
@@ -124,6 +168,27 @@ impl Root {
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
         Ok(rustix::fs::unlinkat(&self.0, name, rustix::fs::AtFlags::empty())?)
+    }
+
+    /// Deletes a pack, and its function's folder if no other pack is in it.
+    pub fn remove_pack(&self, name: PackName) {
+        let _ = self.remove(&name.index());
+        let _ = self.remove(&name.pack());
+        let folder = folder_name(name.function);
+        if self.list(&folder).is_ok_and(|mut files| !files.any(|(it, _)| it.ends_with(".pack"))) {
+            let _ = remove_folder(&self.path(&folder));
+        }
+    }
+
+    /// Whether only this machine can delete the files. On a network file system another can, and a
+    /// process that has one of them mapped is then killed.
+    pub fn is_local(&self) -> bool {
+        // These are ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, tmpfs, ramfs and overlayfs.
+        const LOCAL: [u32; 9] = [
+            0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E, 0x01021994,
+            0x858458F6, 0x794C7630,
+        ];
+        rustix::fs::fstatfs(&self.0).is_ok_and(|disk| LOCAL.contains(&(disk.f_type as u32)))
     }
 
     pub fn is_deleted(&self) -> bool {

@@ -1,38 +1,30 @@
-//! The stored format of an entry, version 1. Numbers are little-endian.
+//! The stored format of an entry, version 2. Numbers are little-endian.
 //!
 //! | bytes | |
 //! |---|---|
-//! | 8 | `PLKCACHE` |
-//! | 4 | the version |
-//! | 4 | the length of the index |
-//! | 8 | the XXH3 checksum of the index |
-//! | | the [`Index`], in postcard's encoding |
-//! | | the parts, one after the other |
-//! | 8 | the XXH3 checksum of the parts, seeded with that of the index |
+//! | 8 | the XXH3 checksum of the head and the parts, seeded with a half of the key |
+//! | 4 | the length of the head |
+//! | | the [`Head`], in postcard's encoding |
+//! | | the parts. Each but the first begins at a multiple of 64 bytes in its pack |
 
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::io;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
-use crate::{Key, Stamp};
+use crate::{Key, Stamp, damaged};
 
 /// Entries of another version live in another folder, so releases can share a directory.
-pub const VERSION: u32 = 1;
-const MAGIC: &[u8; 8] = b"PLKCACHE";
-const PREFIX: usize = 24;
-const TRAILER: usize = 8;
-const MAX_INDEX: usize = 64 << 20;
-/// A part is hashed in pieces of this size, each seeded with the checksum so far. A reader can
-/// then hash each piece while it is still in the CPU's cache.
-const PIECE: usize = 256 << 10;
+pub const VERSION: u32 = 2;
+/// Arrays are used where they lie, and vector code wants them aligned.
+pub const ALIGNMENT: u64 = 64;
+const PREFIX: usize = 12;
+const MAX_HEAD: usize = 64 << 20;
 
 /// All that an entry says about its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Index {
-    pub key: Key,
-    /// The function's name, for listings.
-    pub name: String,
+pub struct Head {
     /// How many nanoseconds the value took to compute.
     pub compute_time: u64,
     /// The files that the value was computed from.
@@ -44,101 +36,85 @@ pub struct Index {
 /// An entry that is ready to be written.
 pub struct Encoded<'a> {
     head: Vec<u8>,
-    seed: u64,
     parts: &'a [&'a [u8]],
 }
 
 impl<'a> Encoded<'a> {
-    /// `index.lengths` must be the lengths of `parts`.
-    pub fn new(index: &Index, parts: &'a [&'a [u8]]) -> io::Result<Self> {
-        let index = postcard::to_stdvec(index).map_err(io::Error::other)?;
-        if index.len() > MAX_INDEX {
+    pub fn new(compute_time: u64, files: Vec<Stamp>, parts: &'a [&'a [u8]]) -> io::Result<Self> {
+        let lengths = parts.iter().map(|part| part.len() as u64).collect();
+        let head = postcard::to_stdvec(&Head { compute_time, files, lengths });
+        let head = head.map_err(io::Error::other)?;
+        if head.len() > MAX_HEAD {
             return Err(io::Error::other("one call read too many files to keep track of"));
         }
-        let seed = xxh3_64(&index);
-        let length = (index.len() as u32).to_le_bytes();
-        let head = [&MAGIC[..], &VERSION.to_le_bytes(), &length, &seed.to_le_bytes(), &index];
-        Ok(Self { head: head.concat(), seed, parts })
+        Ok(Self { head, parts })
     }
 
-    pub fn size(&self) -> u64 {
-        (self.head.len() + self.parts.iter().map(|part| part.len()).sum::<usize>() + TRAILER) as u64
+    /// The most bytes that the entry takes, wherever it begins.
+    pub fn max_size(&self) -> u64 {
+        let padding = ALIGNMENT * self.parts.len().saturating_sub(1) as u64;
+        let parts: usize = self.parts.iter().map(|part| part.len()).sum();
+        (PREFIX + self.head.len() + parts) as u64 + padding
     }
 
-    pub fn write_to(&self, mut out: impl Write) -> io::Result<()> {
-        let pieces = self.parts.iter().flat_map(|part| part.chunks(PIECE));
-        let checksum = pieces.fold(self.seed, |seed, piece| xxh3_64_with_seed(piece, seed));
-        let trailer = checksum.to_le_bytes();
-        let all = [&self.head[..]].into_iter().chain(self.parts.iter().copied());
-        let mut slices: Vec<_> = all.chain([&trailer[..]]).map(IoSlice::new).collect();
-        let mut rest = &mut slices[..];
-        while !rest.is_empty() {
-            match out.write_vectored(rest) {
-                Ok(0) => return Err(ErrorKind::WriteZero.into()),
-                Ok(written) => IoSlice::advance_slices(&mut rest, written),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
+    /// Calls `write` with the pieces of an entry that begins at `start` in its pack.
+    pub fn write<T>(&self, key: Key, start: u64, write: impl FnOnce(&[&[u8]]) -> T) -> T {
+        let checksum = checksum(key, &self.head, self.parts.iter().copied()).to_le_bytes();
+        let length = (self.head.len() as u32).to_le_bytes();
+        let mut pieces = vec![&checksum[..], &length, &self.head];
+        let mut end = start + (PREFIX + self.head.len()) as u64;
+        for (number, part) in self.parts.iter().enumerate() {
+            let padding = if number == 0 { 0 } else { end.next_multiple_of(ALIGNMENT) - end };
+            pieces.extend([&[0; ALIGNMENT as usize][..padding as usize], part]);
+            end += padding + part.len() as u64;
         }
-        Ok(())
+        write(&pieces)
     }
 }
 
-/// An entry whose index has been read and checked, and whose parts have not.
-pub struct Reader<R> {
-    source: R,
-    seed: u64,
-    index: Index,
+/// Where the pieces of a stored entry lie, counted from its first byte. Its checksum has yet to be
+/// checked, but all of it is known to lie within its pack.
+#[derive(Debug)]
+pub struct Layout {
+    pub head: Head,
+    pub parts: Vec<Range<usize>>,
+    pub size: usize,
+    head_end: usize,
 }
 
-impl<R: Read> Reader<R> {
-    /// `size` is the length of the whole entry. The index's lengths are known to add up to it.
-    pub fn open(mut source: R, size: u64) -> io::Result<Self> {
-        let magic: [u8; 8] = take(&mut source)?;
-        let version = u32::from_le_bytes(take(&mut source)?);
-        let length = u32::from_le_bytes(take(&mut source)?) as usize;
-        let seed = u64::from_le_bytes(take(&mut source)?);
-        if &magic != MAGIC || version != VERSION || length > MAX_INDEX {
-            return Err(damaged());
-        }
-        let rest = size.checked_sub((PREFIX + length + TRAILER) as u64).ok_or_else(damaged)?;
-        let mut bytes = vec![0; length];
-        source.read_exact(&mut bytes)?;
-        if xxh3_64(&bytes) != seed {
-            return Err(damaged());
-        }
-        let index: Index = postcard::from_bytes(&bytes).map_err(|_| damaged())?;
-        match index.lengths.iter().try_fold(rest, |rest, &length| rest.checked_sub(length)) {
-            Some(0) => Ok(Self { source, seed, index }),
-            _ => Err(damaged()),
-        }
+impl Layout {
+    /// How many of an entry's bytes [`Self::parse`] needs, given the first few of them.
+    pub fn head_end(bytes: &[u8]) -> io::Result<usize> {
+        let length = bytes.get(8..).and_then(|rest| rest.first_chunk()).ok_or_else(damaged)?;
+        let length = u32::from_le_bytes(*length) as usize;
+        if length > MAX_HEAD { Err(damaged()) } else { Ok(PREFIX + length) }
     }
 
-    pub fn index(&self) -> &Index {
-        &self.index
+    /// `bytes` begin at `start` in a pack of `pack_size` bytes.
+    pub fn parse(bytes: &[u8], start: u64, pack_size: u64) -> io::Result<Self> {
+        let head_end = Self::head_end(bytes)?;
+        let head = bytes.get(PREFIX..head_end).ok_or_else(damaged)?;
+        let head: Head = postcard::from_bytes(head).map_err(|_| damaged())?;
+        let within_pack = |end: Option<u64>| end.filter(|end| *end <= pack_size).ok_or_else(damaged);
+        let mut end = within_pack(start.checked_add(head_end as u64))?;
+        let mut parts = Vec::with_capacity(head.lengths.len());
+        for length in &head.lengths {
+            let alignment = if parts.is_empty() { 1 } else { ALIGNMENT };
+            let first = within_pack(end.checked_next_multiple_of(alignment))?;
+            end = within_pack(first.checked_add(*length))?;
+            parts.push((first - start) as usize..(end - start) as usize);
+        }
+        Ok(Self { head, parts, size: (end - start) as usize, head_end })
     }
 
-    /// Fills `parts`, which have the index's lengths. After an error they hold nothing of use.
-    pub fn read_into(mut self, parts: &mut [&mut [u8]]) -> io::Result<Index> {
-        if !parts.iter().map(|part| part.len() as u64).eq(self.index.lengths.iter().copied()) {
-            return Err(ErrorKind::InvalidInput.into());
-        }
-        let mut checksum = self.seed;
-        for piece in parts.iter_mut().flat_map(|part| part.chunks_mut(PIECE)) {
-            self.source.read_exact(piece)?;
-            checksum = xxh3_64_with_seed(piece, checksum);
-        }
-        let is_whole = u64::from_le_bytes(take(&mut self.source)?) == checksum;
-        if is_whole { Ok(self.index) } else { Err(damaged()) }
+    /// Whether `bytes`, which are all of the entry's, are those that were stored under `key`.
+    pub fn is_whole(&self, key: Key, bytes: &[u8]) -> bool {
+        let parts = self.parts.iter().map(|part| &bytes[part.clone()]);
+        bytes.len() == self.size
+            && bytes[..8] == checksum(key, &bytes[PREFIX..self.head_end], parts).to_le_bytes()
     }
 }
 
-fn take<const N: usize>(source: &mut impl Read) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    source.read_exact(&mut bytes)?;
-    Ok(bytes)
-}
-
-fn damaged() -> io::Error {
-    ErrorKind::InvalidData.into()
+fn checksum<'a>(key: Key, head: &[u8], parts: impl Iterator<Item = &'a [u8]>) -> u64 {
+    parts.fold(XxHash3_64::oneshot_with_seed(key.seed(), head), XxHash3_64::oneshot_with_seed)
 }

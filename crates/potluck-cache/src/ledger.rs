@@ -1,40 +1,40 @@
-//! The file through which the processes of a cache agree on its size.
+//! The file that holds a directory's limit, its counters, and who is computing which entry.
 //!
-//! It is a row of 64-bit words: a header, and then a slot for each open store. A store owns its
-//! slot by a lock on a byte, which ends with its process, and it alone writes there. A writer adds
-//! an entry's cost to its slot and then reads all slots, so of two writers at least one sees the
-//! other. Slots only grow. Deletions enter through a sweep, which sets [`Word::Correction`].
+//! It is a row of 64-bit words: a header, and then a slot of counters for each open store. A store
+//! owns its slot by a lock on a byte, which ends with its process, and it alone writes there.
 //!
 //! The file is read and written, not mapped, because a mapping of a file that was truncated or
-//! whose disk is full kills the process. Nothing in it is needed to read an entry, and a sweep
-//! repairs any damage.
+//! whose disk is full kills the process. Nothing in it is needed to read an entry or to keep the
+//! limit, so damage to it only resets the counters.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use potluck_shm::Uninherited;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 
-use crate::Key;
 use crate::directory::{LEDGER, Root};
-use crate::policy::{self, Period};
+use crate::period::{PERIOD_WORDS, Period};
+use crate::{Key, lock};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"PLKLEDG1");
-const SLOT_WORDS: usize = 4;
-const HEADER_WORDS: usize = Word::Period as usize + policy::PERIOD_WORDS;
+const MAGIC: u64 = u64::from_le_bytes(*b"PLKLEDG2");
+const SLOT_WORDS: usize = 3;
+const HEADER_WORDS: usize = Word::Period as usize + PERIOD_WORDS;
 const MAX_SLOTS: usize = 4096;
+/// Linux gives no process a higher id than this.
+const MAX_PID: u64 = 1 << 22;
 
 #[derive(Clone, Copy)]
 pub enum Word {
     Magic,
     /// The limit that a job last asked for, or zero.
     Limit,
-    /// What to add to the slots' bytes to get the size on disk. It wraps around.
-    Correction,
-    /// The time at which the next sweep is due.
-    NextSweep,
-    /// Entries that were last used before this time may be evicted.
+    /// What the folders of earlier formats took when they were last measured.
+    OldBytes,
+    /// The time at which those folders had last been written to when they were measured.
+    OldWritten,
+    /// Packs that were last used before this time may be evicted.
     IdleBefore,
     /// The first of the words of the [`Period`].
     Period,
@@ -43,7 +43,6 @@ pub enum Word {
 /// What stores have done since the directory was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
-    pub written_bytes: u64,
     pub hits: u64,
     pub misses: u64,
     /// The nanoseconds that the hits' values once took to compute.
@@ -57,15 +56,14 @@ impl Totals {
 
     fn plus(self, slot: &[u64]) -> Self {
         Self {
-            written_bytes: self.written_bytes.wrapping_add(slot[0]),
-            hits: self.hits.wrapping_add(slot[1]),
-            misses: self.misses.wrapping_add(slot[2]),
-            saved_time: self.saved_time.wrapping_add(slot[3]),
+            hits: self.hits.wrapping_add(slot[0]),
+            misses: self.misses.wrapping_add(slot[1]),
+            saved_time: self.saved_time.wrapping_add(slot[2]),
         }
     }
 
     fn words(self) -> [u64; SLOT_WORDS] {
-        [self.written_bytes, self.hits, self.misses, self.saved_time]
+        [self.hits, self.misses, self.saved_time]
     }
 }
 
@@ -101,11 +99,6 @@ impl Snapshot {
         self.slots().fold(Totals::default(), Totals::plus)
     }
 
-    /// At least as many bytes as the cache takes on disk.
-    pub fn size(&self) -> u64 {
-        self.totals().written_bytes.wrapping_add(self.get(Word::Correction))
-    }
-
     fn slots(&self) -> impl Iterator<Item = &[u64]> {
         self.0[HEADER_WORDS..].chunks_exact(SLOT_WORDS)
     }
@@ -120,11 +113,9 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open(root: &Root) -> io::Result<Self> {
-        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let mode = Mode::RUSR | Mode::WUSR;
-        let file = Uninherited::open(|| rustix::fs::openat(&root.0, LEDGER, flags, mode))?;
+        let file = root.hold_file(LEDGER, OFlags::RDWR | OFlags::CREATE)?;
         let mut ledger = Self { file, slot: 0, own: Mutex::default() };
-        while !ledger.lock_byte(ledger.slot as u64, libc::F_WRLCK)? {
+        while !ledger.try_lock(ledger.slot as u64, 1)? {
             ledger.slot += 1;
             if ledger.slot == MAX_SLOTS {
                 return Err(io::Error::other(format!("it is already open {MAX_SLOTS} times")));
@@ -143,7 +134,7 @@ impl Ledger {
             return Ok(snapshot);
         }
         // Zeros are written only over garbage. In a new file they could erase another store's
-        // first reservation.
+        // first words.
         if !matches!(self.get(Word::Magic), 0 | MAGIC) {
             rustix::fs::ftruncate(&self.file, 0)?;
         }
@@ -157,7 +148,7 @@ impl Ledger {
         u64::from_le_bytes(bytes)
     }
 
-    /// A time in the future comes from damage, and would make every entry idle for ever.
+    /// A time in the future comes from damage, and would make every pack idle for ever.
     pub fn idle_before(&self) -> u64 {
         Some(self.get(Word::IdleBefore)).filter(|time| *time <= crate::now()).unwrap_or(0)
     }
@@ -174,18 +165,28 @@ impl Ledger {
     }
 
     pub fn add(&self, more: Totals) -> io::Result<()> {
-        let mut own = self.own.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut own = lock(&self.own);
         *own = own.plus(&more.words());
         self.write(HEADER_WORDS + SLOT_WORDS * self.slot, &own.words())
     }
 
-    /// Says that this store is computing `key`. Returns false if another already is.
-    pub fn claim(&self, key: Key) -> bool {
-        self.lock_byte(claim_byte(key), libc::F_WRLCK).unwrap_or(true)
+    /// Says that this store is computing `key`. If another already is, this returns its process.
+    ///
+    /// The kernel does not say who holds this kind of lock, so the lock is as many bytes
+    /// longer than one as the process's id says.
+    pub fn claim(&self, key: Key) -> Option<u32> {
+        let start = claim_start(key);
+        if self.try_lock(start, 1 + u64::from(std::process::id())).unwrap_or(true) {
+            return None;
+        }
+        let held = self.request(libc::F_OFD_GETLK, libc::F_WRLCK, start, 1);
+        Some(held.map_or(0, |held| (held.l_len as u32).saturating_sub(1)))
     }
 
-    pub fn release(&self, key: Key) {
-        let _ = self.lock_byte(claim_byte(key), libc::F_UNLCK);
+    /// Gives up a claim, or only its process's id if the entry has yet to be published.
+    pub fn release(&self, key: Key, is_pending: bool) {
+        let start = claim_start(key) + u64::from(is_pending);
+        let _ = self.request(libc::F_OFD_SETLK, libc::F_UNLCK, start, 1 + MAX_PID);
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -198,28 +199,34 @@ impl Ledger {
         if written == bytes.len() { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
     }
 
-    /// Takes or gives up a lock that belongs to the open file, not to the process. Never waits.
+    fn try_lock(&self, start: u64, length: u64) -> io::Result<bool> {
+        match self.request(libc::F_OFD_SETLK, libc::F_WRLCK, start, length) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+                Ok(false)
+            }
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    /// These locks belong to the open file, not to the process. No command that waits is used.
     #[allow(unsafe_code)]
-    fn lock_byte(&self, at: u64, kind: libc::c_int) -> io::Result<bool> {
-        let request = libc::flock {
+    fn request(&self, command: i32, kind: i32, start: u64, length: u64) -> io::Result<libc::flock> {
+        let mut request = libc::flock {
             l_type: kind as libc::c_short,
             l_whence: libc::SEEK_SET as libc::c_short,
-            l_start: at as libc::off_t,
-            l_len: 1,
+            l_start: start as libc::off_t,
+            l_len: length as libc::off_t,
             l_pid: 0,
         };
-        // SAFETY: the descriptor is open, and the call only reads `request`, which outlives it.
-        if unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), libc::F_OFD_SETLK, &request) } == 0 {
-            return Ok(true);
-        }
-        let error = io::Error::last_os_error();
-        match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::EACCES) => Ok(false),
-            _ => Err(error),
+        // SAFETY: the descriptor is open, and the call touches only `request`, which outlives it.
+        match unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), command, &raw mut request) } {
+            0 => Ok(request),
+            _ => Err(io::Error::last_os_error()),
         }
     }
 }
 
-fn claim_byte(key: Key) -> u64 {
-    MAX_SLOTS as u64 + (key.hash() >> 2)
+/// Each key has a range of bytes of its own, past those of the slots.
+fn claim_start(key: Key) -> u64 {
+    (1 + (key.hash() >> 26)) * 2 * MAX_PID
 }

@@ -1,10 +1,8 @@
-//! What an entry remembers of the files that its value was computed from.
+//! What is remembered of the files that a value was computed from.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, StatxTimestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{SECOND, now};
@@ -23,13 +21,22 @@ pub struct FileState {
     pub changed: i64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    /// There is no file or folder at the path.
+    Absent,
+    /// A folder that was only tested for. Files may come and go in it.
+    Folder { inode: u64 },
+    ListedFolder(FileState),
+    File(FileState),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     /// As the function was given it, so a relative path follows the working directory.
     #[serde(with = "serde_bytes")]
     pub path: Vec<u8>,
-    /// `None` if there was no file or folder at the path.
-    pub state: Option<FileState>,
+    pub state: State,
 }
 
 impl Stamp {
@@ -37,32 +44,46 @@ impl Stamp {
     ///
     /// A second change within one tick of the file system's clock could leave the state as it is.
     /// So this waits for a short tick to end, and returns `None` in the middle of a long one.
-    pub fn take(path: &[u8]) -> Option<Self> {
-        let state = state_of(path);
-        if let Some(FileState { changed, .. }) = state {
-            let age = now().abs_diff(changed as u64);
-            if changed % SECOND as i64 == 0 && age < COARSE_CLOCK_TICK {
+    pub fn take(path: &[u8], is_listed: bool) -> Option<Self> {
+        let state = state_of(path, is_listed);
+        if let State::File(file) | State::ListedFolder(file) = state {
+            let rest = rest_of_tick(file.changed);
+            if rest > CLOCK_TICK {
                 return None;
             }
-            if age < CLOCK_TICK {
-                std::thread::sleep(Duration::from_nanos(CLOCK_TICK - age));
-            }
+            std::thread::sleep(Duration::from_nanos(rest));
         }
         Some(Self { path: path.into(), state })
     }
 
     pub fn is_current(&self) -> bool {
-        state_of(&self.path) == self.state
+        state_of(&self.path, matches!(self.state, State::ListedFolder(_))) == self.state
     }
 }
 
-fn state_of(path: &[u8]) -> Option<FileState> {
-    let found = std::fs::metadata(OsStr::from_bytes(path)).ok()?;
-    let nanos = |seconds: i64, rest| seconds.wrapping_mul(SECOND as i64).wrapping_add(rest);
-    (found.is_file() || found.is_dir()).then(|| FileState {
-        size: found.len(),
-        inode: found.ino(),
-        modified: nanos(found.mtime(), found.mtime_nsec()),
-        changed: nanos(found.ctime(), found.ctime_nsec()),
-    })
+/// For how much longer another change to a file could get the same time as the last one.
+pub fn rest_of_tick(changed: i64) -> u64 {
+    let tick = if changed % SECOND as i64 == 0 { COARSE_CLOCK_TICK } else { CLOCK_TICK };
+    tick.saturating_sub(now().abs_diff(changed as u64))
+}
+
+fn state_of(path: &[u8], is_listed: bool) -> State {
+    // NFS would otherwise answer from what it learned up to a minute ago.
+    let found = rustix::fs::statx(CWD, path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS);
+    let Ok(found) = found else { return State::Absent };
+    let nanos = |time: StatxTimestamp| {
+        time.tv_sec.wrapping_mul(SECOND as i64).wrapping_add(time.tv_nsec.into())
+    };
+    let file = FileState {
+        size: found.stx_size,
+        inode: found.stx_ino,
+        modified: nanos(found.stx_mtime),
+        changed: nanos(found.stx_ctime),
+    };
+    match FileType::from_raw_mode(found.stx_mode.into()) {
+        FileType::RegularFile => State::File(file),
+        FileType::Directory if is_listed => State::ListedFolder(file),
+        FileType::Directory => State::Folder { inode: file.inode },
+        _ => State::Absent,
+    }
 }

@@ -1,46 +1,53 @@
-//! Reading and writing entries, within the limit.
+//! One process's way into a cache directory: finding entries, and adding them.
 
-use std::fs::{File, FileTimes};
-use std::io::{self, BufReader, ErrorKind};
-use std::path::Path;
-use std::time::SystemTime;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use rustix::fs::{FlockOperation, Mode, OFlags, Timespec, Timestamps};
+use rustc_hash::FxHashMap;
+use rustix::fs::{AtFlags, OFlags};
 
-use crate::directory::{
-    self, BLOCK, LEDGER, NAME_BYTES, Root, disk_size, entry_name, folder_name, last_used,
-};
-use crate::entry::{Encoded, Index, Reader};
+use crate::catalog::{Catalog, Listed};
+use crate::directory::{self, BLOCK, LEDGER, PackName, Root, folder_name};
+use crate::entry::{Encoded, Layout};
 use crate::ledger::{Ledger, Snapshot, Totals, Word};
-use crate::sweep::{self, sweep};
-use crate::{Key, SECOND, Stamp, now};
+use crate::pack::{Item, Writer};
+use crate::room::Room;
+use crate::usage::{FunctionUsage, Usage, tree_bytes};
+use crate::{About, EntryMemory, Function, Key, SECOND, Stamp, damaged, lock, now};
 
 /// The limit of a directory for which no job has ever named one.
 pub const DEFAULT_LIMIT: u64 = 10 << 30;
-/// This much is kept back, because a folder is made or grows by whole blocks.
-const FOLDER_GROWTH: u64 = 2 * BLOCK;
-/// What the folders and the ledger take. An entry that leaves less than this can never fit.
-const OVERHEAD: u64 = 4 * BLOCK + FOLDER_GROWTH;
-/// The cache leaves this much of a disk to checkpoints and logs, or a twentieth of a small one.
-const SPARE_DISK: u64 = 1 << 30;
-/// A hit writes the time of use only if the recorded one is this old, or the policy needs it.
-const USE_RESOLUTION: u64 = 600 * SECOND;
+/// A hit writes the time of use only if the recorded one is this old, or the period needs it.
+const USE_RESOLUTION: u64 = 60 * SECOND;
+/// A store keeps packs open for writing, and catalogs in memory, for this many functions.
+const MAX_OPEN_FUNCTIONS: usize = 32;
+/// A full cache spends at most one part in this many of its time on looking for room in vain.
+const REST_PER_SEARCH: u64 = 20;
+const MIN_GROWTH: u64 = 64 << 10;
 
-/// An entry whose files are unchanged. Its value has yet to be read and checked.
-pub type Found = Reader<BufReader<File>>;
-
-/// The entries of one function with one set of settings.
-#[derive(Clone, Debug)]
-pub struct Function {
-    pub digest: u128,
-    pub name: String,
-    pub entries: u64,
-    pub bytes: u64,
-    /// In nanoseconds since 1970.
-    pub last_used: u64,
+/// An entry that is whole, and whose files are unchanged.
+#[derive(Debug)]
+pub struct Found {
+    pub layout: Layout,
+    pub memory: EntryMemory,
 }
 
-/// The state of a directory, from its ledger alone.
+/// An entry that has been written, and that nobody finds until it is published.
+#[derive(Debug)]
+pub struct Unpublished {
+    writer: Arc<Mutex<Writer>>,
+    item: Item,
+    end: u64,
+}
+
+impl Unpublished {
+    pub fn publish(&self) -> io::Result<()> {
+        lock(&self.writer).publish(self.item, self.end)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     pub bytes: u64,
@@ -56,54 +63,60 @@ impl Summary {
 
     fn read(root: &Root, limit: Option<u64>) -> io::Result<Self> {
         let snapshot = Snapshot::read(root.open_file(LEDGER, OFlags::RDONLY)?)?;
-        let limit = limit_of(&snapshot, limit);
-        Ok(Self { bytes: snapshot.size(), limit, totals: snapshot.totals() })
+        let limit = limit_of(limit, snapshot.get(Word::Limit));
+        Ok(Self { bytes: Usage::measure(root)?.bytes, limit, totals: snapshot.totals() })
     }
 }
 
-/// One process's way into a cache directory. A forked child must neither use nor drop it.
+/// What a store is writing for one function.
+#[derive(Debug, Default)]
+struct Output {
+    writer: Option<Arc<Mutex<Writer>>>,
+    written: u64,
+    /// After a refusal, no room is looked for until this time.
+    next_search: u64,
+}
+
+/// A forked child must neither use nor drop this.
 #[derive(Debug)]
 pub struct Store {
+    directory: PathBuf,
     root: Root,
     /// Without a ledger, as on a read-only disk, entries can still be read.
     ledger: io::Result<Ledger>,
     limit: Option<u64>,
+    may_map: bool,
+    catalogs: Mutex<FxHashMap<u128, Arc<Mutex<Catalog>>>>,
+    outputs: Mutex<FxHashMap<u128, Output>>,
 }
 
 impl Store {
     /// Opens the directory, and makes it if need be. A `limit` is remembered for stores that name
     /// none.
     pub fn create(directory: &Path, limit: Option<u64>) -> io::Result<Self> {
-        let root = Root::open(directory, true)?;
-        let ledger = Ledger::open(&root).and_then(|ledger| {
-            limit.map_or(Ok(()), |limit| ledger.set(Word::Limit, limit))?;
-            Ok(ledger)
-        });
-        Ok(Self { root, ledger, limit })
+        Ok(Self::over(directory, Root::open(directory, true)?, limit))
     }
 
     /// Opens the directory, or returns `None` if it holds no cache of this user's.
     pub fn open(directory: &Path) -> io::Result<Option<Self>> {
         let root = unless_missing(Root::open(directory, false))?;
-        Ok(root.map(|root| Self { ledger: Ledger::open(&root), root, limit: None }))
+        Ok(root.map(|root| Self::over(directory, root, None)))
     }
 
-    /// Evicts the least recently used entries, if the directory was filled under a higher limit.
+    fn over(directory: &Path, root: Root, limit: Option<u64>) -> Self {
+        let ledger = Ledger::open(&root).and_then(|ledger| {
+            limit.map_or(Ok(()), |limit| ledger.set(Word::Limit, limit))?;
+            Ok(ledger)
+        });
+        let (directory, may_map) = (directory.into(), root.is_local());
+        let (catalogs, outputs) = Default::default();
+        Self { directory, root, ledger, limit, may_map, catalogs, outputs }
+    }
+
+    /// Evicts the least recently used packs, if the directory was filled under a higher limit.
     /// Returns how many bytes that freed.
     pub fn shrink_to_limit(&self) -> io::Result<u64> {
-        let ledger = self.ledger()?;
-        let size_and_limit = || self.summary().map(|summary| (summary.bytes, summary.limit));
-        // A full cache can look a little too large, while writers race for the last room.
-        let (size, limit) = size_and_limit()?;
-        if size <= limit {
-            return Ok(0);
-        }
-        self.recount()?;
-        let (size, _) = size_and_limit()?;
-        if size > limit {
-            sweep(&self.root, ledger, limit, u64::MAX)?;
-        }
-        Ok(size.saturating_sub(size_and_limit()?.0))
+        self.room()?.shrink_to_limit()
     }
 
     /// Whether somebody has deleted the directory or its ledger. It must then be opened anew.
@@ -111,213 +124,226 @@ impl Store {
         self.ledger.as_ref().map_or_else(|_| self.root.is_deleted(), Ledger::is_deleted)
     }
 
-    /// Looks an entry up. One that is damaged or out of date is deleted.
+    /// Looks an entry up. One whose files differ is passed over and kept, since it may be right
+    /// for another node that shares the directory.
     pub fn find(&self, key: Key) -> Option<Found> {
-        let name = entry_name(key);
-        let (found, used) = self.open_entry(&name)?;
-        let is_good = |found: &Found| {
-            found.index().key == key && found.index().files.iter().all(Stamp::is_current)
-        };
-        let found = found.ok().filter(is_good);
-        match found {
-            Some(_) => self.note_use(&name, used),
-            None => self.remove(key),
-        }
-        found
-    }
-
-    pub fn remove(&self, key: Key) {
-        let _ = self.root.remove(&entry_name(key));
+        let catalog = self.catalog(key.function);
+        let known = lock(&catalog).entries.len();
+        self.find_in(&catalog, key, 0).or_else(|| {
+            let is_of_use = {
+                let mut catalog = lock(&catalog);
+                catalog.refresh(&self.root, key.function).is_ok() && !catalog.is_mostly_deleted()
+            };
+            if !is_of_use {
+                lock(&self.catalogs).remove(&key.function);
+            }
+            self.find_in(&catalog, key, known)
+        })
     }
 
     /// Adds to the counters that `potluck top` shows.
-    pub fn count(&self, hits: u64, misses: u64, saved_time: u64) {
+    pub fn count(&self, more: Totals) {
         if let Ok(ledger) = &self.ledger {
-            let _ = ledger.add(Totals { written_bytes: 0, hits, misses, saved_time });
+            let _ = ledger.add(more);
         }
     }
 
     /// Says that this store is computing `key`, until [`Self::release`] or the end of its process.
-    /// Returns false if another already is.
-    pub fn claim(&self, key: Key) -> bool {
-        self.ledger.as_ref().map_or(true, |ledger| ledger.claim(key))
+    /// If another already is, this returns the id that its process has on its own machine.
+    pub fn claim(&self, key: Key) -> Option<u32> {
+        self.ledger.as_ref().ok()?.claim(key)
     }
 
-    pub fn release(&self, key: Key) {
+    /// If the entry `is_pending`, which is to say written but not published, the claim stays, and
+    /// only gives zero for its process from now on.
+    pub fn release(&self, key: Key, is_pending: bool) {
         if let Ok(ledger) = &self.ledger {
-            ledger.release(key);
+            ledger.release(key, is_pending);
         }
     }
 
-    /// Stores an entry. Returns false if the limit leaves no room for it.
-    pub fn put(&self, index: &Index, parts: &[&[u8]]) -> io::Result<bool> {
-        let ledger = self.ledger()?;
-        let encoded = Encoded::new(index, parts)?;
-        let cost = disk_size(encoded.size()) + NAME_BYTES;
-        if !self.find_room(ledger, index.key, cost)? {
-            return Ok(false);
+    /// Writes an entry, or returns `None` if the limit leaves no room for it.
+    pub fn put(&self, key: Key, about: &About, entry: &Encoded) -> io::Result<Option<Unpublished>> {
+        let (room, size) = (self.room()?, entry.max_size());
+        let mut outputs = lock(&self.outputs);
+        if outputs.len() >= MAX_OPEN_FUNCTIONS && !outputs.contains_key(&key.function) {
+            outputs.clear();
         }
-        self.check_disk(cost)?;
-        let name = directory::temporary_name(cost);
-        let file = self.root.open_file(&name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-        let write = || {
-            rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
-            ledger.add(Totals { written_bytes: cost, ..Totals::default() })?;
-            if !self.fits(&ledger.read()?, 0) {
-                return Ok(false);
-            }
-            encoded.write_to(&file)?;
-            file.set_times(FileTimes::new().set_modified(SystemTime::now()))?;
-            self.publish(ledger, &name, index.key)
-        };
-        let outcome = write();
-        if !matches!(outcome, Ok(true)) {
-            let _ = self.root.remove(&name);
+        let output = outputs.entry(key.function).or_default();
+        let mut writer = output.writer_with_room(&room, key, size, about)?;
+        if writer.is_none() && size < room.limit && room.note_refusal(key, size)? {
+            output.next_search = 0;
+            writer = output.writer_with_room(&room, key, size, about)?;
         }
-        outcome
+        let Some(writer) = writer else { return Ok(None) };
+        let (item, end) = lock(&writer).append(key, entry)?;
+        output.written += size;
+        Ok(Some(Unpublished { writer, item, end }))
     }
 
     pub fn summary(&self) -> io::Result<Summary> {
         Summary::read(&self.root, self.limit)
     }
 
-    /// Counts the size in the summary afresh. This looks at every entry.
-    pub fn recount(&self) -> io::Result<()> {
-        let ledger = self.ledger()?;
-        sweep(&self.root, ledger, u64::MAX, ledger.idle_before())
-    }
-
-    /// The functions that have entries, the most recently used first. This looks at every entry.
+    /// The functions that have entries, the most recently used first.
     pub fn functions(&self) -> io::Result<Vec<Function>> {
-        let mut functions = Vec::new();
-        for digest in self.root.functions()? {
-            let folder = folder_name(digest);
-            let mut function =
-                Function { digest, name: String::new(), entries: 0, bytes: 0, last_used: 0 };
-            for (name, found) in self.root.list(&folder).into_iter().flatten() {
-                function.entries += 1;
-                function.bytes = function.bytes.saturating_add(disk_size(found.len()));
-                function.last_used = function.last_used.max(last_used(&found));
-                if function.name.is_empty()
-                    && let Some((Ok(entry), _)) = self.open_entry(&format!("{folder}/{name}"))
-                {
-                    function.name.clone_from(&entry.index().name);
-                }
-            }
-            functions.extend((function.entries > 0).then_some(function));
-        }
-        functions.sort_by_key(|function| std::cmp::Reverse(function.last_used));
-        Ok(functions)
+        let usage = Usage::measure(&self.root)?;
+        let mut all: Vec<_> =
+            usage.functions.iter().map(|it| Function::describe(&self.root, it)).collect();
+        all.sort_by_key(|function| std::cmp::Reverse(function.last_used));
+        Ok(all)
     }
 
-    /// Deletes the entries of a function. Their bytes stay counted until the next sweep.
+    /// If the function has no folder, this describes its most recently used other settings.
+    pub fn other_settings(&self, function: u128) -> Option<About> {
+        let all = self.root.functions().ok().filter(|all| !all.contains(&function))?;
+        let others = all.into_iter().filter(|&other| other as u32 == function as u32);
+        let others = others.filter_map(|other| FunctionUsage::measure(&self.root, other).ok());
+        About::read(&self.root, others.max_by_key(FunctionUsage::last_used)?.digest)
+    }
+
+    /// Deletes the entries of a function.
     pub fn clear(&self, function: u128) -> io::Result<()> {
-        // A job may be adding entries or deleting them meanwhile.
-        match std::fs::remove_dir_all(self.root.path(&folder_name(function))) {
-            Err(error)
-                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) =>
-            {
-                Err(error)
-            }
-            _ => self.ledger()?.set(Word::NextSweep, 0),
+        directory::remove_folder(&self.root.path(&folder_name(function)))
+    }
+
+    /// Deletes the folders of earlier formats, and returns how many bytes they took.
+    pub fn clear_old_formats(directory: &Path) -> io::Result<u64> {
+        let clear = |folder: PathBuf| {
+            let bytes = tree_bytes(&folder);
+            directory::remove_folder(&folder).map(|()| bytes)
+        };
+        directory::old_folders(directory).map(clear).sum()
+    }
+
+    fn room(&self) -> io::Result<Room<'_>> {
+        let ledger = self.ledger.as_ref();
+        let ledger = ledger.map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+        let limit = limit_of(self.limit, ledger.get(Word::Limit));
+        Ok(Room { directory: &self.directory, root: &self.root, ledger, limit })
+    }
+
+    fn catalog(&self, function: u128) -> Arc<Mutex<Catalog>> {
+        let mut catalogs = lock(&self.catalogs);
+        if catalogs.len() >= MAX_OPEN_FUNCTIONS && !catalogs.contains_key(&function) {
+            catalogs.clear();
         }
+        catalogs.entry(function).or_default().clone()
     }
 
-    fn ledger(&self) -> io::Result<&Ledger> {
-        self.ledger.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))
+    /// Tries the key's entries from the place `first` on. The catalog is not locked while one is
+    /// read, because checking a large one takes long.
+    fn find_in(&self, catalog: &Mutex<Catalog>, key: Key, first: usize) -> Option<Found> {
+        let candidates: Vec<_> = {
+            let catalog = lock(catalog);
+            let describe = |at: usize| {
+                let listed = catalog.entries[at];
+                (at, listed, catalog.packs[listed.pack as usize].name)
+            };
+            catalog.candidates(key.hash()).take_while(|&at| at >= first).map(describe).collect()
+        };
+        candidates.into_iter().find_map(|(at, mut listed, name)| {
+            let found = self.read(key, name, &mut listed).ok();
+            let mut catalog = lock(catalog);
+            catalog.entries[at].checked = listed.checked;
+            let pack = &mut catalog.packs[listed.pack as usize];
+            pack.current_lead += if found.is_some() { 1 } else { -1 };
+            // A pack that is mostly out of date is left to become idle, and so to give way.
+            if found.is_some() && pack.current_lead >= 0 {
+                pack.used = self.note_use(name, pack.used);
+            }
+            found
+        })
     }
 
-    fn fits(&self, snapshot: &Snapshot, cost: u64) -> bool {
-        snapshot.size().saturating_add(cost + FOLDER_GROWTH) <= limit_of(snapshot, self.limit)
+    fn read(&self, key: Key, name: PackName, listed: &mut Listed) -> io::Result<Found> {
+        let (pack, start) = (self.root.open_file(&name.pack(), OFlags::RDONLY)?, listed.start.into());
+        let file = pack.metadata()?;
+        let rest = file.len().checked_sub(start).ok_or_else(damaged)?;
+        let mut first = vec![0; rest.min(BLOCK) as usize];
+        pack.read_exact_at(&mut first, start)?;
+        let head_end = Layout::head_end(&first)?;
+        if head_end > first.len() && head_end as u64 <= rest {
+            first.resize(head_end, 0);
+            pack.read_exact_at(&mut first, start)?;
+        }
+        let layout = Layout::parse(&first, start, file.len())?;
+        if !layout.head.files.iter().all(Stamp::is_current) {
+            return Err(ErrorKind::NotFound.into());
+        }
+        let mut memory = EntryMemory::load(&pack, (start, layout.size), &first, self.may_map)?;
+        // Checking a mapped entry would read all of it, so that is done once while its pack stays
+        // as it is.
+        let changed = file.ctime().wrapping_mul(SECOND as i64).wrapping_add(file.ctime_nsec());
+        if !(memory.is_mapped() && listed.checked == changed) {
+            memory.populate()?;
+            if !layout.is_whole(key, memory.bytes()) {
+                return Err(damaged());
+            }
+            listed.checked = changed;
+        }
+        Ok(Found { layout, memory })
     }
 
-    /// The entry with its time of last use, or `None` if there is no such file.
-    fn open_entry(&self, name: &str) -> Option<(io::Result<Found>, u64)> {
-        let file = self.root.open_file(name, OFlags::RDONLY).ok()?;
-        let found = file.metadata().ok()?;
-        let source = BufReader::with_capacity(BLOCK as usize, file);
-        Some((Reader::open(source, found.len()), last_used(&found)))
-    }
-
-    fn note_use(&self, name: &str, used: u64) {
-        let Ok(ledger) = &self.ledger else { return };
-        let now = now();
-        let is_first_in_period = (used.saturating_add(1)..=now).contains(&ledger.get(Word::Period));
-        if is_first_in_period && let Ok(snapshot) = ledger.read() {
+    /// Records that a pack is in use, unless that was done lately. Returns when it was last done.
+    fn note_use(&self, name: PackName, noted: u64) -> u64 {
+        let Ok(ledger) = &self.ledger else { return noted };
+        let (now, period_began) = (now(), ledger.get(Word::Period));
+        let is_before_period = |used: u64| (used.saturating_add(1)..=now).contains(&period_began);
+        if !is_before_period(noted) && now.abs_diff(noted) < USE_RESOLUTION {
+            return noted;
+        }
+        let used = self.root.path(&name.index()).metadata();
+        if used.is_ok_and(|index| is_before_period(directory::modified(&index)))
+            && let Ok(snapshot) = ledger.read()
+        {
             let mut period = snapshot.period();
             period.note_first_use();
             let _ = ledger.update_period(&snapshot.period(), &period);
         }
-        if is_first_in_period || now.abs_diff(used) > USE_RESOLUTION {
-            let time = Timespec { tv_sec: (now / SECOND) as _, tv_nsec: (now % SECOND) as _ };
-            let times = Timestamps { last_access: time, last_modification: time };
-            let _ = rustix::fs::utimensat(&self.root.0, name, &times, rustix::fs::AtFlags::empty());
-        }
-    }
-
-    fn find_room(&self, ledger: &Ledger, key: Key, cost: u64) -> io::Result<bool> {
-        let mut snapshot = ledger.read()?;
-        if sweep::is_due(snapshot.get(Word::NextSweep)) {
-            self.recount()?;
-            snapshot = ledger.read()?;
-        }
-        let limit = limit_of(&snapshot, self.limit);
-        if self.fits(&snapshot, cost) || cost + OVERHEAD > limit {
-            return Ok(self.fits(&snapshot, cost));
-        }
-        if ledger.idle_before() == 0 {
-            let mut period = snapshot.period();
-            let idle_before = period.note_refusal(key.hash(), cost, limit, now());
-            ledger.update_period(&snapshot.period(), &period)?;
-            let Some(idle_before) = idle_before else { return Ok(false) };
-            ledger.set(Word::IdleBefore, idle_before)?;
-        }
-        // One store evicts, while the others go on without storing. The claim is on the key that
-        // no entry has.
-        let evicting = Key { function: 0, arguments: 0 };
-        if !ledger.claim(evicting) {
-            return Ok(false);
-        }
-        // A sweep looks at every entry, so it makes room for more than one.
-        let target = limit.saturating_sub((limit / 8).max(cost + FOLDER_GROWTH));
-        let swept = sweep(&self.root, ledger, target, ledger.idle_before());
-        ledger.release(evicting);
-        swept?;
-        Ok(self.fits(&ledger.read()?, cost))
-    }
-
-    fn check_disk(&self, cost: u64) -> io::Result<()> {
-        let disk = rustix::fs::fstatvfs(&self.root.0)?;
-        let spare = SPARE_DISK.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 20);
-        // A file system without a size of its own reports no blocks.
-        if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < spare + cost {
-            return Err(io::Error::new(ErrorKind::StorageFull, "the disk is full, or nearly"));
-        }
-        Ok(())
-    }
-
-    fn publish(&self, ledger: &Ledger, temporary: &str, key: Key) -> io::Result<bool> {
-        let root = &self.root.0;
-        let rename = || rustix::fs::renameat(root, temporary, root, entry_name(key));
-        // A sweep deletes an empty folder, so one that was just made may be gone again.
-        for _ in 0..3 {
-            match rename() {
-                Err(rustix::io::Errno::NOENT) => {}
-                outcome => return Ok(outcome.map(|()| true)?),
-            }
-            match rustix::fs::mkdirat(root, folder_name(key.function), Mode::RWXU) {
-                Ok(()) => ledger.add(Totals { written_bytes: BLOCK, ..Totals::default() })?,
-                Err(rustix::io::Errno::EXIST | rustix::io::Errno::NOENT) => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Ok(false)
+        let times = directory::timestamps(now);
+        let _ = rustix::fs::utimensat(&self.root.0, name.index(), &times, AtFlags::SYMLINK_NOFOLLOW);
+        now
     }
 }
 
-fn limit_of(snapshot: &Snapshot, own: Option<u64>) -> u64 {
-    let remembered = Some(snapshot.get(Word::Limit)).filter(|&limit| limit > 0);
-    own.or(remembered).unwrap_or(DEFAULT_LIMIT)
+impl Output {
+    fn writer_with_room(
+        &mut self,
+        room: &Room,
+        key: Key,
+        size: u64,
+        about: &About,
+    ) -> io::Result<Option<Arc<Mutex<Writer>>>> {
+        self.writer.take_if(|writer| !lock(writer).takes_more());
+        if self.writer.as_ref().is_some_and(|writer| lock(writer).shortfall(size) == 0) {
+            return Ok(self.writer.clone());
+        }
+        let began = now();
+        if began < self.next_search {
+            return Ok(None);
+        }
+        if self.writer.is_none() {
+            self.writer = room.open_writer(key, size, about)?.map(Mutex::new).map(Arc::new);
+        }
+        if let Some(shared) = &self.writer {
+            let mut writer = lock(shared);
+            // The steps grow with what has been written, so there are few, and little is unused.
+            let (needed, wanted) = (writer.shortfall(size), MIN_GROWTH.max(self.written / 8));
+            if needed == 0 || room.grow(key, &mut writer, needed, wanted)? {
+                return Ok(Some(shared.clone()));
+            }
+        }
+        // An entry that could never fit says nothing about the room for others.
+        if size < room.limit {
+            self.next_search = now() + (now().saturating_sub(began) * REST_PER_SEARCH).min(SECOND);
+        }
+        Ok(None)
+    }
+}
+
+fn limit_of(own: Option<u64>, remembered: u64) -> u64 {
+    own.or((remembered > 0).then_some(remembered)).unwrap_or(DEFAULT_LIMIT)
 }
 
 fn unless_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {

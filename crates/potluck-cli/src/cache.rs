@@ -56,11 +56,16 @@ pub fn run(options: Options) -> Result<String> {
     let chosen = choose(all, &names)?;
     if let Some(store) = store {
         chosen.iter().try_for_each(|function| store.clear(function.digest)).map_err(unusable)?;
-        store.recount().map_err(unusable)?;
     }
+    let old_bytes =
+        if names.is_empty() { Store::clear_old_formats(&directory).map_err(unusable)? } else { 0 };
     let (entries, bytes) = totals(&chosen);
     Ok(if options.json {
-        to_json(&chosen, json!({"directory": directory.to_string_lossy()}))
+        let all = json!({"directory": directory.to_string_lossy(), "old_format_bytes": old_bytes});
+        to_json(&chosen, all)
+    } else if old_bytes > 0 {
+        let (bytes, old_bytes) = (ByteSize(bytes), ByteSize(old_bytes));
+        format!("Deleted {entries} entries, {bytes}, and {old_bytes} in an earlier format.")
     } else {
         format!("Deleted {entries} entries, {}.", ByteSize(bytes))
     })

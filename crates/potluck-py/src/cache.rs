@@ -3,24 +3,27 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
-use potluck_cache::entry::Index;
-use potluck_cache::{Key, Stamp, Store};
+use numpy::ndarray::ArrayView1;
+use numpy::{PyArray1, PyReadonlyArray1};
+use potluck_cache::entry::Encoded;
+use potluck_cache::{About, EntryMemory, Found, Key, Stamp, Store, Totals, Unpublished};
 use potluck_core::Error;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
 use crate::errors::OrRaise;
+use crate::file_stamp::FileStamp;
 use crate::process_local::ProcessLocal;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<CacheEntry>()?;
+    module.add_class::<CacheLabel>()?;
     module.add_class::<CacheStore>()?;
     module.add_class::<FileStamp>()?;
     module.add_class::<JobCounters>()?;
+    module.add_class::<UnpublishedEntry>()?;
     module.add_class::<crate::watch::Watch>()?;
     module.add_function(wrap_pyfunction!(default_cache_directory, module)?)?;
-    module.add_function(wrap_pyfunction!(stamp_file, module)?)
+    module.add_function(wrap_pyfunction!(crate::file_stamp::stamp_file, module)?)
 }
 
 #[pyfunction]
@@ -28,42 +31,23 @@ fn default_cache_directory() -> std::ffi::OsString {
     potluck_cache::default_directory().into()
 }
 
-/// The state of a file before it was read.
+/// Keeps an entry's memory alive for as long as an array views it.
 #[pyclass(frozen, module = "potluck._native")]
-pub struct FileStamp(Stamp);
-
-#[pymethods]
-impl FileStamp {
-    #[getter]
-    fn path<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, &self.0.path)
-    }
-
-    #[getter]
-    fn exists(&self) -> bool {
-        self.0.state.is_some()
-    }
-
-    /// The file's size, inode, and times of modification and change, unless it does not exist.
-    #[getter]
-    fn state(&self) -> Option<(u64, u64, i64, i64)> {
-        self.0.state.map(|state| (state.size, state.inode, state.modified, state.changed))
-    }
-}
-
-/// Returns `None` if the file changed so recently that another change might not show.
-#[pyfunction]
-fn stamp_file(py: Python<'_>, path: &[u8]) -> Option<FileStamp> {
-    py.detach(|| Stamp::take(path)).map(FileStamp)
+struct EntryOwner {
+    _memory: EntryMemory,
 }
 
 #[pyclass(frozen, module = "potluck._native")]
 pub struct CacheEntry {
-    /// New arrays of bytes, which nobody else holds.
+    /// Writable arrays of bytes, whose changes nobody else sees.
     #[pyo3(get)]
     parts: Vec<Py<PyArray1<u8>>>,
     #[pyo3(get)]
     compute_time: u64,
+    #[pyo3(get)]
+    size: usize,
+    #[pyo3(get)]
+    is_mapped: bool,
     files: Vec<Stamp>,
 }
 
@@ -75,8 +59,50 @@ impl CacheEntry {
     }
 }
 
-/// A key is two digests of sixteen bytes: the function's, and that of its arguments.
+impl CacheEntry {
+    #[allow(unsafe_code)]
+    fn new(py: Python<'_>, Found { layout, mut memory }: Found) -> PyResult<Self> {
+        let (is_mapped, first) = (memory.is_mapped(), memory.bytes().as_mut_ptr());
+        let owner = Bound::new(py, EntryOwner { _memory: memory })?.into_any();
+        let parts = layout.parts.iter().map(|part| {
+            // SAFETY: the parts lie within the memory, which does not move with its owner. Each
+            // array keeps that owner alive, and no Rust code touches the memory again.
+            unsafe {
+                let view = ArrayView1::from_shape_ptr(part.len(), first.add(part.start));
+                PyArray1::borrow_from_array(&view, owner.clone()).unbind()
+            }
+        });
+        let (parts, head) = (parts.collect(), layout.head);
+        let (compute_time, files) = (head.compute_time, head.files);
+        Ok(Self { parts, compute_time, size: layout.size, is_mapped, files })
+    }
+}
+
+/// A function's name and the outline of its settings, which are stored beside its entries.
 #[pyclass(frozen, module = "potluck._native")]
+pub struct CacheLabel(About);
+
+#[pymethods]
+impl CacheLabel {
+    #[new]
+    fn new(name: String, outline: Vec<(String, String)>) -> Self {
+        Self(About { name, outline })
+    }
+}
+
+#[pyclass(frozen, module = "potluck._native")]
+pub struct UnpublishedEntry(ProcessLocal<Unpublished>);
+
+#[pymethods]
+impl UnpublishedEntry {
+    fn publish(&self, py: Python<'_>) -> PyResult<()> {
+        let entry = self.0.get()?;
+        Ok(py.detach(|| entry.publish())?)
+    }
+}
+
+/// A key is two digests of sixteen bytes: the function's, and the call's.
+#[pyclass(frozen, weakref, module = "potluck._native")]
 pub struct CacheStore(ProcessLocal<Store>);
 
 #[pymethods]
@@ -88,47 +114,25 @@ impl CacheStore {
 
     fn get(&self, py: Python<'_>, key: &[u8]) -> PyResult<Option<CacheEntry>> {
         let (store, key) = (self.0.get()?, to_key(key)?);
-        let Some(found) = py.detach(|| store.find(key)) else { return Ok(None) };
-        let arrays = found.index().lengths.iter().map(|&length| empty_array(py, length));
-        let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
-        let mut borrows: Vec<_> = arrays.iter().map(|array| array.readwrite()).collect();
-        let parts = borrows.iter_mut().map(|array| array.as_slice_mut());
-        let mut parts = parts.collect::<Result<Vec<_>, _>>()?;
-        let Ok(Index { compute_time, files, .. }) = py.detach(|| found.read_into(&mut parts))
-        else {
-            store.remove(key);
-            return Ok(None);
-        };
-        drop(borrows);
-        let parts = arrays.into_iter().map(Bound::unbind).collect();
-        Ok(Some(CacheEntry { parts, compute_time, files }))
+        py.detach(|| store.find(key)).map(|found| CacheEntry::new(py, found)).transpose()
     }
 
-    /// Returns false if the limit leaves no room. Raises `OSError` if the disk refuses.
+    /// Returns `None` if the limit leaves no room. Raises `OSError` if the disk refuses.
     fn put(
         &self,
         py: Python<'_>,
         key: &[u8],
-        name: String,
+        label: &CacheLabel,
         compute_time: u64,
         files: Vec<PyRef<'_, FileStamp>>,
         parts: Vec<PyReadonlyArray1<'_, u8>>,
-    ) -> PyResult<bool> {
-        let store = self.0.get()?;
+    ) -> PyResult<Option<UnpublishedEntry>> {
+        let (store, key) = (self.0.get()?, to_key(key)?);
         let parts = parts.iter().map(|part| part.as_slice()).collect::<Result<Vec<_>, _>>()?;
-        let index = Index {
-            key: to_key(key)?,
-            name,
-            compute_time,
-            files: files.iter().map(|file| file.0.clone()).collect(),
-            lengths: parts.iter().map(|part| part.len() as u64).collect(),
-        };
-        Ok(py.detach(|| store.put(&index, &parts))?)
-    }
-
-    fn remove(&self, key: &[u8]) -> PyResult<()> {
-        self.0.get()?.remove(to_key(key)?);
-        Ok(())
+        let files = files.iter().map(|file| file.0.clone()).collect();
+        let entry = Encoded::new(compute_time, files, &parts)?;
+        let written = py.detach(|| store.put(key, &label.0, &entry))?;
+        Ok(written.map(ProcessLocal::new).map(UnpublishedEntry))
     }
 
     /// Returns how many bytes were evicted.
@@ -143,17 +147,23 @@ impl CacheStore {
         Ok(py.detach(|| store.clear(key.function))?)
     }
 
-    fn claim(&self, key: &[u8]) -> PyResult<bool> {
+    /// If the key's function has entries only under other settings, the outline of the latest.
+    fn other_settings(&self, key: &[u8]) -> PyResult<Option<Vec<(String, String)>>> {
+        Ok(self.0.get()?.other_settings(to_key(key)?.function).map(|about| about.outline))
+    }
+
+    /// Returns the id of the process that is computing the entry, unless this one now is.
+    fn claim(&self, key: &[u8]) -> PyResult<Option<u32>> {
         Ok(self.0.get()?.claim(to_key(key)?))
     }
 
-    fn release(&self, key: &[u8]) -> PyResult<()> {
-        self.0.get()?.release(to_key(key)?);
+    fn release(&self, key: &[u8], is_pending: bool) -> PyResult<()> {
+        self.0.get()?.release(to_key(key)?, is_pending);
         Ok(())
     }
 
     fn count(&self, hits: u64, misses: u64, saved_time: u64) -> PyResult<()> {
-        self.0.get()?.count(hits, misses, saved_time);
+        self.0.get()?.count(Totals { hits, misses, saved_time });
         Ok(())
     }
 
@@ -169,17 +179,10 @@ impl CacheStore {
 }
 
 fn to_key(bytes: &[u8]) -> PyResult<Key> {
-    let (&[function, arguments], []) = bytes.as_chunks() else {
+    let (&[function, call], []) = bytes.as_chunks() else {
         return Err(Error::internal("a cache key has 32 bytes")).or_raise();
     };
-    Ok(Key { function: u128::from_le_bytes(function), arguments: u128::from_le_bytes(arguments) })
-}
-
-/// Through Python, so that a lack of memory is an exception.
-fn empty_array(py: Python<'_>, length: u64) -> PyResult<Bound<'_, PyArray1<u8>>> {
-    static EMPTY: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-    let array = EMPTY.import(py, "numpy", "empty")?.call1((length, numpy::dtype::<u8>(py)))?;
-    Ok(array.cast_into()?)
+    Ok(Key { function: u128::from_le_bytes(function), call: u128::from_le_bytes(call) })
 }
 
 #[pyclass(frozen, module = "potluck._native")]

@@ -3,8 +3,11 @@
 use std::num::NonZeroUsize;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyInt, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
+
+/// Tuples that lie deeper than this in what a function returns count as changed.
+const MAX_DEPTH: u32 = 8;
 
 /// Watches dicts and lists for the very objects that they hold, and anything else through a
 /// function without arguments that reads it. A pair of a list and a step stands for that slice.
@@ -33,14 +36,9 @@ impl Watch {
     fn has_changed(&self, py: Python<'_>) -> bool {
         !self.sources.iter().all(|(source, held)| {
             let mut held = held.iter();
-            let is_held = |item| held.next().is_some_and(|old| is_same(old.bind(py), &item));
+            let is_held = |item| held.next().is_some_and(|old| is_same(old.bind(py), &item, MAX_DEPTH));
             each_item(source.bind(py), is_held) && held.next().is_none()
         })
-    }
-
-    /// A watch of the same sources, as they are now.
-    fn renewed(&self, py: Python<'_>) -> Self {
-        Self::new(self.sources.iter().map(|(source, _)| source.bind(py).clone()).collect())
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -69,8 +67,24 @@ fn each_item<'py>(
     }
 }
 
-/// Integers and bytes count by value, because a function that reads them makes new ones.
-fn is_same(old: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>) -> bool {
-    let is_plain = || new.is_exact_instance_of::<PyInt>() || new.is_exact_instance_of::<PyBytes>();
-    old.is(new) || (is_plain() && old.get_type().is(new.get_type()) && old.eq(new).unwrap_or(false))
+/// A function that reads plain data makes new objects, so those count by value. An equal list or
+/// dict does not count as the same, because the new one could then change without being watched.
+fn is_same(old: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>, depth: u32) -> bool {
+    if old.is(new) {
+        return true;
+    }
+    if !old.get_type().is(new.get_type()) || depth == 0 {
+        return false;
+    }
+    if let (Ok(old), Ok(new)) = (old.cast_exact::<PyFloat>(), new.cast::<PyFloat>()) {
+        return old.value().to_bits() == new.value().to_bits();
+    }
+    if let (Ok(old), Ok(new)) = (old.cast_exact::<PyTuple>(), new.cast::<PyTuple>()) {
+        let mut pairs = old.iter_borrowed().zip(new.iter_borrowed());
+        return old.len() == new.len() && pairs.all(|(old, new)| is_same(&old, &new, depth - 1));
+    }
+    let is_scalar = new.is_exact_instance_of::<PyInt>()
+        || new.is_exact_instance_of::<PyBytes>()
+        || new.is_exact_instance_of::<PyString>();
+    is_scalar && old.eq(new).unwrap_or(false)
 }

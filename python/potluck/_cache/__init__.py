@@ -14,6 +14,9 @@ from potluck.errors import InvalidArgument
 
 __all__ = ["cache"]
 
+# A smaller number without a unit most likely means gigabytes.
+_LEAST_BARE_LIMIT = 1 << 20
+
 P = ParamSpec("P")
 R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
@@ -64,14 +67,18 @@ def cache(
 
     Args:
         function_or_dataset: What to cache. Without it, this returns a decorator.
-        limit: The most that the directory may hold, in bytes or as text such as `"50GB"`.
+        limit: The most that the directory may hold, as text such as `"50GB"` or in bytes.
         directory: Where the entries are kept.
-        version: Vouches for the function. It replaces the fingerprint of the code and its
-            settings, and turns the rechecks off. Change it whenever the results would change.
+        version: Vouches for the function. It stands for the code, never for the data, and turns
+            the rechecks off. Change it whenever an edit to the code changes the results.
     """
-    options = Options(_directory(directory), _limit(limit), _version(version))
+    options = checked_options(limit, directory, version)
     wrap = functools.partial(_wrap, options)
     return wrap if function_or_dataset is ... else wrap(function_or_dataset)
+
+
+def checked_options(limit: object, directory: object = None, version: object = None) -> Options:
+    return Options(_directory(directory), _limit(limit), _version(version))
 
 
 def _wrap(options: Options, subject: Any) -> Any:
@@ -126,6 +133,12 @@ def _limit(limit: Any) -> int | None:
         raise InvalidArgument(
             f'{name} must be a positive number of bytes or a size such as "50GB", '
             f"not {limit!r:.100}"
+        )
+    has_unit = isinstance(limit, str) and limit.strip()[-1].isalpha()
+    if size < _LEAST_BARE_LIMIT and not has_unit:
+        raise InvalidArgument(
+            f"{name} is ambiguous: {size} bytes would empty the cache. "
+            f'Give it with a unit, such as "{size}GB" or "{size}B"'
         )
     return size
 

@@ -1,22 +1,33 @@
 """One call of a cached function: the lookup, the recheck, and the storing of a new result."""
 
+import importlib
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from potluck import _files, _native
-from potluck._cache import arguments, job, randomness, values
-from potluck._cache.disk import Disk, Options
-from potluck._cache.identity import Identity
-from potluck._cache.job import Counters, Event
-from potluck._fingerprint import held_generators
+from potluck import _draws, _files, _log
+from potluck._cache import arguments, job, values
+from potluck._cache.disk import HUGE_BYTES, Disk, Options, Written
+from potluck._cache.identity import CONFIRMING_RATIO, Identity, confirm_all
+from potluck._cache.job import Counters, Event, Uncacheable
+from potluck._cache.observation import Call, Observation, files_of, settle_doubts
+from potluck._cache.settings import Settings
+from potluck._cache.turns import Turns
+from potluck._fingerprint import first_difference
+from potluck._native import CacheEntry, FileStamp
+from potluck._samples import monai
 from potluck._samples.compare import differences
 from potluck.errors import InvalidArgument
 
-# A job's first call that draws is run under this many seeds, so that a coin flip shows at once.
-_FIRST_SEEDS = 12
+# A function that changes itself in this many calls in a row is not setting itself up.
+_MAX_CHANGES_IN_A_ROW = 32
+# The user is told if a call that took this long cannot be stored.
+_LONG_CALL_NANOSECONDS = 1_000_000_000
+# A smaller result is copied faster than it is found again and mapped.
+_MIN_REMAPPED_BYTES = 256 << 10
+_AUGMENT_AFTERWARDS = "Cache the deterministic steps alone, and augment what they return"
+_NOT_FOUND = object()
 
 
 @dataclass(frozen=True)
@@ -35,68 +46,36 @@ class CacheStats:
     limit_bytes: int
 
 
-@dataclass(slots=True)
-class _Call:
-    identity: Identity
-    subject: Any
-    arguments: tuple[Any, ...]
-    run: Callable[[], Any]
-    key: bytes
-    objects: list[Any]
-    """The arguments that are not plain data, and so may hold generators."""
-    checks: Counters
-    """How far the job has checked the function with its present settings."""
-
-
-class _Computed(NamedTuple):
-    value: Any
-    parts: list[values.Part] | None
-    """None if the value must not be stored."""
-    files: list[_native.FileStamp]
-    nanoseconds: int
-
-
 class Cache:
     """One process's state for one cached function. A forked child makes its own."""
 
-    def __init__(self, name: str, options: Options, record: int) -> None:
+    def __init__(self, names: tuple[str, str], options: Options, record: int) -> None:
         self.process = job.process
-        self._name, self._is_vouched = name, options.version is not None
+        self._name, self._has_version = names[0], options.version is not None
         self._counters = Counters(record)
-        self._disk = Disk(name, options, self._counters)
+        self._disk = Disk(names, options, self._counters)
+        self._turns = Turns(self._disk)
 
     def call(
         self, identity: Identity, subject: Any, given: tuple[Any, ...], run: Callable[[], Any]
     ) -> Any:
-        """`subject` is the function or dataset, or a method and its instance."""
+        """`subject` is the function, the dataset or the `MethodCall` that `run` calls."""
         self.process.join_trainer()
-        objects: list[Any] = []
-        try:
-            digest = identity.digest(subject, self._disk.remove)
-            key = digest + arguments.digest(given, objects)
-        except arguments.Uncacheable as cause:
-            self._counters.warn_once(Event.OPAQUE, f"{self._name} is not cached: {cause}")
-            return self._bypass(run)
-        checks = self._counters.under(digest)
-        if events := checks.get(job.EVENTS):
-            if events & Event.RANDOM:
-                self._refuse("its result changes with the seed")
-            return self._bypass(run)
-        call = _Call(identity, subject, given, run, key, objects, checks)
-        entry = self._disk.get(key)
-        if entry is None and self._disk.claim(key):
-            try:
-                # Another process may have stored it while this one waited for the claim.
-                entry = self._disk.get(key)
-                if entry is None:
-                    return self._miss(call)
-            finally:
-                if self.process is job.process:
-                    self._disk.release(key)
-        return self._miss(call) if entry is None else self._hit(call, entry)
+        if outer := _files.READERS.listeners():
+            # This is within another cached call or a feed's task, which must hear of the function's
+            # files and not of the cache's own.
+            with _files.unheard():
+                value = self._cached(identity, subject, given, run, outer)
+        else:
+            value = self._cached(identity, subject, given, run, outer)
+        if value is _NOT_FOUND:
+            self._counters.add(job.MISSES)
+            return run()
+        return value
 
     def stats(self) -> CacheStats:
         self.process.join_trainer()
+        confirm_all()
         size, limit = self._disk.size_and_limit()
         get = self._counters.get
         return CacheStats(
@@ -108,114 +87,238 @@ class Cache:
             limit_bytes=limit,
         )
 
-    def _bypass(self, run: Callable[[], Any]) -> Any:
-        self._counters.add(job.MISSES)
-        return run()
+    def _cached(
+        self,
+        identity: Identity,
+        subject: Any,
+        given: tuple[Any, ...],
+        run: Callable[[], Any],
+        outer: list[_files.Reads],
+    ) -> Any:
+        """The result, or `_NOT_FOUND` if the function must be called without the cache."""
+        try:
+            digest, generators = arguments.digest(given)
+            settings = identity.settings(subject, self._disk, digest)
+        except Uncacheable as cause:
+            self._warn_uncached(cause)
+            return _NOT_FOUND
+        call = Call(identity, subject, given, run, digest, generators, settings, outer)
+        checks = self._counters.under(settings.digest)
+        if (events := checks.get(job.EVENTS)) & Event.RANDOM:
+            self._refuse("its result changes with the seed")
+        if events & Event.MISMATCH:
+            return _NOT_FOUND
+        key = call.key()
+        if (value := self._hit(call, self._disk.get(key), checks)) is not _NOT_FOUND:
+            return value
+        is_claimed, written = self._turns.claim(key, lambda: _confirm_early(identity)), None
+        try:
+            # Another process may have stored it while this one waited for the claim.
+            value = self._hit(call, self._disk.get(key), checks) if is_claimed else value
+            if value is _NOT_FOUND:
+                value, written = self._miss(call, key, checks)
+            return value
+        finally:
+            is_pending = written and written.is_pending and written.key == key
+            if is_claimed and not is_pending and self.process is job.process:
+                self._disk.release(key)
 
-    def _hit(self, call: _Call, entry: _native.CacheEntry) -> Any:
+    def _hit(self, call: Call, entry: CacheEntry | None, checks: Counters) -> Any:
+        if entry is None:
+            return _NOT_FOUND
         try:
             value = values.decode(entry.parts)
         except Exception:  # Its class has moved, or a library no longer reads it.
-            return self._miss(call)
+            return _NOT_FOUND
+        effects = value if type(value) is values.WithEffects else None
+        if effects and not self._repeat_imports(call, effects):
+            return _NOT_FOUND
+        may_recheck = not self._has_version and entry.size < HUGE_BYTES
+        is_rechecked = may_recheck and job.is_checked(checks.add(job.HITS))
+        if effects:
+            value, generators = effects.value, None if is_rechecked else effects.generators
+            if generators and not _draws.replay(generators, call.all_generators()):
+                return _NOT_FOUND
         self._counters.add(job.HITS)
-        if not self._is_vouched and job.is_checked(call.checks.add(job.HITS)):
-            return self._recheck(call, value)
+        call.identity.note_worth(entry.compute_time)
+        if is_rechecked:
+            return self._recheck(call, value, entry.is_mapped, checks)
         self._counters.add(job.SAVED_NANOSECONDS, entry.compute_time)
         self._disk.count(1, 0, entry.compute_time)
-        if _files.is_noting():
-            _files.note_inner_call(entry.files)
+        if call.outer:
+            call.tell_outer(entry.files)
         return value
 
-    def _recheck(self, call: _Call, stored: Any) -> Any:
+    def _repeat_imports(self, call: Call, effects: values.WithEffects) -> bool:
+        """Imports what the stored call did. Returns whether that was all it did to the function."""
+        if not effects.imports:
+            return True
+        try:
+            for module in effects.imports:
+                importlib.import_module(module)
+            call.settings = call.identity.look_again(call.subject, self._disk)
+        except Exception:
+            return False
+        return call.settings.digest == effects.settings_after
+
+    def _recheck(self, call: Call, stored: Any, is_mapped: bool, checks: Counters) -> Any:
         self._counters.add(job.RECHECKS)
         self._disk.count(1, 0, 0)
-        fresh = self._compute(call).value
-        found = differences(fresh, stored, "result")
-        if found and not self._is_outdated(call):
-            self._disk.clear(call.key)
-            call.checks.warn_once(
+        key, seen = call.key(), Observation(call)
+        call.identity.kept_files.after_call(seen.reads)
+        parts = self._encoded(seen.value)
+        fresh = values.decode_copy(parts) if parts else seen.value
+        if not (found := differences(fresh, stored, "result")):
+            return stored if is_mapped else fresh
+        # A file or a setting that the cache does track may have changed just now.
+        now = self._settings_now(call, looks_again=True)
+        if now and now.digest == call.settings.digest and self._disk.get(key):
+            self._disk.clear(key)
+            checks.warn_once(
                 Event.MISMATCH,
                 f"{self._name} no longer gives its cached result ({found[0].path}: "
                 f"{found[0].detail}). Its entries were dropped, and this job goes on without the "
-                "cache. It depends on something that the cache cannot see, such as a file that "
-                "compiled code opens, the time, or a random generator without a seed. If it only "
-                "repeats roughly, as on a GPU, give version=",
+                "cache. It depends on something that the cache cannot see, such as a server or the "
+                "time. If it only repeats roughly, as on a GPU, give version=",
             )
         return fresh
 
-    def _is_outdated(self, call: _Call) -> bool:
-        """Whether a file or a setting has changed that the cache does track."""
-        call.identity.expire()
-        try:
-            digest = call.identity.digest(call.subject, self._disk.remove)
-        except arguments.Uncacheable:
-            return True
-        return not call.key.startswith(digest) or self._disk.get(call.key) is None
-
-    def _miss(self, call: _Call) -> Any:
+    def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Written | None]:
         self._counters.add(job.MISSES)
         self._disk.count(0, 1, 0)
-        value, parts, stamps, nanoseconds = self._compute(call)
+        self._disk.explain_miss(key, call.settings.fingerprint.outline)
+        seen = Observation(call)
+        after = self._settings_now(call)
+        if after and after.digest == call.settings.digest and not seen.random_source:
+            first, seen = seen, settle_doubts(call, seen)
+            after = after if seen is first else self._settings_now(call)
+        call.identity.note_worth(seen.nanoseconds)
+        has_changed = not after or after.digest != call.settings.digest
+        has_made_generator = after and len(after.generators) > len(call.settings.generators)
+        if after and (has_made_generator or (seen.draws.consumed and not has_changed)):
+            self._refuse_if_random(call, seen, after, checks)
+        if seen.random_source:
+            self._counters.warn_once(
+                Event.DRAWS,
+                f"a call of {self._name} is not cached, because it takes random numbers from "
+                f"{seen.random_source}. {_AUGMENT_AFTERWARDS}, or give it a generator with a seed",
+            )
+        if has_changed:
+            self._report_change(call, seen, after)
+        else:
+            call.identity.changes_in_a_row = 0
+        files = self._files_to_remember(call, seen, has_changed)
         # Another worker may have found meanwhile that the function must not be cached.
-        if parts is not None and not call.checks.get(job.EVENTS):
-            self._disk.put(call.key, nanoseconds, stamps, parts)
-            call.identity.note_stored(call.key)
-        return value
+        is_barred = seen.random_source or checks.get(job.EVENTS) & Event.MISMATCH
+        if files is None or is_barred or not after or (has_changed and not seen.imports):
+            return seen.value, None
+        return self._store(call, seen, files, after if has_changed else None)
 
-    def _compute(self, call: _Call) -> _Computed:
-        identity, subject = call.identity, call.subject
-        # Outside the main thread, a change during the call may well be another thread's doing.
-        is_main = threading.current_thread() is threading.main_thread()
-        held = identity.generators(subject)
-        if call.objects:
-            held = [*held, *held_generators(call.objects)]
-        draws = randomness.Draws(held)
+    def _files_to_remember(
+        self, call: Call, seen: Observation, has_changed: bool
+    ) -> list[FileStamp] | None:
         try:
-            with _files.Reads(arguments.possible_paths(call.arguments)) as reads:
-                began = time.perf_counter_ns()
-                value = call.run()
-                nanoseconds = time.perf_counter_ns() - began
-            value, parts = self._through_pickle(value)
-            # Restoring the generators makes a miss leave them as a hit does, so a seeded run
-            # repeats whatever the cache holds.
-            if draws.undo(restore=is_main) or identity.has_new_generators(subject, held):
-                self._check_seeds(call, value)
-        finally:
-            has_changed = identity.accept_changes(subject) if is_main else identity.has_changed()
-        stamps = [*reads.stamps(), *identity.loaded_files(reads.unnamed(), has_changed)]
-        _files.note_inner_call(stamps)
-        is_sound = reads.is_reliable and (is_main or not has_changed)
-        return _Computed(value, parts if is_sound else None, stamps, nanoseconds)
+            files = files_of(call, seen, self._disk, has_changed)
+        except Uncacheable as cause:
+            self._warn_uncached(cause)
+            files = None
+        call.tell_outer(files)
+        return files
 
-    def _through_pickle(self, value: Any) -> tuple[Any, list[values.Part] | None]:
-        """The caller of a miss gets what the caller of a hit would: a writable copy."""
+    def _store(
+        self, call: Call, seen: Observation, files: list[FileStamp], after_imports: Settings | None
+    ) -> tuple[Any, Written | None]:
+        """The caller of a miss gets what the caller of a hit would, which is its own to change."""
+        value, generators = seen.value, seen.draws.aftermath()
+        if after_imports:
+            value = values.WithEffects(value, generators, seen.imports, after_imports.digest)
+        elif generators:
+            value = values.WithEffects(value, generators, [], b"")
+        if not (parts := self._encoded(value)):
+            return seen.value, None
+        key, outline = call.key(), call.settings.fingerprint.outline
+        written = self._disk.put(key, outline, seen.nanoseconds, files, parts)
+        if written and after_imports:
+            # A hit checks the settings against those that were found after the call.
+            written.publish()
+        elif written:
+            call.identity.add(written, call.settings, call.subject, self._disk)
+        is_large = sum(map(len, parts[1:])) >= _MIN_REMAPPED_BYTES
+        entry = self._disk.get(key) if written and is_large and not written.is_pending else None
+        own = values.decode(entry.parts) if entry else values.decode_copy(parts)
+        return own.value if type(own) is values.WithEffects else own, written
+
+    def _encoded(self, value: Any) -> list[values.Part] | None:
         try:
+            monai.forget_transform_ids(value)
             parts = values.encode(value)
-            return values.decode_copy(parts), parts
-        except arguments.Uncacheable as error:
+            values.decode(parts)
+            return parts
+        except Uncacheable as error:
             cause = str(error)
         except Exception as error:
             cause = f"it cannot be pickled ({type(error).__name__}: {error!s:.200})"
         message = f"a result of {self._name} is not cached, because {cause}"
         self._counters.warn_once(Event.UNSTORABLE, message)
-        return value, None
+        return None
 
-    def _check_seeds(self, call: _Call, value: Any) -> None:
-        number = call.checks.add(job.DRAWING_CALLS)
-        last = number + _FIRST_SEEDS - 1
-        if not job.is_checked(last):
+    def _settings_now(self, call: Call, looks_again: bool = False) -> Settings | None:
+        look = call.identity.look_again if looks_again else call.identity.settings
+        try:
+            return look(call.subject, self._disk)
+        except Uncacheable as cause:
+            self._warn_uncached(cause)
+            return None
+
+    def _refuse_if_random(
+        self, call: Call, seen: Observation, settings: Settings, checks: Counters
+    ) -> None:
+        """A function that is plainly an augmentation is refused, since its user has made a slip."""
+        # Seeding would disturb the draws of other threads.
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or not checks.is_first(Event.SEEDS_TRIED):
             return
-        seeds = range(last if number else 0, last + 1)
-        found = randomness.seed_dependence(
-            lambda: self._through_pickle(call.run())[0], value, [call.subject, *call.objects], seeds
-        )
-        if found:
-            call.checks.is_first(Event.RANDOM)
-            self._disk.clear(call.key)
-            self._refuse(f"its result changes with the seed ({found.path}: {found.detail})")
+
+        def differs() -> str | None:
+            found = call.can_run_again() and differences(seen.value, call.run(), "result")
+            return f"{found[0].path}: {found[0].detail}" if found else None
+
+        if difference := _draws.depends_on_seed([*settings.generators, *call.generators], differs):
+            for each in (checks, self._counters.under(settings.digest)):
+                each.is_first(Event.RANDOM)
+            self._refuse(f"its result changes with the seed ({difference})")
+
+    def _report_change(self, call: Call, seen: Observation, after: Settings | None) -> None:
+        call.identity.changes_in_a_row += 1
+        is_endless = call.identity.changes_in_a_row >= _MAX_CHANGES_IN_A_ROW
+        is_dear = seen.nanoseconds >= _LONG_CALL_NANOSECONDS and not seen.imports
+        if not after or not (is_endless or is_dear):
+            return
+        outlines = call.settings.fingerprint.outline, after.fingerprint.outline
+        change = first_difference(*outlines) or "a file that it holds"
+        if is_endless:
+            call.identity.refusal = (
+                f"each call changes it ({change}). Keep that state elsewhere, or leave it out with "
+                "a __potluck_fingerprint__ method that returns what decides the results"
+            )
+            self._warn_uncached(call.identity.refusal)
+        elif self._counters.is_first(Event.CHANGED_ITSELF):
+            _log.say(
+                f"a long call of {self._name} is not stored, because it changed the function "
+                f"({change}). Load that before the first call"
+            )
+
+    def _warn_uncached(self, cause: object) -> None:
+        self._counters.warn_once(Event.UNCACHEABLE, f"{self._name} is not cached: {cause}")
 
     def _refuse(self, cause: str) -> NoReturn:
         raise InvalidArgument(
             f"{self._name} is random: {cause}. A cache would freeze that augmentation. "
-            "Cache the deterministic steps alone, and augment what they return"
+            + _AUGMENT_AFTERWARDS
         )
+
+
+def _confirm_early(identity: Identity) -> int:
+    """Two processes must not wait for each other's entries. Returns how long one may be held."""
+    identity.confirm()
+    return 2 * CONFIRMING_RATIO * identity.fingerprint_nanoseconds

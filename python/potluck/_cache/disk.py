@@ -1,19 +1,28 @@
-"""One process's use of a cache directory. No fault of the disk leaves this module as an error."""
+"""One function's use of a cache directory. No fault of the disk leaves this module as an error."""
 
 import contextlib
 import os
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from potluck import _log, _native
+from potluck._cache import job
 from potluck._cache.job import Counters, Event
 from potluck._cache.values import Part
+from potluck._fingerprint import first_difference
+from potluck._native import CacheEntry, CacheLabel, CacheStore, FileStamp, digest_bytes
 
-# A call that another process is computing is waited for three times as long as one takes, or at
-# least this long. After that it is computed here too.
-_MIN_PATIENCE_NS = 50_000_000
-_MIN_PAUSE_NS = 100_000
 _REOPEN_SECONDS = 30
+# Each set of settings has a folder, but a method on very many instances must not make as many.
+_MAX_FOLDERS = 16
+# The kernel keeps a file's locks in a list, so only this many entries keep theirs while they wait.
+_MAX_HELD_CLAIMS = 256
+HUGE_BYTES = 32 << 20
+"""An entry of this size is worth a fingerprint of its own, and is too large to compute twice."""
+_ORIGIN = "where it is defined"
 
 
 class Options(NamedTuple):
@@ -22,76 +31,132 @@ class Options(NamedTuple):
     version: str | None
 
 
+class Written:
+    """An entry that nobody finds yet. Its key stays claimed until it is published or dropped."""
+
+    def __init__(
+        self, disk: "Disk", key: bytes, entry: _native.UnpublishedEntry, nanoseconds: int, size: int
+    ) -> None:
+        self._disk, self.key, self._entry = disk, key, entry
+        self.nanoseconds, self.is_huge = nanoseconds, size >= HUGE_BYTES
+        self.is_pending = True
+
+    def hold_claim(self, others_waiting: int) -> None:
+        self._disk.release(self.key, is_pending=others_waiting < _MAX_HELD_CLAIMS)
+
+    def publish(self) -> None:
+        try:
+            self._entry.publish()
+        except OSError as error:
+            self._disk.warn(error)
+        self.drop()
+
+    def drop(self) -> None:
+        self.is_pending = False
+        self._disk.release(self.key)
+
+
 class Disk:
-    """A forked child must make its own."""
+    """A key is the digest of the settings, and then the call's. A forked child makes its own."""
 
-    def __init__(self, name: str, options: Options, counters: Counters) -> None:
-        self._name, self._options, self._counters = name, options, counters
-        self._store: _native.CacheStore | None = None
+    def __init__(self, names: tuple[str, str], options: Options, counters: Counters) -> None:
+        self._name, self._options, self._counters = names[0], options, counters
+        self._origin = digest_bytes(names[1].encode(errors="replace")).hex()
+        # The store knows one function under different settings by the start of a folder's digest.
+        self._common_folder = digest_bytes(self._name.encode(errors="replace"))
+        self._explained: set[bytes] = set()
+        self._labels: dict[bytes, CacheLabel] = {}
+        self._unseen_reads: dict[bytes, list[bytes]] = {}
+        self._store: CacheStore | None = None
         self._next_opening = 0.0
-        self._is_admitting = True
-        self._compute_ns = 0
+        self.is_admitting = True
+        self.compute_nanoseconds = 0
+        """What the last entry that was found or stored took."""
 
-    def get(self, key: bytes) -> _native.CacheEntry | None:
-        entry = self._store and self._store.get(key)
-        if entry is None and self._reopen():
-            entry = self._store and self._store.get(key)
-        if entry is not None:
-            self._compute_ns = entry.compute_time
+    def get(self, key: bytes) -> CacheEntry | None:
+        entry = self._find(key) or (self._find(key) if self._reopen() else None)
+        if entry:
+            self.compute_nanoseconds = entry.compute_time
         return entry
 
-    def claim(self, key: bytes) -> bool:
-        """Say that this process computes `key`, after a short wait if another already does.
-
-        Jobs with one seed ask for the same sample at the same moment, and one should make it.
-        """
-        # Waiting for another process is of no use while the cache takes nothing in.
-        if self._store is None or not self._is_admitting:
-            return False
-        began = time.monotonic_ns()
-        while not self._store.claim(key):
-            waited = time.monotonic_ns() - began
-            if waited > max(_MIN_PATIENCE_NS, 3 * self._compute_ns):
-                return False
-            time.sleep(max(waited // 4, self._compute_ns // 4, _MIN_PAUSE_NS) / 1e9)
-        return True
-
-    def release(self, key: bytes) -> None:
-        if self._store:
-            self._store.release(key)
-
     def put(
-        self, key: bytes, nanoseconds: int, files: list[_native.FileStamp], parts: list[Part]
-    ) -> None:
+        self,
+        key: bytes,
+        outline: dict[str, str],
+        nanoseconds: int,
+        files: list[FileStamp],
+        parts: list[Part],
+    ) -> Written | None:
         if (store := self._store) is None:
-            return
-        self._compute_ns = nanoseconds
+            return None
+        self.compute_nanoseconds, settings = nanoseconds, key[:16]
+        if settings not in self._labels and len(self._labels) < _MAX_FOLDERS:
+            self._labels[settings] = CacheLabel(
+                self._name, [*outline.items(), (_ORIGIN, self._origin)]
+            )
+        if label := self._labels.get(settings):
+            stored_key = self._own(key)
+        else:
+            stored_key, label = self._common(key), CacheLabel(self._name, [])
         try:
-            self._is_admitting = store.put(key, self._name, nanoseconds, files, parts)
+            entry = store.put(stored_key, label, nanoseconds, files, parts)
         except OSError as error:
-            self._is_admitting = False
-            if not store.is_deleted():
-                self._warn(error)
-            return
-        if (
-            not self._is_admitting
-            and not store.is_deleted()
-            and self._counters.is_first(Event.FULL)
-        ):
+            self.is_admitting = False
+            self.warn(error)
+            return None
+        self.is_admitting = entry is not None
+        if entry:
+            return Written(self, key, entry, nanoseconds, sum(map(len, parts)))
+        if not store.is_deleted() and self._counters.is_first(Event.FULL):
             _log.say(
                 f"the cache in {self._options.directory!r} is at its limit, so some results of "
                 f"{self._name} are computed each time. Raise limit= to keep them all"
             )
+        return None
 
-    def remove(self, key: bytes) -> None:
+    def claim(self, key: bytes) -> int | None:
+        """Says that this process computes `key`. If another already does, returns its id."""
+        return self._store.claim(self._own(key)) if self._store else None
+
+    def release(self, key: bytes, is_pending: bool = False) -> None:
         if self._store:
-            self._store.remove(key)
+            self._store.release(self._own(key), is_pending)
+
+    def unseen_reads(self, fingerprint: bytes) -> list[bytes] | None:
+        """None unless some job has found that compiled code reads files under this fingerprint.
+        Otherwise it has the files that the function writes."""
+        if fingerprint not in self._unseen_reads:
+            self._reopen()
+            if not (note := self._store and self._store.get(self._common(fingerprint))):
+                return None
+            self._unseen_reads[fingerprint] = note.parts[0].tobytes().split(b"\0")
+        return self._unseen_reads[fingerprint]
+
+    def note_unseen_reads(self, fingerprint: bytes, written: Collection[bytes]) -> None:
+        self._unseen_reads[fingerprint] = list(written)
+        note = [np.frombuffer(b"\0".join(written), np.uint8)]
+        label = CacheLabel(self._name, [])
+        with contextlib.suppress(OSError):
+            entry = self._store and self._store.put(self._common(fingerprint), label, 0, [], note)
+            if entry:
+                entry.publish()
+
+    def explain_miss(self, key: bytes, outline: dict[str, str]) -> None:
+        """Says how the settings differ, if the function has entries only under others."""
+        if key[:16] in self._explained or len(self._explained) >= _MAX_FOLDERS or not self._store:
+            return
+        self._explained.add(key[:16])
+        theirs = dict(self._store.other_settings(self._own(key)) or ())
+        if theirs.get(_ORIGIN) == self._origin and self._counters.is_first(Event.OTHER_SETTINGS):
+            difference = first_difference(outline, theirs) or "a file that it holds has changed"
+            _log.say(f"{self._name} has cached results only under other settings ({difference})")
 
     def clear(self, key: bytes) -> None:
-        """Delete every entry of the key's function."""
+        """Deletes every entry that may have the key's settings."""
         if self._store:
             with contextlib.suppress(OSError):
-                self._store.clear(key)
+                self._store.clear(self._own(key))
+                self._store.clear(self._common(key))
 
     def count(self, hits: int, misses: int, saved_nanoseconds: int) -> None:
         """Add to the directory's counters, which `potluck top` shows."""
@@ -105,17 +170,40 @@ class Disk:
                 return self._store.size()
         return 0, self._options.limit or 0
 
+    def warn(self, error: OSError) -> None:
+        if self._store and self._store.is_deleted():
+            return
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        self._counters.warn_once(
+            Event.DISK_FAULT,
+            f"the cache in {self._options.directory!r} cannot be written: {cause}. "
+            f"Results of {self._name} are computed as usual",
+        )
+
+    def _own(self, key: bytes) -> bytes:
+        return self._common_folder[:4] + key[:12] + digest_bytes(key)
+
+    def _common(self, key: bytes) -> bytes:
+        return self._common_folder + digest_bytes(key)
+
+    def _find(self, key: bytes) -> CacheEntry | None:
+        store = self._store
+        return store and (store.get(self._own(key)) or store.get(self._common(key)))
+
     def _reopen(self) -> bool:
         """Open the directory, unless it is open and still there. Returns whether it did."""
         if (self._store and not self._store.is_deleted()) or time.monotonic() < self._next_opening:
             return False
         directory, limit, _ = self._options
+        store, self._store = job.process.stores.get((directory, limit)), None
         try:
-            self._store = store = _native.CacheStore(directory, limit)
+            if not store or store.is_deleted():
+                store = job.process.stores[directory, limit] = CacheStore(directory, limit)
         except OSError as error:
-            self._store, self._next_opening = None, time.monotonic() + _REOPEN_SECONDS
-            self._warn(error)
+            self._next_opening = time.monotonic() + _REOPEN_SECONDS
+            self.warn(error)
             return False
+        self._store = store
         # A disk that cannot be written is reported when there is something to write.
         with contextlib.suppress(OSError):
             if limit and (freed := store.shrink_to_limit()):
@@ -124,11 +212,3 @@ class Disk:
                     f"{self._name}. A limit holds for the whole directory"
                 )
         return True
-
-    def _warn(self, error: OSError) -> None:
-        cause = os.strerror(error.errno) if error.errno else str(error)
-        self._counters.warn_once(
-            Event.DISK_FAULT,
-            f"the cache in {self._options.directory!r} cannot be written: {cause}. "
-            f"Results of {self._name} are computed as usual",
-        )

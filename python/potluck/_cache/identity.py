@@ -1,154 +1,191 @@
-"""The part of a key that comes from the function: its code and its settings, as they are now."""
+"""Keeps a cached function's settings up to date, and decides when others may see its new entries.
 
+The fingerprint alone says whether the function has changed, whoever changed it. Each call takes a
+quick look first. For a small function that look covers everything, so nothing more is needed. For a
+large one the fingerprint is taken again before a call is repeated, which is once an epoch. Its new
+entries are published only when a later fingerprint has shown that they were made under the same
+settings.
+"""
+
+import _thread
+import contextlib
+import multiprocessing.util
+import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+import weakref
+from typing import NamedTuple
 
+from potluck import _files
 from potluck._cache import job
-from potluck._cache.arguments import Uncacheable
-from potluck._cache.vouching import data_of
-from potluck._fingerprint import Fingerprint, fingerprint, held_generators
-from potluck._native import FileStamp, Watch, digest_bytes
-from potluck._watch import Reach
+from potluck._cache.disk import Disk, Written
+from potluck._cache.job import Uncacheable
+from potluck._cache.kept_files import KeptFiles
+from potluck._cache.settings import Settings
+from potluck._fingerprint import Fingerprint, Tables, Trace, Versioned, fingerprint
 
-# The fingerprint is taken again when that adds at most one part in this many to a process's time.
-_REST_PER_FINGERPRINT = 100
-_MAX_LOADED_FILES = 64
+# New entries are confirmed once they have taken this many times as long as a fingerprint does.
+CONFIRMING_RATIO = 10
+# Fingerprints may cost this much, or as much as some of them, beyond what the calls are worth.
+_ALLOWED_NANOSECONDS = 10_000_000_000
+_ALLOWED_FINGERPRINTS = 16
+
+
+class Inheritance(NamedTuple):
+    """What a copy of the function in another process needs to know."""
+
+    readable: bytes | None
+    """The fingerprint, if it was not opaque. Spawning a worker moves tensors to shared memory,
+    where the fingerprint calls them opaque. A worker that finds this digest knows better."""
+    kept_files: KeptFiles
 
 
 class Identity:
-    """Keeps a function's digest up to date.
+    def __init__(self, name: str, version: object, inheritance: Inheritance | None = None) -> None:
+        self._name, self._version = name, version
+        self._readable, self.kept_files = inheritance or Inheritance(None, KeptFiles())
+        self.changes_in_a_row = 0
+        """How many of the latest calls have changed the function."""
+        self.refusal: str | None = None
+        """Why the cache has given up on the function."""
+        self._settings: Settings | None = None
+        self._begin_in_this_process()
 
-    Every call checks a watch on the state near the function, and now and then the whole
-    fingerprint is taken again. A change from outside gives a new digest. One that the function
-    makes itself while it runs, such as opening a file or counting its calls, does not.
-    """
+    def __del__(self) -> None:
+        self.confirm()
 
-    def __init__(
-        self, name: str, vouched_as: tuple[str, str] | None, readable: bytes | None = None
-    ) -> None:
-        """`vouched_as` is the function's full name and its version, if the user gave one.
-        `readable` is what `readable_digest` returned in the process that sent the function."""
-        self._name, self._vouched_as, self._readable = name, vouched_as, readable
-        self._process = job.process
-        self._watch: Watch | None = None
-        self._next_look = 0.0
-        self._digest = b""
-        self._opaque: str | None = None
-        # The fingerprint of the latest state that is known to go with `_digest`.
-        self._seen: Fingerprint | None = None
-        self._stored_since_look: list[bytes] = []
-        self._has_changed_itself = False
-        self._has_run = False
-        self._generators: list[Any] | None = None
-        self._loaded: list[FileStamp] = []
-        self._perhaps_loaded: list[FileStamp] = []
-        self._last_call_changed = False
-        self._fingerprinting_threads: set[int] = set()
+    def _begin_in_this_process(self) -> None:
+        self._process, self._lock, self._tables = job.process, threading.RLock(), Tables()
+        self._is_outdated = True
+        self._asked: set[bytes] = set()
+        self._unconfirmed: list[Written] = []
+        # The function and its store are held only while they are needed to confirm entries.
+        self._held: tuple[object, Disk] | None = None
+        self.fingerprint_nanoseconds = self._unconfirmed_nanoseconds = self._balance = 0
 
-    def digest(self, subject: object, discard: Callable[[bytes], None] | None = None) -> bytes:
-        """`discard` is given the keys of entries that may have been stored under an old digest."""
-        if self._watch is None or self._watch.has_changed():
-            self._look(subject, is_own_change=False)
-        elif self._process is not job.process:
-            self._look(subject, self._has_changed_itself)
-        elif discard and time.monotonic() >= self._next_look:
-            digest, stored = self._digest, self._stored_since_look
-            self._look(subject, self._has_changed_itself)
-            # The watch has missed a change, which may have come before any of these were computed.
-            for key in stored if self._digest != digest else ():
-                discard(key)
-        if self._opaque:
-            raise Uncacheable(f"{self._opaque}. Give version= to vouch for it")
-        return self._digest
+    def settings(self, subject: object, disk: Disk, call: bytes | None = None) -> Settings:
+        """The settings as they are now. `call` is the digest of the arguments, if any."""
+        if self._process is not job.process:
+            self._begin_in_this_process()
+        if self.refusal:
+            raise Uncacheable(self.refusal)
+        settings = self._settings
+        if not settings or self._is_outdated or call in self._asked or settings.may_have_changed():
+            if call in self._asked:
+                self._asked.clear()
+            settings = self.look_again(subject, disk)
+        if call and not settings.is_fully_watched:
+            self._asked.add(call)
+        found = settings.fingerprint
+        if found.opaque and found.digest != self._readable:
+            advice = "" if self._version else "give version= to vouch for it, or "
+            raise Uncacheable(
+                f"{found.opaque}. To cache it, {advice}give its holder a __potluck_fingerprint__ "
+                "method that returns what decides the results"
+            )
+        return settings
 
-    def readable_digest(self, subject: object) -> bytes | None:
-        """The fingerprint, if it is not opaque here.
+    def look_again(self, subject: object, disk: Disk) -> Settings:
+        """Takes the fingerprint, and publishes or drops the entries that wait for it."""
+        if self._is_outdated:
+            # They may be the entries of an earlier trial in this process.
+            confirm_all(but=self)
+        with self._lock:
+            before, began = self._settings, time.thread_time_ns()
+            unconfirmed, self._unconfirmed, self._held = self._unconfirmed, [], None
+            self._is_outdated = True
+            try:
+                settings = self._settings = self._measure(subject, disk, before)
+                self._is_outdated = False
+            finally:
+                is_same = not self._is_outdated and before and before.digest == settings.digest
+                for entry in unconfirmed:
+                    entry.publish() if is_same else entry.drop()
+                self._note_cost(time.thread_time_ns() - began)
+            return settings
 
-        Spawning a worker moves tensors to shared memory, where the fingerprint calls them opaque.
-        A worker that finds this very digest knows that they are not.
-        """
-        if self._vouched_as:
-            return None
-        found = self._fingerprint(subject)
-        return found.digest if not found.opaque or found.digest == self._readable else None
+    def add(self, entry: Written, settings: Settings, subject: object, disk: Disk) -> None:
+        """`settings` are those of the entry's key. The quick look has just seen no change."""
+        with self._lock:
+            if not self._settings or self._settings.digest != settings.digest:
+                return entry.drop()
+            if self._settings.is_fully_watched:
+                return entry.publish()
+            entry.hold_claim(len(self._unconfirmed))
+            self._unconfirmed.append(entry)
+            self._held = subject, disk
+            _confirm_at_exit(self)
+            self._unconfirmed_nanoseconds += entry.nanoseconds
+            is_due = (
+                self._unconfirmed_nanoseconds >= CONFIRMING_RATIO * self.fingerprint_nanoseconds
+            )
+            if is_due or entry.is_huge:
+                self.confirm()
 
-    def stand_in(self, subject: object) -> object:
-        """What counts for the function in the fingerprint of something that holds it."""
-        if not self._vouched_as:
-            return subject
-        # The function's own data may lead back to it.
-        is_circular = threading.get_ident() in self._fingerprinting_threads
-        return self._vouched_as if is_circular else self.digest(subject)
+    def confirm(self) -> None:
+        if (held := self._held) and self._process is job.process:
+            with contextlib.suppress(Uncacheable), _files.unheard():
+                self.look_again(*held)
 
-    def expire(self) -> None:
-        """Make the next `digest` take the whole fingerprint."""
-        self._next_look = 0.0
+    def note_worth(self, nanoseconds: int) -> None:
+        """Counts what a call takes to compute against what the fingerprints cost."""
+        self._balance += nanoseconds
 
-    def note_stored(self, key: bytes) -> None:
-        self._stored_since_look.append(key)
+    def inheritance(self, subject: object) -> Inheritance:
+        self.confirm()
+        found = self._fingerprint(subject, None)
+        is_readable = not found.opaque or found.digest == self._readable
+        return Inheritance(found.digest if is_readable else None, self.kept_files)
 
-    def has_changed(self) -> bool:
-        return self._watch is None or self._watch.has_changed()
+    def _fingerprint(self, subject: object, trace: Trace | None) -> Fingerprint:
+        root = Versioned(self._version, subject) if self._version else subject
+        return fingerprint(root, self._name, self._tables, audited=True, trace=trace)
 
-    def accept_changes(self, subject: object) -> bool:
-        """Call this when the function has just run. Returns whether it changed its state."""
-        has_changed = self.has_changed()
-        if not self._has_run:
-            # A first call imports, opens and loads, which can reach beyond what is watched.
-            self._has_run = True
-            self._look(subject, is_own_change=True)
-        elif has_changed and self._watch:
-            self._watch = self._watch.renewed()
-            self._has_changed_itself = True
-        return has_changed
+    def _measure(self, subject: object, disk: Disk, before: Settings | None) -> Settings:
+        found = self._fingerprint(subject, trace := Trace())
+        unseen_reads = disk.unseen_reads(found.digest)
+        if before and before.is_like(found, trace, unseen_reads):
+            return before
+        settings = Settings(found, trace, unseen_reads)
+        # Another thread may have made a change after the fingerprint and before the watch.
+        if settings.is_fully_watched and _thread._count():
+            settings.is_fully_watched = self._fingerprint(subject, None) == found
+        if before and (path := settings.file_changed_while_open(before)):
+            self.refusal = (
+                f"{path!r} has changed while the function held it open, so what it reads may be "
+                "old or new. Open the file again, and wrap the function anew"
+            )
+            raise Uncacheable(self.refusal)
+        return settings
 
-    def generators(self, subject: object) -> list[Any]:
-        if self._generators is None:
-            self._generators = held_generators(subject)
-        return self._generators
+    def _note_cost(self, nanoseconds: int) -> None:
+        self.fingerprint_nanoseconds, self._unconfirmed_nanoseconds = nanoseconds, 0
+        self._balance -= nanoseconds
+        if -self._balance > max(_ALLOWED_NANOSECONDS, _ALLOWED_FINGERPRINTS * nanoseconds):
+            self.refusal = self.refusal or (
+                "checking its data for changes takes longer than computing its results. Cache a "
+                "function that takes what it needs as arguments, such as one path"
+            )
 
-    def has_new_generators(self, subject: object, known: list[Any]) -> bool:
-        """Whether the first call, which has just ended, made a generator that it keeps."""
-        if self._has_run or not self.has_changed():
-            return False
-        return not set(map(id, known)).issuperset(map(id, held_generators(subject)))
 
-    def loaded_files(self, read: list[FileStamp], has_changed: bool) -> list[FileStamp]:
-        """The files that earlier calls loaded into memory, on which this call may depend.
+_waiting = weakref.WeakSet[Identity]()
+_process_with_exit_handler: object = None
 
-        A call that changes the function's state may have kept what it `read`, as with a vocabulary
-        that is loaded on first use. But if the next call changes it too, it is taken for a counter.
-        """
-        if self._perhaps_loaded and not has_changed:
-            self._loaded = [*self._loaded, *self._perhaps_loaded][:_MAX_LOADED_FILES]
-        self._perhaps_loaded = read if has_changed and not self._last_call_changed else []
-        self._last_call_changed = has_changed
-        return self._loaded
 
-    def _fingerprint(self, subject: object) -> Fingerprint:
-        if not self._vouched_as:
-            # The rechecks are the audit, so a held config counts only by the entries that are read.
-            return fingerprint(subject, self._name, audited=True)
-        self._fingerprinting_threads.add(threading.get_ident())
-        try:
-            return fingerprint((self._vouched_as, data_of(subject)), self._name)
-        finally:
-            self._fingerprinting_threads.discard(threading.get_ident())
+def confirm_all(but: Identity | None = None) -> None:
+    for identity in list(_waiting):
+        if identity is not but:
+            _waiting.discard(identity)
+            identity.confirm()
 
-    def _look(self, subject: object, is_own_change: bool) -> None:
-        began = time.thread_time()
-        # The watch is made first, so that it sees a change that comes during the fingerprint.
-        new_watch = Reach(subject).watch
-        found = self._fingerprint(subject)
-        if found != self._seen and not is_own_change:
-            self._digest = digest_bytes(self._name.encode(errors="replace") + found.digest)
-            is_trusted = self._vouched_as or found.digest == self._readable
-            self._opaque = None if is_trusted else found.opaque
-            self._has_run = False
-        if found != self._seen or self.has_changed():
-            self._generators = None
-        self._seen, self._watch, self._process = found, new_watch, job.process
-        self._has_changed_itself, self._stored_since_look = False, []
-        self._next_look = time.monotonic() + (time.thread_time() - began) * _REST_PER_FINGERPRINT
+
+def _confirm_at_exit(identity: Identity) -> None:
+    global _process_with_exit_handler
+    _waiting.add(identity)
+    if _process_with_exit_handler is not job.process:
+        _process_with_exit_handler = job.process
+        # Unlike `atexit`, this also runs at the end of a loader's worker.
+        multiprocessing.util.Finalize(None, confirm_all, exitpriority=0)
+
+
+os.register_at_fork(before=confirm_all)

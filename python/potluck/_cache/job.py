@@ -10,6 +10,7 @@ import itertools
 import math
 import multiprocessing
 import os
+import weakref
 
 from potluck import _log, _native
 from potluck._worker_info import get_worker_info
@@ -19,18 +20,26 @@ _FIRST_CHECKS = 64
 _GAP = 128
 
 # The counters of a record. They are plain integers, because each call reads several.
-HITS, MISSES, RECHECKS, SAVED_NANOSECONDS, DRAWING_CALLS, EVENTS = range(6)
+HITS, MISSES, RECHECKS, SAVED_NANOSECONDS, EVENTS = range(5)
+
+
+class Uncacheable(Exception):
+    """A result cannot be looked up or stored. The message says why, and how to mend that."""
 
 
 class Event(enum.IntEnum):
-    """Something that is told to the user once for each job."""
+    """Something that is done, or told to the user, once for each job."""
 
     RANDOM = 1
     MISMATCH = 2
-    OPAQUE = 4
+    UNCACHEABLE = 4
     UNSTORABLE = 8
     DISK_FAULT = 16
     FULL = 32
+    DRAWS = 64
+    OTHER_SETTINGS = 128
+    CHANGED_ITSELF = 256
+    SEEDS_TRIED = 512
 
 
 def is_checked(number: int) -> bool:
@@ -45,6 +54,8 @@ class _Process:
     def __init__(self) -> None:
         # The table is made at once, because the first to need it may be a worker.
         self.table = _native.JobCounters()
+        self.stores = weakref.WeakValueDictionary[object, _native.CacheStore]()
+        """Functions with one directory and limit share a store."""
         self._is_worker = False
 
     def join_trainer(self) -> None:

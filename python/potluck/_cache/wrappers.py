@@ -14,8 +14,9 @@ import numpy as np
 from potluck._cache import job
 from potluck._cache.calls import Cache, CacheStats
 from potluck._cache.disk import Options
-from potluck._cache.identity import Identity
-from potluck._cache.vouching import full_name, short_name
+from potluck._cache.identity import Identity, Inheritance
+from potluck._cache.names import full_name, short_name
+from potluck._fingerprint import MethodCall, Versioned
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,26 +31,33 @@ class _State:
         names: tuple[str, str],
         options: Options,
         record: int | None = None,
-        readable: bytes | None = None,
+        inheritance: Inheritance | None = None,
     ) -> None:
         self._name, full = self._names = names
         self._options = options
         self._record = job.new_record(full) if record is None else record
-        self._vouched_as = None if options.version is None else (full, options.version)
+        self._version = None if options.version is None else (full, options.version)
         self._cache: Cache | None = None
         self._by_instance: dict[int, Identity] = {}
-        self.identity = Identity(self._name, self._vouched_as, readable)
+        self._versioned: Versioned | None = None
+        self.identity = Identity(self._name, self._version, inheritance)
 
     def __potluck_fingerprint__(self) -> tuple[()]:
         return ()
 
+    def stand_in(self, wrapped: object) -> object:
+        """What counts for the wrapper in the fingerprint of something that holds it."""
+        if self._version and not (self._versioned and self._versioned.subject is wrapped):
+            self._versioned = Versioned(self._version, wrapped)
+        return self._versioned or wrapped
+
     def portable(self, subject: object) -> tuple[Any, ...]:
         """The arguments that make this state again in another process."""
-        return self._names, self._options, self._record, self.identity.readable_digest(subject)
+        return self._names, self._options, self._record, self.identity.inheritance(subject)
 
     def cache(self) -> Cache:
         if self._cache is None or self._cache.process is not job.process:
-            self._cache = Cache(self._name, self._options, self._record)
+            self._cache = Cache(self._names, self._options, self._record)
         return self._cache
 
     def identity_of(self, instance: object) -> Identity | None:
@@ -59,7 +67,7 @@ class _State:
                 weakref.finalize(instance, self._by_instance.pop, id(instance), None)
             except TypeError:
                 return None
-            self._by_instance[id(instance)] = Identity(self._name, self._vouched_as)
+            self._by_instance[id(instance)] = Identity(self._name, self._version)
         return self._by_instance[id(instance)]
 
 
@@ -78,9 +86,9 @@ class CachedFunction(Generic[P, R]):
         positional, named = _bind(function, args, kwargs) if kwargs else (args, None)
         call = state.cache().call
         if self._is_method and args and (identity := state.identity_of(args[0])):
-            result: R = call(identity, (function, args[0]), (*positional[1:], named), run)
+            result: R = call(identity, MethodCall(function, args[0]), (*positional[1:], named), run)
         else:
-            result = call(state.identity, function, (*positional, named), run)
+            result = call(state.identity, _subject(function), (*positional, named), run)
         return result
 
     def stats(self) -> CacheStats:
@@ -98,13 +106,13 @@ class CachedFunction(Generic[P, R]):
         return MethodType(self, instance) if binds and not is_bound else self
 
     def __potluck_fingerprint__(self) -> tuple[object, ...]:
-        return (self._state.identity.stand_in(self.__wrapped__),)
+        return (self._state.stand_in(self.__wrapped__),)
 
     def __repr__(self) -> str:
         return f"potluck.cache({self.__wrapped__!r})"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        state = vars(self) | {"_state": self._state.portable(self.__wrapped__)}
+        state = vars(self) | {"_state": self._state.portable(_subject(self.__wrapped__))}
         state.pop("_original", None)
         if _is_known_by_name(self):
             if not isinstance(self.__wrapped__, FunctionType):
@@ -166,7 +174,7 @@ class CachedDataset(Generic[R]):
         setattr(self.__wrapped__, name, value)
 
     def __potluck_fingerprint__(self) -> tuple[object, ...]:
-        return (self._state.identity.stand_in(self.__wrapped__),)
+        return (self._state.stand_in(self.__wrapped__),)
 
     def __repr__(self) -> str:
         return f"potluck.cache({self.__wrapped__!r})"
@@ -177,6 +185,12 @@ class CachedDataset(Generic[R]):
     def __setstate__(self, state: tuple[tuple[Any, ...], Any]) -> None:
         object.__setattr__(self, "_state", _State(*state[0]))
         object.__setattr__(self, "__wrapped__", state[1])
+
+
+def _subject(function: Any) -> object:
+    """A bound method counts as a decorated one does, by what it reads of its instance."""
+    is_method = type(function) is MethodType and not isinstance(function.__self__, type)
+    return MethodCall(function.__func__, function.__self__) if is_method else function
 
 
 def _bind(

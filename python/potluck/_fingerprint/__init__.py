@@ -9,18 +9,29 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck._fingerprint.methods import MethodCall
+from potluck._fingerprint.origins import is_library
 from potluck._fingerprint.outline import first_difference
+from potluck._fingerprint.parts import HeldFile, Trace, Versioned
 from potluck._fingerprint.seeders import only_seeds
 from potluck._fingerprint.tables import Tables
 from potluck._fingerprint.walk import Walk
+from potluck._fingerprint.watch import StateWatch
 
 __all__ = [
     "Fingerprint",
+    "HeldFile",
+    "MethodCall",
+    "StateWatch",
     "Tables",
+    "Trace",
+    "Versioned",
     "fingerprint",
     "first_difference",
     "held_generators",
+    "is_library",
     "only_seeds",
+    "rough_watch",
     "sample_digest",
 ]
 
@@ -36,19 +47,25 @@ class Fingerprint:
 
 
 def fingerprint(
-    value: object, name: str = "dataset", tables: Tables | None = None, *, audited: bool = False
+    value: object,
+    name: str = "dataset",
+    tables: Tables | None = None,
+    *,
+    audited: bool = False,
+    trace: Trace | None = None,
 ) -> Fingerprint:
     """Digest `value` and the code that it reaches. `name` starts every path.
 
     `audited` says that samples will also be compared while they are shared. The fingerprint then
     leaves out what the code does not seem to read, such as the learning rate in a held config.
+    `trace` is filled in with what was looked at.
     """
     if tables:
         tables.begin_walk()
-    walk = Walk(tables=tables, audited=audited)
+    walk = Walk(tables=tables, audited=audited, trace=trace)
     digest = walk.digest_with_settings(value, name)
     if audited and "monai" in sys.modules and walk.reuses_draws():
-        return fingerprint(value, name, tables)
+        return fingerprint(value, name, tables, trace=trace)
     return Fingerprint(digest, walk.opaque, walk.outline.texts)
 
 
@@ -62,3 +79,10 @@ def held_generators(*roots: object) -> list[Any]:
     walk = Walk(data="skip")
     walk.digest(roots, "roots")
     return walk.generators
+
+
+def rough_watch(root: object) -> StateWatch:
+    """A watch on what `root` reaches, made without reading its arrays and long tables."""
+    walk = Walk(data="skip")
+    walk.digest(root, "root")
+    return StateWatch(walk.trace)

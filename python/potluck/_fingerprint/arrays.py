@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from potluck._fingerprint.parts import SHARED, Parts
+from potluck._fingerprint.parts import SHARED, HeldFile, Parts
 from potluck._native import digest_array
 
 # Mapped data counts by its path or by its content. With "skip", no array is read at all.
@@ -107,6 +107,7 @@ class Arrays:
         mapping = self._mapping_at(address) if may_be_mapped else None
         if mapping and mapping.mirrors_file:
             offset = mapping.offset + address - mapping.start
+            yield HeldFile(mapping.path, is_mapped=True)
             yield ".file", (mapping.path, offset, array.strides)
             return
         if mapping and may_be_shared and mapping.is_shared_memory:

@@ -41,6 +41,8 @@ class Usage:
     assigned: frozenset[str]
     """The global variables and the attributes that it assigns."""
     strings: tuple[str, ...]
+    command_line_words: tuple[int, ...] | None
+    """The places in `sys.argv` that it reads by number, or None if it may read any."""
     computes_environment_name: bool
     """Whether it may read an environment variable whose name is not written in the lookup."""
     computes_module_name: bool
@@ -51,7 +53,7 @@ class Usage:
 def usage(code: CodeType) -> Usage:
     """Scan `code` and the functions, lambdas and comprehensions inside it."""
     reads, imports, names, strings = [], list[Import](), set[str](), []
-    assigned = set[str]()
+    assigned, words = set[str](), list[Any]()
     computes_environment_name = computes_module_name = False
     for block in blocks(code):
         names.update(block.co_names)
@@ -61,6 +63,9 @@ def usage(code: CodeType) -> Usage:
         for at, op in enumerate(ops):
             if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
                 reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
+            if op.name in _NAMED_LOADS and op.argument == "argv":
+                is_of_sys = op.name == "LOAD_ATTR" and ops[at - 1].argument == "sys"
+                words.append(next(iter(steps(ops, at + 1)), (".", None))[1] if is_of_sys else None)
             if op.name == "IMPORT_NAME":
                 imports += _imports(ops[at - 2].argument, op.argument, ops[at - 1].argument)
             elif op.name in _NAMED_LOADS and op.argument in ENVIRONMENT_NAMES:
@@ -73,6 +78,8 @@ def usage(code: CodeType) -> Usage:
                     imports.append(Import("", None))
                 else:
                     computes_module_name = True
+    by_number = set(map(type, words)) == {int} if "argv" in names else True
+    by_number &= names.isdisjoint({"parse_args", "parse_known_args"})
     return Usage(
         tuple(dict.fromkeys(reads)),
         tuple(dict.fromkeys(imports)),
@@ -80,6 +87,7 @@ def usage(code: CodeType) -> Usage:
         frozenset(assigned),
         # Python 3.10 keeps the name of an inner function among the constants.
         tuple(text for text in strings if ".<locals>." not in text),
+        tuple(words) if by_number else None,
         computes_environment_name or "expandvars" in names,
         computes_module_name,
     )

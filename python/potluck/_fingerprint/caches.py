@@ -4,12 +4,13 @@ import gc
 from typing import Any
 
 from potluck._fingerprint import origins
-from potluck._fingerprint.parts import UNREADABLE, Parts
+from potluck._fingerprint.parts import UNREADABLE, Context, Parts
 
 
-def lru_cache_parts(cached: Any) -> Parts:
+def lru_cache_parts(context: Context, cached: Any) -> Parts:
     yield ".__wrapped__", cached.__wrapped__
     if origins.is_library(getattr(cached.__wrapped__, "__module__", None)):
+        context.trace.has_hidden_memory = True
         return
     entries = _entries(cached)
     if len(entries) != cached.cache_info().currsize:

@@ -16,6 +16,7 @@ from typing import Any
 
 from potluck._fingerprint import bytecode, configs, origins, uses
 from potluck._fingerprint.imports import Imported
+from potluck._fingerprint.methods import MethodCall
 from potluck._fingerprint.parts import Context, HeldConfig, lineage
 from potluck._fingerprint.uses import Name, Place
 
@@ -312,6 +313,8 @@ def _require(condition: object) -> None:
 
 def _is_variable(holder: Any, label: str) -> bool:
     """Whether only the user's code can find what is held, and only by its name."""
+    if type(holder) is MethodCall:
+        return label.startswith(" -> ")
     if type(holder) is Imported:
         return holder.member is not None
     is_function = type(holder) is FunctionType and origins.is_users_function(holder)

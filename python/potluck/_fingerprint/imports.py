@@ -20,7 +20,6 @@ from potluck._fingerprint.parts import Context, LocalPath, Opaque, Parts
 from potluck._native import digest_bytes
 
 _EXTENSION = re.compile(r"\.\w+$")
-_READS_COMMAND_LINE = {"argv", "parse_args", "parse_known_args"}
 # Code that uses one of these reaches variables or code that it does not name.
 _READS_ANYTHING = frozenset(
     {"__globals__", "__subclasses__", "exec_module", "f_globals", "run_module", "run_path"}
@@ -39,6 +38,7 @@ def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]
     """What the user's code takes from outside, other than through its variables."""
     usage = bytecode.usage(code)
     context.code.append(code)
+    context.trace.strings += usage.strings
     if usage.computes_module_name:
         yield Opaque("which finds a module by a computed name and so may read anything")
     for name in sorted(usage.names & _READS_ANYTHING):
@@ -47,8 +47,10 @@ def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]
         is_builtin = read.is_global and read.name not in namespace
         if is_builtin and read.name in ("globals", "eval", "exec"):
             yield Opaque(f"which calls {read.name}() and so may read anything")
-    if usage.names & _READS_COMMAND_LINE:
-        yield " -> sys.argv", sys.argv
+    if (places := usage.command_line_words) != ():
+        context.trace.lookups.append((sys, "argv"))
+        context.trace.values.append(sys.argv)
+        yield " -> sys.argv", [sys.argv[at:][:1] for at in places] if places else sys.argv
     # A pattern like f"{index}.npy" names files in the working directory without naming any one.
     if any("/" not in it and extension(it) in context.local_extensions for it in usage.strings):
         yield LocalPath()
@@ -67,11 +69,12 @@ def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]
 def imported_parts(context: Context, imported: Imported) -> Parts:
     name, member = imported.module, imported.member
     module, spec = sys.modules.get(name), _find(name)
+    context.trace.lookups.append((sys.modules, name))
     if module is None and spec is None:
         yield "is missing", None
         return
     if origins.is_library(name) if module else spec and _is_library(spec):
-        if not context.is_searching:
+        if not (context.is_searching or context.skips_code):
             yield "release", _release(name, spec)
         if member:
             yield from _library_settings(context, name, frozenset({member}))
@@ -138,6 +141,7 @@ def _library_settings(context: Context, name: str, used: frozenset[str]) -> Part
     if not (module := sys.modules.get(name)):
         return
     for member in sorted(used):
+        context.trace.lookups.append((module, member))
         value = vars(module).get(member, variables.MISSING)
         # A library's constants are left out, since another job may not have imported it yet.
         can_change = name == "builtins" or type(value) in (dict, list) or type(value).__dictoffset__
@@ -149,8 +153,11 @@ def _library_settings(context: Context, name: str, used: frozenset[str]) -> Part
 def _values(context: Context, module: ModuleType, member: str | None) -> Parts:
     namespace = vars(module)
     if member is None or (member not in namespace and "__getattr__" in namespace):
+        context.trace.values.append(module)
         yield from ((f".{name}", namespace[name]) for name in public_names(namespace))
-    elif member in namespace:
+        return
+    context.trace.lookups.append((module, member))
+    if member in namespace:
         value = namespace[member]
         yield f".{member}", configs.held(member, value) if context.is_audited else value
 
@@ -160,6 +167,7 @@ def _source_parts(context: Context, spec: ModuleSpec) -> Parts:
         return  # It is a package without an `__init__.py`.
     with open(spec.origin, "rb") as file:
         source = file.read()
+    context.trace.has_source_file = True
     yield ".__file__", digest_bytes(source)
     if spec.origin.endswith(".py"):
         # The whole source counts, so `globals()` can show the module nothing that does not.

@@ -14,7 +14,7 @@ from typing import Any
 
 from potluck._fingerprint import origins
 from potluck._fingerprint.operations import operations
-from potluck._fingerprint.parts import SHARED, UNREADABLE, Opaque, Parts, lineage
+from potluck._fingerprint.parts import SHARED, UNREADABLE, HeldFile, Opaque, Parts, lineage
 
 
 def _nothing(_: object) -> Parts:
@@ -33,6 +33,7 @@ def _descriptor(descriptor: int) -> Parts:
     path = os.readlink(f"/proc/self/fd/{descriptor}")
     status = os.fstat(descriptor)
     if stat.S_ISREG(status.st_mode) and status.st_nlink:
+        yield HeldFile(path, is_mapped=False)
         yield ".name", path
     else:
         yield Opaque("which is not a file with a path")
@@ -97,7 +98,9 @@ def _hdf5(node: Any) -> Parts:
 
 
 def _lmdb(environment: Any) -> Parts:
-    yield ".path()", os.path.realpath(environment.path())
+    path = os.path.realpath(environment.path())
+    yield HeldFile(os.path.join(path, "data.mdb") if os.path.isdir(path) else path, is_mapped=True)
+    yield ".path()", path
 
 
 def _image(image: Any) -> Parts:
@@ -105,6 +108,8 @@ def _image(image: Any) -> Parts:
         # The image is not decoded yet, and decoding would change it.
         yield ".fp", (image.fp, image.tell())
     else:
+        # Code can read the orientation or the colour profile there.
+        yield ".info", image.info
         yield from pixels(image)
 
 
@@ -127,6 +132,7 @@ def _arrow_table(table: Any) -> Parts:
 
 
 def _mapped_arrow_table(table: Any) -> Parts:
+    yield HeldFile(os.fspath(table.path), is_mapped=True)
     yield ".path", (table.path, table.replays)
     yield _first_row(table.table)
 
@@ -243,6 +249,24 @@ CONVERTED: dict[str, dict[str, Callable[[Any], object]]] = {
     "monai.MetaObj": {"_applied_operations": _without_addresses},
     "transformers.PreTrainedTokenizerBase": {"_tokenizer": _fast_tokenizer_state},
 }
+
+
+def counts_by_type(names: list[str]) -> bool:
+    """Whether the class with this lineage is a lock, a logger or the like."""
+    return _describer(names) is _nothing
+
+
+def has_outside_state(names: list[str]) -> bool:
+    """Whether what counts of the class with this lineage is not simply its attributes."""
+    return _describer(names) is not None or "wandb.Config" in names or "omegaconf.Node" in names
+
+
+def _describer(names: list[str]) -> Callable[[Any], Parts] | None:
+    return next((DESCRIBED[name] for name in names if name in DESCRIBED), None)
+
+
+def uncounted(cls: type) -> set[str]:
+    return {key for name in lineage(cls) for key in UNCOUNTED.get(name, ())}
 
 
 def last_draws(cls: type) -> set[str]:

@@ -13,7 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint import caches, code, configs, environment, imports, libraries, origins
+from potluck._fingerprint import (
+    caches,
+    code,
+    configs,
+    environment,
+    imports,
+    libraries,
+    methods,
+    origins,
+)
 from potluck._fingerprint.arrays import Arrays, simplify_array
 from potluck._fingerprint.parts import (
     UNREADABLE,
@@ -61,7 +70,7 @@ class Describer:
             return RowLayout.of(first, [])
         describe = self._describe(cls)
         if isinstance(describe, _Instance) and describe.is_plain_record:
-            return RowLayout.of(first, _slots(cls))
+            return RowLayout.of(first, slots(cls))
         return None
 
     def _describe(self, cls: type) -> Describe:
@@ -82,15 +91,17 @@ class Describer:
             return partial(code.function_parts, context)
         if cls is types.CodeType:
             return code.code_parts
+        if cls is methods.MethodCall:
+            return partial(methods.call_parts, context)
         if cls is imports.Imported:
             return partial(imports.imported_parts, context)
         if cls is type(os.environ):
             return partial(environment.held_parts, context)
         if issubclass(cls, types.BuiltinFunctionType):
-            return _builtin
+            return partial(_builtin, context)
         names = lineage(cls)
         if "functools._lru_cache_wrapper" in names:
-            return caches.lru_cache_parts
+            return partial(caches.lru_cache_parts, context)
         if configs.WRAPPERS.intersection(names) and not context.is_searching:
             return partial(configs.wrapper_parts, context)
         if "PIL.Image" in names and self._arrays.mode == "content":
@@ -115,7 +126,7 @@ class Describer:
         if issubclass(cls, list | tuple | deque):
             return instance(self._sequence)
         has_rules = any(name in libraries.UNCOUNTED for name in names)
-        if _has_hidden_state(cls) or (_library_pickles(cls) and not has_rules):
+        if has_hidden_state(cls) or (_library_pickles(cls) and not has_rules):
             return _Pickled(context, cls)
         return instance(None)
 
@@ -167,8 +178,8 @@ class _Instance:
         self._cls = cls
         self._content = content
         self._has_attributes = attributes
-        self._slots = _slots(cls)
-        self._uncounted = {key for name in names for key in libraries.UNCOUNTED.get(name, ())}
+        self._slots = slots(cls)
+        self._uncounted = libraries.uncounted(cls)
         if context.is_audited:
             self._uncounted |= libraries.last_draws(cls)
         self._converted = {
@@ -217,7 +228,7 @@ class _Pickled:
 
     def __init__(self, context: Context, cls: type) -> None:
         self._instance = _Instance(context, cls, None)
-        self._hidden = _has_hidden_state(cls)
+        self._hidden = has_hidden_state(cls)
         self._is_library = origins.is_library(cls.__module__)
 
     def __call__(self, value: Any) -> Parts:
@@ -253,14 +264,16 @@ def _class_name(cls: type) -> Parts:
 
 
 def _declared(context: Context, value: Any) -> Parts:
+    context.trace.has_hidden_memory |= not str(type(value).__module__).startswith("potluck.")
     yield ".__potluck_fingerprint__()", value.__potluck_fingerprint__()
     # Its generators are still seeded.
     attributes = _Instance(context, type(value), None).attributes(value)
     yield "", Uncounted([type(value), *(item for _, item in attributes)])
 
 
-def _builtin(function: Any) -> Parts:
-    yield function.__qualname__, origins.release(str(function.__module__))
+def _builtin(context: Context, function: Any) -> Parts:
+    module = str(function.__module__)
+    yield function.__qualname__, module if context.skips_code else origins.release(module)
     owner = function.__self__
     # pybind11 binds a plain function to a record of its own.
     if not any(mark in type(owner).__name__ for mark in ("PyCapsule", "pybind11")):
@@ -271,7 +284,7 @@ def _generator(generator: Any) -> Parts:
     yield ".bit_generator", type(getattr(generator, "bit_generator", None))
 
 
-def _slots(cls: type) -> list[Any]:
+def slots(cls: type) -> list[Any]:
     return [
         member
         for base in cls.__mro__
@@ -281,9 +294,9 @@ def _slots(cls: type) -> list[Any]:
     ]
 
 
-def _has_hidden_state(cls: type) -> bool:
+def has_hidden_state(cls: type) -> bool:
     """Whether instances are larger than their attributes explain, as extension types are."""
-    pointers = len(_slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    pointers = len(slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     return bool(cls.__itemsize__) or cls.__basicsize__ > object.__basicsize__ + pointers * _POINTER
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
+from potluck._interception import original_of
 from potluck._native import digest_bytes
 
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
@@ -63,7 +64,7 @@ def has_library_name(value: Any) -> bool:
     found: Any = sys.modules.get(str(module))
     for step in value.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(step)
-    return found is value or getattr(found, "__func__", None) is value
+    return original_of(found) is value or getattr(found, "__func__", None) is value
 
 
 @functools.cache

@@ -37,11 +37,47 @@ class LocalPath:
     """Marks the object being described as one that depends on the working directory."""
 
 
+@dataclass
+class HeldFile:
+    """Marks the object being described as one that reads a file as it is used."""
+
+    path: str
+    is_mapped: bool
+    holder: object = None
+
+
+@dataclass(eq=False)
+class Versioned:
+    """A function or a dataset whose code `version` stands for, so that only its data counts."""
+
+    version: object
+    subject: object
+
+
+@dataclass
+class Trace:
+    """What a walk has looked at, from which a quicker look at the same things can be made."""
+
+    values: list[Any] = field(default_factory=list)
+    lookups: list[tuple[Any, Any]] = field(default_factory=list)
+    """Each dict or object of which only one entry or attribute was read, with that key or name."""
+    frozen_tables: set[int] = field(default_factory=set)
+    """The ids of the tables whose rows cannot change in place."""
+    files: list[HeldFile] = field(default_factory=list)
+    strings: list[str] = field(default_factory=list)
+    """Those in the user's code."""
+    generators: list[Any] = field(default_factory=list)
+    has_source_file: bool = False
+    """Whether a module that is not imported yet counts by its source."""
+    has_hidden_memory: bool = False
+    """Whether some object has state that was passed over, in which it may keep what it reads."""
+
+
 UNREADABLE = Opaque("whose state cannot be read")
 SHARED = Opaque("whose state other processes can change")
 
 # A label and a value. The label is a step in the attribute path of a warning, and is hashed too.
-Parts = Iterator[tuple[str, Any] | Opaque | LocalPath]
+Parts = Iterator[tuple[str, Any] | Opaque | LocalPath | HeldFile]
 
 
 @dataclass
@@ -56,6 +92,9 @@ class Context:
     is_audited: bool
     local_extensions: set[str]
     """The extensions of the files in the working directory."""
+    trace: Trace
+    skips_code: bool
+    """Whether a version stands for all code, and for the releases of libraries."""
     code: list[CodeType] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)
     holds_environment: bool = False

@@ -169,7 +169,7 @@ def _follow(value: Any, steps: tuple[bytecode.Step, ...]) -> object:
             value, steps = vars(value).get(steps[0][1], MISSING), steps[1:]
         elif is_generator(type(value)) and steps[0][1] in _SEEDING_METHODS:
             value, steps = getattr(value, steps[0][1]), steps[1:]
-        elif (found := variables.narrow(Found("", "", value, steps[:1]))).rest:
+        elif (found := variables.narrow(Found("", "", value, steps[:1]), [])).rest:
             is_entry = configs.is_config(value) and steps[0][1] in configs.entries(value)
             if not is_entry:
                 return MISSING

@@ -25,8 +25,11 @@ class Found(NamedTuple):
     """The steps that could not be followed."""
 
 
-def narrow(start: Found) -> Found:
-    """Follow the steps for as long as each is a plain lookup, which can see nothing else."""
+def narrow(start: Found, lookups: list[tuple[Any, Any]]) -> Found:
+    """Follow the steps for as long as each is a plain lookup, which can see nothing else.
+
+    Each lookup is added to `lookups`.
+    """
     path, name, value, rest = start
     while rest:
         kind, key = rest[0]
@@ -36,6 +39,7 @@ def narrow(start: Found) -> Found:
             found = value.get(key, MISSING) if type(value) is dict else MISSING
         if found is MISSING:
             break
+        lookups.append((value, key))
         path += f".{key}" if kind == "." else key_label(key)
         name, value, rest = str(key), found, rest[1:]
     return Found(path, name, value, rest)
@@ -45,15 +49,16 @@ def is_library_module(value: Any) -> bool:
     return issubclass(type(value), ModuleType) and origins.is_library_namespace(vars(value))
 
 
-def library_setting(start: Found) -> Found | None:
+def library_setting(start: Found, lookups: list[tuple[Any, Any]]) -> Found | None:
     """What the steps find in a library's module, if the library's version does not decide it."""
     path, name, value, rest = start
     module = value
     while rest and rest[0][0] == "." and is_library_module(value):
         module, name = value, rest[0][1]
+        lookups.append((module, name))
         path, value, rest = f"{path}.{name}", vars(module).get(name, MISSING), rest[1:]
     if is_setting(module, name, value):
-        return narrow(Found(path, name, value, rest))
+        return narrow(Found(path, name, value, rest), lookups)
     return None
 
 

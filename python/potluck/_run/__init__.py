@@ -41,7 +41,7 @@ def main(argv: list[str]) -> NoReturn:
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         SHARE_VARIABLE: options.share or "",
         ORDER_VARIABLE: options.order or "",
-        CACHE_VARIABLE: str(options.cache or ""),
+        CACHE_VARIABLE: f"{options.cache}B" if options.cache else "",
     }
     if options.module or not _is_program(command[0]):
         separator = "-m" if options.module else "--"

@@ -165,10 +165,14 @@ class _WorkerPickler(SamplePickler):
             raise cut_gradient()
         if is_plain_tensor(value) and (reordered := in_memory_order(value)):
             return permuted, reordered
-        if is_instance(value, "PIL.ImageFile", "ImageFile"):
-            # Pillow pickles an opened image as its class, without what that class's methods need.
-            return _load_image, (value.copy(), value.format, getattr(value, "filename", ""))
-        return super().reducer_override(value)
+        return reduce_opened_image(value) or super().reducer_override(value)
+
+
+def reduce_opened_image(value: Any) -> tuple[Any, ...] | None:
+    """Pillow pickles an opened image as its class, without what that class's methods need."""
+    if not is_instance(value, "PIL.ImageFile", "ImageFile"):
+        return None
+    return _load_image, (value.copy(), value.format, getattr(value, "filename", ""))
 
 
 def cut_gradient() -> RuntimeError:
@@ -197,7 +201,7 @@ class _PlainUnpickler(pickle.Unpickler):
         return find_class(module, name, plain_only=True)
 
 
-# Entries of the cache name the three functions below, so their arguments must keep their meaning.
+# Stored pickles name the functions below, so their arguments must keep their meaning.
 
 
 def _load_scalar(data: bytes, dtype: str) -> Any:

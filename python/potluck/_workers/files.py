@@ -28,14 +28,13 @@ class FileNotes:
         self._stamps: list[FileStamp | None] = []
         self._since = time.time_ns()
         self._has_listed_descriptors = False
-        _files.watch_compiled_readers()
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
         reads = _files.Reads()
         self._since = self._since if self._stamps else time.time_ns()
         try:
-            with reads:
+            with _files.noting(reads):
                 yield
         finally:
             self._stamps += reads.stamps() if reads.is_reliable else [*reads.stamps(), None]
@@ -44,10 +43,10 @@ class FileNotes:
         """Since the last call: the files that only rows depend on, and the newly kept ones."""
         if not self._has_listed_descriptors:
             self._has_listed_descriptors = True
-            self._stamps += map(stamp_file, _files.open_for_reading())
+            self._stamps += map(stamp_file, _files.open_files(os.O_RDONLY))
         of_rows, kept = [], []
         for stamp in self._stamps:
-            suffix = suffix_of(stamp.path) if stamp else b""
+            suffix = _files.suffix_of(stamp.path) if stamp else b""
             known = self._kept[suffix]
             if stamp and stamp.path in known:
                 continue
@@ -60,34 +59,31 @@ class FileNotes:
         return _pack(of_rows, self._since), _pack(kept, self._since)
 
 
-def suffix_of(path: bytes) -> bytes:
-    return os.path.splitext(path)[1]
-
-
 def _pack(stamps: Collection[FileStamp | None], since: int) -> bytes:
-    files = [it and (os.path.abspath(os.fsdecode(it.path)), it.state) for it in stamps]
+    files = [it and (os.path.abspath(os.fsdecode(it.path)), it.kind, it.state) for it in stamps]
     return json.dumps([_file_system_view(), since, files]).encode() if files else b""
 
 
 def first_change(notes: list[bytes]) -> str | None:
-    """Names a noted file that is no longer as it was. One that is gone was a temporary file."""
+    """Names a noted file that is no longer as it was."""
     checked = set()
     for view, since, files in map(json.loads, notes):
         for entry in files:
             if entry is None:
                 return "a file was being written while the feed read it"
-            path, state = entry[0], entry[1] and tuple(entry[1])
-            if (path, state) in checked:
+            path, kind, state = entry[0], entry[1], tuple(entry[2])
+            if (path, kind, state) in checked:
                 continue
-            checked.add((path, state))
-            now = stamp_file(os.fsencode(path))
+            checked.add((path, kind, state))
+            now = stamp_file(os.fsencode(path), kind == "listed folder")
             if not now:
                 return f"{path!r} is being written"
-            if not now.state:
-                continue
-            # Another host or container may have its own copy of a file, with another inode.
-            is_comparable = view == _file_system_view()
-            if now.state != state if is_comparable else now.state[-1] > since:
+            if view == _file_system_view():
+                has_changed = (now.kind, now.state) != (kind, state)
+            else:
+                # Another host or container may have its own copy of a file, with another inode.
+                has_changed = now.state[-1] > since
+            if has_changed:
                 return f"{path!r} has changed since the feed read it"
     return None
 

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from potluck import _generators
-from potluck._fingerprint import held_generators
+from potluck._draws import OpenCvDraws
+from potluck._fingerprint import StateWatch, held_generators, rough_watch
 from potluck._generators import Generator, packed_state
 from potluck._samples.pickling import loads
-from potluck._watch import Reach
 from potluck._workers.recipe import Recipe
 
 
@@ -56,8 +56,9 @@ class Lane:
         self._state = LaneState({})
         self._reported: LaneState | None = self._state
         self._batches = 0
-        self._opencv = _generators.OpenCvDraws()
-        self._reach: Reach | None = None
+        self._opencv = OpenCvDraws()
+        self._opencv.start()
+        self._watch: StateWatch | None = None
 
     def _name_generators(self) -> dict[str, Generator]:
         return {
@@ -125,12 +126,12 @@ class Lane:
 
     def _look_at_dataset(self) -> None:
         """The first look is after one batch, by when the dataset has opened its files."""
-        if not self._reach:
+        if not self._watch:
             # An object that cannot be watched only keeps the trainer from prefetching more.
             with contextlib.suppress(Exception):
-                self._reach = Reach(self._roots)
+                self._watch = rough_watch(self._roots)
             return
         self._state = self._state._replace(
-            has_history=self._state.has_history or self._reach.watch.has_changed(),
-            reads_shared_memory=self._reach.has_shared_memory,
+            has_history=self._state.has_history or self._watch.has_changed(),
+            reads_shared_memory=self._watch.has_shared_memory,
         )

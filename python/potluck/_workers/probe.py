@@ -20,7 +20,6 @@ from potluck._log import say
 from potluck._samples.compare import differences
 from potluck._samples.pickling import copied, device_in
 from potluck._workers.child import become_worker, reporting
-from potluck._workers.files import suffix_of
 from potluck._workers.process import Child
 from potluck._workers.recipe import Recipe, describe
 from potluck._workers.setup import WorkerConfig, set_up
@@ -134,7 +133,6 @@ def _prepare(
         become_worker(config)
         seeder = set_up(recipe, config)
     _worker_info.is_probing = True
-    _files.watch_compiled_readers()
 
     def attempt(wanted: list[Any], seed: int | None = _SEED) -> Any:
         pipe.send(", ".join(map(describe, wanted)))
@@ -152,12 +150,12 @@ def _prepare(
     changes = _Changes(recipe.dataset)
     # One sample is enough to show whether the dataset draws, and whether all is seeded.
     wanted = keys[:1] * (1 + recipe.fetches_batches)
-    with _files.Reads() as first_reads:
+    with _files.noting(_files.Reads()) as first_reads:
         samples = attempt(wanted)
     if objection := _transport_objection(samples, wanted):
         return pipe.send(Findings(keys, objection=objection))
     first, began = copied(samples[0]), time.monotonic()
-    with seeder.watching() as has_drawn, _files.Reads() as second_reads:
+    with seeder.watching() as has_drawn, _files.noting(_files.Reads()) as second_reads:
         second = attempt(wanted, None)[0]
     seconds = (time.monotonic() - began) / len(wanted)
     is_same = not differences(first, second)
@@ -176,7 +174,7 @@ def _prepare(
         objection=objection or _collation_objection(recipe, first, changes),
         ignores_seed=is_same and not has_drawn,
         changes_itself=change,
-        kept_suffixes=frozenset(map(suffix_of, read_once)),
+        kept_suffixes=frozenset(map(_files.suffix_of, read_once)),
         seconds=seconds,
     )
     pipe.send(findings)

@@ -1,16 +1,16 @@
-//! Decides when the entries of a full cache give way. It does no I/O.
+//! Finds out which packs of a full cache are no longer read. It does no I/O.
 //!
 //! A full cache keeps what it has and refuses more, because under shuffled epochs the least
 //! recently used entry is the one that is about to be read. What it must notice is that some
-//! entries are no longer read at all. No span of time says so, since an epoch takes a second or a
+//! packs are no longer read at all. No span of time says so, since an epoch takes a second or a
 //! day. So it watches a *period*, which ends when both of these hold:
 //!
 //! - A refused key was asked for again, long after. So the work repeats, and a pass in a fixed
 //!   order has come round to every entry that it uses.
-//! - For a long while, no hit was on an entry that this period had not yet seen in use. Under a
-//!   shuffle such hits keep coming for as long as there are such entries to hit.
+//! - For a long while, no hit was in a pack that this period had not yet seen in use. Under a
+//!   shuffle such hits keep coming for as long as there are such packs to hit.
 //!
-//! The entries that were not used in the whole period are then idle. "Long" is counted in refused
+//! The packs that were not used in the whole period are then idle. "Long" is counted in refused
 //! bytes: half the limit, or [`PATIENCE`] refusals if that is sooner.
 
 const PATIENCE: u64 = 128;
@@ -32,7 +32,7 @@ pub struct Period {
     refusals: u64,
     /// It advances with each refusal, by the share of "long" that the refusal is.
     clock: u64,
-    /// The clock when an entry was last used for the first time in this period.
+    /// The clock when a pack was last used for the first time in this period.
     last_first_use: u64,
     has_repeat: bool,
     /// Whether the period began because the cache had just filled up.
@@ -46,13 +46,13 @@ impl Period {
         Self { began, ..Self::from_words([0; PERIOD_WORDS]) }
     }
 
-    /// Notes a hit on an entry that was last used before the period began.
+    /// Notes a hit in a pack that was last used before the period began.
     pub fn note_first_use(&mut self) {
         self.last_first_use = self.clock;
     }
 
     /// Notes that an entry of `cost` bytes found no room. If that ends the period, this returns
-    /// the time before which an entry's last use makes it idle.
+    /// the time before which a pack's last use makes it idle.
     pub fn note_refusal(&mut self, hash: u64, cost: u64, limit: u64, now: u64) -> Option<u64> {
         if self.began == 0 || self.began > now {
             *self = Self { is_first: true, ..Self::beginning_at(now) };

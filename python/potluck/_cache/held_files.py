@@ -1,0 +1,72 @@
+"""The files that are a part of a function's settings, because any of its calls may read them."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Collection, Iterable
+from pathlib import PurePath
+
+from potluck import _files
+from potluck._cache.job import Uncacheable
+from potluck._fingerprint import HeldFile, Trace
+from potluck._native import FileStamp, stamp_file
+
+# Stamping more would take seconds in every worker and epoch.
+MAX_NAMED_FILES = 500_000
+UNSEEN_READS_ADVICE = (
+    "Open each file with Python's open() and hand its bytes to the library, or pass a folder or "
+    "each path as an argument"
+)
+
+
+def stamps_of(files: list[HeldFile]) -> list[FileStamp]:
+    """The states of the files that some objects hold open or mapped."""
+    stamps = stamp_all(dict.fromkeys(os.fsencode(file.path) for file in files))
+    # A write through a mapping dates the file only if its page has been saved since the last one.
+    for path in {file.path for file in files if file.is_mapped}:
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.fdatasync(file.fileno())
+    return stamps
+
+
+def stamp_named(trace: Trace, written: Collection[bytes]) -> list[FileStamp]:
+    """The states of all files that compiled code may have been told to read.
+
+    `written` has the real paths of the function's own output.
+    """
+    named = _files.named_paths([*trace.strings, *filter(_is_data, trace.values)])
+    if trace.has_hidden_memory:
+        # An object that cannot be read, such as a database connection, may hold any open file.
+        named.update(_files.open_files(os.O_RDONLY, os.O_RDWR))
+    names = {os.path.basename(path) for path in written}
+    return stamp_all(
+        path
+        for path in files_under(named)
+        if os.path.basename(path) not in names or os.path.realpath(path) not in written
+    )
+
+
+def files_under(paths: Iterable[bytes]) -> list[bytes]:
+    files = list(itertools.islice(_files.files_under(paths), MAX_NAMED_FILES + 1))
+    if len(files) > MAX_NAMED_FILES:
+        raise Uncacheable(
+            f"compiled code reads files, and any of over {MAX_NAMED_FILES:,} could be among them. "
+            + UNSEEN_READS_ADVICE
+        )
+    return files
+
+
+def stamp_all(paths: Iterable[bytes], is_listed: bool = False) -> list[FileStamp]:
+    stamps = []
+    for path in paths:
+        if (stamp := stamp_file(path, is_listed)) is None:
+            raise Uncacheable(f"{os.fsdecode(path)!r} has only just been written")
+        stamps.append(stamp)
+    return stamps
+
+
+def _is_data(value: object) -> bool:
+    """The walk takes other objects apart, and has met only those of their parts that count."""
+    kind = type(value)
+    is_array = str(kind.__module__).startswith(("numpy", "pandas")) and hasattr(value, "shape")
+    return is_array or issubclass(kind, str | bytes | PurePath | list | tuple | dict | set)

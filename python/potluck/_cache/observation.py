@@ -1,0 +1,159 @@
+"""Runs a cached function, and finds out what its result depends on besides its settings."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from potluck import _files
+from potluck._cache import arguments, held_files
+from potluck._cache.disk import Disk
+from potluck._cache.identity import Identity
+from potluck._cache.job import Uncacheable
+from potluck._cache.settings import Settings
+from potluck._draws import Draws
+from potluck._fingerprint import is_library
+from potluck._native import FileStamp, stamp_file
+
+# Libraries read files of the system's as they start. That is believed this often in a process.
+_MAX_START_UPS = 4
+# A file's date may be this far behind the clock.
+_TICK_NANOSECONDS = 10_000_000
+
+
+@dataclass(slots=True)
+class Call:
+    identity: Identity
+    subject: Any
+    arguments: tuple[Any, ...]
+    run: Callable[[], Any]
+    digest: bytes
+    """That of the arguments."""
+    generators: list[Any]
+    """Those that the arguments hold."""
+    settings: Settings
+    outer: list[_files.Reads]
+    """Those of the cached calls, and of the feed's task, that this call is made in."""
+
+    def key(self) -> bytes:
+        return self.settings.digest + self.digest + self.settings.rows(self.arguments[0])
+
+    def tell_outer(self, files: list[FileStamp] | None) -> None:
+        """They depend on this call's files, even when it hits. None means that they are unknown."""
+        for reads in self.outer:
+            reads.note_inner_call(files or ())
+            reads.has_unseen_inner_reads |= files is None or self.settings.expects_unseen_reads
+
+    def all_generators(self) -> list[Any]:
+        return [*self.settings.generators, *self.generators]
+
+    def can_run_again(self) -> bool:
+        """A function may have changed its arguments in place."""
+        return arguments.digest(self.arguments)[0] == self.digest
+
+
+class Observation:
+    """One run of the function."""
+
+    def __init__(self, call: Call) -> None:
+        _start_libraries("torch" in sys.modules, "cv2" in sys.modules)
+        self.reads = _files.Reads(_files.paths_in(call.arguments))
+        self.draws = Draws(call.all_generators(), call.settings.aliases)
+        # These are stamped now, since it shows only afterwards whether they count.
+        self.named_files = [stamp_file(path) for path in call.settings.named_files]
+        modules = len(sys.modules)
+        with _files.noting(self.reads, call.settings.aliases, counts_bytes=True), self.draws:
+            began = time.perf_counter_ns()
+            self.value = call.run()
+            self.nanoseconds = time.perf_counter_ns() - began
+        self.imports = [] if len(sys.modules) == modules else list(sys.modules)[modules:]
+        self.imports = [name for name in self.imports if not is_library(name)]
+        """The user's modules that it has imported."""
+        self.has_new_generators = self.draws.may_have_missed_one()
+        self.random_source = self.draws.source()
+        if call.settings.holds_random_source:
+            self.random_source = self.random_source or "a function that it holds"
+        has_handle = self.reads.has_opened_handle or call.settings.open_files
+        self.has_unseen_reads = bool(
+            self.reads.has_run_program
+            or self.reads.has_unseen_inner_reads
+            or call.settings.holds_reader
+            or (not has_handle and self.reads.unseen_bytes())
+        )
+
+
+@functools.cache
+def _start_libraries(has_torch: bool, has_opencv: bool) -> None:
+    """They read the processor's description on first use, which would look like reading data."""
+    if has_torch:
+        sys.modules["torch"].backends.cpu.get_cpu_capability()
+    if has_opencv:
+        sys.modules["cv2"].getNumThreads()
+
+
+def settle_doubts(call: Call, seen: Observation) -> Observation:
+    """Runs the call again if the first run may have been a library's start, and not typical."""
+    kept = call.identity.kept_files
+    is_new = seen.has_unseen_reads and not call.settings.expects_unseen_reads
+    may_be_start = is_new and kept.start_ups < _MAX_START_UPS
+    if not (may_be_start or seen.has_new_generators) or not call.can_run_again():
+        return seen
+    kept.start_ups += is_new
+    time.sleep(_TICK_NANOSECONDS / 1e9)
+    return Observation(call)
+
+
+def files_of(
+    call: Call, seen: Observation, disk: Disk, has_changed: bool
+) -> list[FileStamp] | None:
+    """The files that an entry must remember, or None if one may have changed during the call.
+
+    If the function turns out to read files unseen, that changes `call.settings`.
+    """
+    reads, kept = seen.reads, call.identity.kept_files
+    stamps = reads.stamps()
+    earlier, has_all = kept.after_call(reads)
+    if has_changed and seen.has_unseen_reads and not call.settings.expects_unseen_reads:
+        # The call may have loaded something for good, which the next one will show.
+        kept.start_ups += 1
+        return None
+    may_keep_unseen = call.settings.has_hidden_memory and (kept.start_ups or not has_all)
+    if (seen.has_unseen_reads or may_keep_unseen) and not call.settings.expects_unseen_reads:
+        written = set(map(os.path.realpath, reads.written))
+        disk.note_unseen_reads(call.settings.fingerprint.digest, written)
+        before, call.settings = call.settings, call.identity.look_again(call.subject, disk)
+        is_same = before.fingerprint == call.settings.fingerprint
+        if not is_same or _any_is_young(call.settings.named, reads):
+            return None
+    more: list[bytes] = []
+    if seen.has_unseen_reads:
+        folders = [it.path for it in stamps if it.path in reads.named and "folder" in it.kind]
+        more = held_files.files_under(folders)
+        has_program_input = reads.has_run_program and any(it.kind == "file" for it in stamps)
+        if not (call.settings.named or more or has_program_input):
+            raise Uncacheable(
+                "compiled code or another program reads files that the cache cannot name. "
+                + held_files.UNSEEN_READS_ADVICE
+            )
+        more += {*folders, *map(os.path.dirname, more)}
+    elif not has_all and call.settings.has_hidden_memory and not call.settings.named:
+        raise Uncacheable(
+            "it keeps many files in memory, and the cache cannot name them. Cache the function "
+            "that reads one file instead"
+        )
+    elif kept.start_ups or not any(it.kind == "file" for it in stamps):
+        # Code that maps a file, or keeps it in memory, reads nothing that would show.
+        if None in seen.named_files:
+            return None
+        earlier += [it for it in seen.named_files if it and it.path not in reads.written]
+    later = held_files.stamp_all(more, is_listed=True)
+    is_sound = reads.is_reliable and not (seen.has_new_generators or _any_is_young(later, reads))
+    return [*stamps, *earlier, *later] if is_sound else None
+
+
+def _any_is_young(stamps: list[FileStamp], reads: _files.Reads) -> bool:
+    """These were stamped after the call, so they must be older than it."""
+    return any(stamp.state[3] >= reads.began - _TICK_NANOSECONDS for stamp in stamps)

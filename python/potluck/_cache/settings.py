@@ -1,0 +1,136 @@
+"""A cached function as one fingerprint found it: its code, its data and the files that it holds."""
+
+import functools
+import marshal
+import os
+from collections.abc import Collection
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from potluck import _draws, _files
+from potluck._cache import held_files
+from potluck._fingerprint import Fingerprint, StateWatch, Trace
+from potluck._interception import Alias, original_of
+from potluck._loaded import is_instance
+from potluck._native import FileStamp, digest_bytes
+
+# Each call looks at this many of the files, and at one row of this many of the tables.
+MAX_WATCHED_FILES = 16
+_MAX_TABLES = 8
+_MIN_TABLE_ROWS = 256
+_MAX_ROW_BYTES = 4096
+_MAX_LISTED_TEXTS = 64
+
+
+class Settings:
+    def __init__(
+        self, found: Fingerprint, trace: Trace, unseen_reads: Collection[bytes] | None
+    ) -> None:
+        """`unseen_reads` is None unless compiled code is known to read files for the function.
+        It then has the files that the function writes."""
+        self.fingerprint, self.generators = found, trace.generators
+        self.has_hidden_memory = trace.has_hidden_memory
+        self.expects_unseen_reads = unseen_reads is not None
+        self.open_files = [file for file in trace.files if not file.is_mapped]
+        self.named = [] if unseen_reads is None else held_files.stamp_named(trace, unseen_reads)
+        """Every file that such code may read."""
+        self.stamps = [*held_files.stamps_of(trace.files), *self.named]
+        states = [(stamp.path, stamp.state) for stamp in self.stamps]
+        self.digest = digest_bytes(marshal.dumps((found.digest, states, unseen_reads is None), 2))
+        self._watch, self._watched_files = StateWatch(trace), self.stamps[:MAX_WATCHED_FILES]
+        # A file may appear in a named folder at any time.
+        has_all_files = len(self.stamps) <= MAX_WATCHED_FILES and not self.named
+        self.is_fully_watched = self._watch.is_complete and has_all_files
+        """Whether `may_have_changed` sees every change that the fingerprint would."""
+        self._tables = [table for table in map(_as_table, trace.values) if table is not None]
+        del self._tables[_MAX_TABLES:]
+        self._texts = [*trace.strings, *filter(_is_short_data, trace.values)]
+        self._find_aliases(trace)
+
+    def may_have_changed(self) -> bool:
+        return self._watch.has_changed() or not all(map(FileStamp.is_current, self._watched_files))
+
+    def is_like(self, found: Fingerprint, trace: Trace, unseen_reads: object) -> bool:
+        """Whether new settings would be no different, which saves making their watch."""
+        return (
+            found == self.fingerprint
+            and unseen_reads is None
+            and not self.expects_unseen_reads
+            and list(map(id, trace.generators)) == list(map(id, self.generators))
+            and not self._watch.has_changed()
+            and all(map(FileStamp.is_current, self.stamps))
+        )
+
+    def file_changed_while_open(self, before: "Settings") -> str | None:
+        """An open file has buffers, so it may give its old content or its new."""
+        kept = {(id(file.holder), file.path) for file in before.open_files}
+        changed = {(it.path, it.state) for it in self.stamps}
+        changed -= {(it.path, it.state) for it in before.stamps}
+        paths = {os.fsdecode(path) for path, _ in changed}
+        still_open = (it.path for it in self.open_files if (id(it.holder), it.path) in kept)
+        return next((path for path in still_open if path in paths), None)
+
+    def rows(self, index: object) -> bytes:
+        """A call with an index most likely reads that row of each long table. Those rows go into
+        its key, so an edit to one shows at once, however large the table is."""
+        if type(index) is not int or not self._tables:
+            return b""
+        return b"".join(_row(table, index) for table in self._tables)
+
+    @functools.cached_property
+    def named_files(self) -> list[bytes]:
+        """The first few files, and no folders, that the function's own short texts name."""
+        paths = {path for path, _ in _files.paths_in(self._texts)}
+        return sorted(filter(os.path.isfile, paths))[:MAX_WATCHED_FILES]
+
+    def _find_aliases(self, trace: Trace) -> None:
+        """Code that has `from cv2 import imread` goes around the module's own name for it."""
+        readers = _files.READERS.function_ids()
+        sources = _draws.SEEDERS.function_ids() | _draws.OPENCV.function_ids()
+        held = {id(value) for value in trace.values} & (readers | sources)
+        self.aliases: list[Alias] = []
+        if held:
+            spaces = [_namespace(it) for it in (*trace.values, *(it for it, _ in trace.lookups))]
+            for space in {id(space): space for space in spaces}.values():
+                self.aliases += [
+                    (space, name) for name, it in space.items() if id(original_of(it)) in held
+                ]
+        unreachable = held - {id(original_of(space[name])) for space, name in self.aliases}
+        self.holds_reader = not unreachable.isdisjoint(readers)
+        self.holds_random_source = not unreachable.isdisjoint(sources)
+
+
+def _namespace(value: Any) -> dict[str, Any]:
+    if type(value) is dict:
+        return value
+    has_own = type(value).__dictoffset__ and not issubclass(type(value), type)
+    return object.__getattribute__(value, "__dict__") if has_own else {}
+
+
+def _is_short_data(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return len(value) <= _MAX_LISTED_TEXTS
+    return issubclass(type(value), str | PurePath)
+
+
+def _as_table(value: Any) -> Any:
+    """A list or an array, if it has many rows and they are small."""
+    try:
+        if is_instance(value, "torch", "Tensor"):
+            value = np.from_dlpack(value.detach())
+        is_array = type(value) is np.ndarray and value.ndim and not value.dtype.hasobject
+        is_long = (is_array or type(value) is list) and len(value) > _MIN_TABLE_ROWS
+    except (BufferError, RuntimeError, TypeError):
+        return None
+    if is_long and is_array and value.nbytes > _MAX_ROW_BYTES * len(value):
+        return None
+    return value if is_long and 0 < len(_row(value, 0)) <= _MAX_ROW_BYTES else None
+
+
+def _row(table: Any, index: int) -> bytes:
+    try:
+        return marshal.dumps(table[index], 2) if type(table) is list else table[index].tobytes()
+    except (IndexError, OverflowError, ValueError, BufferError):
+        return b""

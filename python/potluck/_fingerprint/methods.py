@@ -1,0 +1,111 @@
+"""A method on an instance, which counts by the attributes that the method reads.
+
+That holds only while the code does nothing with `self` but name an attribute after it. If it passes
+`self` on, or a library's code may get it, the whole instance counts.
+"""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+from potluck._fingerprint import bytecode, code, origins, variables
+from potluck._fingerprint.bytecode import Step
+from potluck._fingerprint.operations import blocks, operations
+from potluck._fingerprint.parts import Context, Parts, lineage
+from potluck._fingerprint.variables import MISSING, Found
+
+# Code that names one of these reaches its variables without loading them.
+_FINDS_SELF = frozenset({"super", "locals", "vars", "f_locals", "eval", "exec", "__closure__"})
+_LOADS = ("LOAD_FAST", "LOAD_DEREF")
+
+
+@dataclass(eq=False)
+class MethodCall:
+    function: Any
+    instance: Any
+
+
+def call_parts(context: Context, call: MethodCall) -> Parts:
+    instance = call.instance
+    context.trace.lookups.append((instance, "__class__"))
+    if (found := _what_is_used(call.function, instance, context.trace.lookups)) is None:
+        yield "", MethodType(call.function, instance)
+        return
+    yield "", call.function
+    members, reads = found
+    yield from ((f".{name}", member) for name, member in members.items())
+    for read in reads:
+        if read.value is not MISSING:
+            yield from code.found_parts(context, read)
+
+
+def _what_is_used(
+    method: Any, instance: Any, lookups: list[tuple[Any, Any]]
+) -> tuple[dict[str, object], list[Found]] | None:
+    """The other methods that it calls and the data that they all read, or None if that is open."""
+    cls = type(instance)
+    is_plain = inspect.getattr_static(cls, "__getattribute__") is object.__getattribute__
+    if not is_plain or inspect.getattr_static(cls, "__potluck_fingerprint__", None):
+        return None
+    members: dict[str, object] = {}
+    reads, pending = [], [method]
+    while pending:
+        function = pending.pop()
+        is_users = type(function) is FunctionType and origins.is_users_function(function)
+        if not is_users or (uses := _uses_of_self(function.__code__)) is None:
+            return None
+        for steps in uses:
+            name = steps[0][1]
+            lookups.append((instance, name))
+            member = next((vars(it)[name] for it in cls.__mro__ if name in vars(it)), MISSING)
+            is_own = name in getattr(instance, "__dict__", ())
+            if name.startswith("__") and name.endswith("__"):
+                return None
+            if type(member) is MemberDescriptorType:
+                value = getattr(instance, name, MISSING)
+            elif hasattr(type(member), "__get__"):
+                if (inner := _functions_of(member)) is None:
+                    return None
+                pending += [] if name in members else inner
+                members[name] = member
+                value = vars(instance)[name] if is_own else MISSING
+            else:
+                value = vars(instance)[name] if is_own else member
+            if value is MISSING and member is MISSING and hasattr(cls, "__getattr__"):
+                return None
+            reads.append(variables.narrow(Found(f"self.{name}", name, value, steps[1:]), lookups))
+    return members, reads
+
+
+def _functions_of(member: Any) -> list[Any] | None:
+    """The functions that get the instance when this member of its class is used, if known."""
+    kind = type(member)
+    if kind is property:
+        return [it for it in (member.fget, member.fset, member.fdel) if it]
+    if kind is functools.cached_property:
+        return [member.func]
+    if "potluck.CachedFunction" in lineage(kind):
+        return [member.__wrapped__]
+    if kind is FunctionType:
+        return [member]
+    return [] if kind in (staticmethod, classmethod) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses_of_self(method: CodeType) -> tuple[tuple[Step, ...], ...] | None:
+    """The steps that follow each load of `self`, or None if one is followed by anything else."""
+    if not method.co_argcount or bytecode.usage(method).names & _FINDS_SELF:
+        return None
+    uses = []
+    for block in blocks(method):
+        ops = operations(block)
+        for at, op in enumerate(ops):
+            if op.name in _LOADS and op.argument == method.co_varnames[0]:
+                after = ops[at + 1]
+                if after.name not in ("LOAD_ATTR", "STORE_ATTR") or after.is_jump_target:
+                    return None
+                # An attribute that is only assigned counts too, so that the change is seen.
+                uses.append(bytecode.steps(ops, at + 1) or ((".", after.argument),))
+    return tuple(dict.fromkeys(uses))

@@ -1,0 +1,312 @@
+"""Tells in microseconds whether something that a fingerprint has looked at may have changed.
+
+A fingerprint takes too long to repeat for each call. Comparing the addresses of some thousand
+objects does not. If all that the fingerprint read fits into that, the watch is *complete*: while it
+shows no change, the fingerprint is what it was. Otherwise it covers the smallest things in full
+and a few items of the rest.
+"""
+
+import collections
+import contextlib
+import ctypes
+import datetime
+import decimal
+import functools
+import gc
+import mmap
+import os
+import pathlib
+import re
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from potluck._fingerprint import environment, libraries, origins
+from potluck._fingerprint.imports import Imported
+from potluck._fingerprint.methods import MethodCall
+from potluck._fingerprint.objects import has_hidden_state, slots
+from potluck._fingerprint.parts import Trace, Versioned, is_generator, lineage, loaded
+from potluck._fingerprint.variables import MISSING
+from potluck._interception import Replacement
+from potluck._native import Watch
+
+# What a check may cost, in comparisons of an address. Each takes a few nanoseconds.
+_MAX_COST = 16_384
+_COST_OF_A_CALL = 8
+_COST_OF_A_TENSOR = 512
+_BYTES_PER_COST = 32
+# The parts of a longer container are more likely samples than settings, so they come last.
+_MAX_SETTINGS = 64
+# Of what is too large only this many items are watched, which shows a shuffle or a rescaling.
+_SAMPLED_ITEMS = 32
+_MAX_SAMPLED_OBJECTS = 256
+_SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
+# Instances of these hold nothing that can change, or only objects that the walk has met anyway.
+_IMMUTABLE = (
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone, decimal.Decimal),
+    *(np.bool_, np.character, np.dtype, np.number, np.ufunc, type(np.sum), pathlib.PurePath),
+    *(range, re.Pattern, slice, classmethod, property, staticmethod, types.BuiltinFunctionType),
+    *(types.CodeType, types.GenericAlias, types.MethodType, types.UnionType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
+    *(types.WrapperDescriptorType, type(os.environ), Imported, MethodCall, Replacement, Versioned),
+)
+_IMMUTABLE_NAMES = frozenset(
+    {"torch.dtype", "torch.device", "torch.layout", "_collections._tuplegetter"}
+    | {"collections._tuplegetter", "typing._Final", "typing.TypeVar", "_regex.Pattern"}
+)
+_HOOK = "__potluck_fingerprint__"
+_HEAP_TYPE = 1 << 9
+# All that can change in these is a dict that they hold.
+_HOLDERS = (functools.partial, types.MappingProxyType)
+# A subclass of these, such as an enum, adds nothing that can change but attributes.
+_SIMPLE_BASES = (int, float, str, bytes, types.SimpleNamespace)
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+
+
+class StateWatch:
+    def __init__(self, trace: Trace) -> None:
+        self.is_complete = not trace.has_source_file
+        self.has_shared_memory = any(map(_is_shared, trace.values))
+        """Whether another process can change some of it."""
+        self._frozen, self._file_holders = (
+            trace.frozen_tables,
+            {id(it.holder) for it in trace.files},
+        )
+        self._sources: list[Any] = [vars(os.environ)["_data"], _process_settings]
+        self._cost = self._sampled = 0
+        for owner, key in {(id(owner), key): (owner, key) for owner, key in trace.lookups}.values():
+            self._sources += _lookups(owner, key)
+        small, large = collections.deque(trace.values), collections.deque[Any]()
+        # This holds the objects too, so that the address of a temporary one is not reused.
+        seen: dict[int, object] = {}
+        while (small or large) and self._sampled < _MAX_SAMPLED_OBJECTS:
+            value = (small or large).popleft()
+            if type(value) in _SCALARS or id(value) in seen:
+                continue
+            if small and _size_of(value) > _MAX_SETTINGS:
+                large.append(value)
+                continue
+            seen[id(value)] = value
+            small.extend(self._visit(value))
+        self.is_complete &= not (small or large)
+        self.has_changed = Watch(self._sources).has_changed
+
+    def _visit(self, value: Any) -> Iterable[Any]:
+        """Watch the value itself, and return the parts that the walk may not have met."""
+        kind = type(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if issubclass(kind, type):
+            return self._class(value)
+        if issubclass(kind, types.ModuleType):
+            return () if origins.is_library_namespace(vars(value)) else self._entries(vars(value))
+        if kind in _CONTAINERS:
+            return self._content(value)
+        names = lineage(kind)
+        if hook := next((vars(it)[_HOOK] for it in kind.__mro__ if _HOOK in vars(it)), None):
+            self._add(_reading(value, lambda it: _frozen(hook.__get__(it, kind)())))
+            return ()
+        if issubclass(kind, _IMMUTABLE) or not _IMMUTABLE_NAMES.isdisjoint(names):
+            return ()
+        if id(value) in self._file_holders and not issubclass(kind, np.ndarray):
+            # Whoever uses the watch stamps the file. All that can change here is that it is closed.
+            self._add(
+                lambda: (getattr(value, "closed", None), "h5py.HLObject" in names and bool(value))
+            )
+            return ()
+        if libraries.counts_by_type(names) or (
+            is_generator(kind) and origins.is_library(kind.__module__)
+        ):
+            return ()
+        return self._instance(value, names)
+
+    def _add(self, source: object, cost: int = _COST_OF_A_CALL) -> bool:
+        has_room = self._cost + cost <= _MAX_COST
+        if has_room:
+            self._sources.append(source)
+            self._cost += cost
+        self.is_complete &= has_room
+        return has_room
+
+    def _add_sample(self, source: object) -> None:
+        self.is_complete = False
+        self._sources.append(source)
+        self._sampled += 1
+
+    def _entries(self, namespace: dict[Any, Any]) -> Iterable[Any]:
+        """For a namespace whose values count only as far as the walk has met them."""
+        if not self._add(namespace, 1 + len(namespace)):
+            self._add_sample(namespace.__len__)
+        return ()
+
+    def _function(self, function: types.FunctionType) -> Iterable[Any]:
+        cells = function.__closure__ or ()
+        for cell in cells:
+            self._add(functools.partial(getattr, cell, "cell_contents", None))
+        if not origins.is_library_namespace(function.__globals__):
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._add(functools.partial(getattr, function, name))
+            self._entries(vars(function))
+        return ()
+
+    def _class(self, cls: type) -> Iterable[Any]:
+        if not cls.__flags__ & _HEAP_TYPE:
+            return ()
+        if not origins.is_library(cls.__module__):
+            self._add(functools.partial(getattr, cls, "__mro__"))
+        # A class shows its dict only through a proxy.
+        self._entries(gc.get_referents(vars(cls))[0])
+        return cls.__bases__
+
+    def _content(self, value: Any) -> Iterable[Any]:
+        base: Any = next(it for it in _CONTAINERS if issubclass(type(value), it))
+        length = base.__len__(value)
+        if base in (tuple, frozenset):
+            is_watched = id(value) in self._frozen or self._cost + length <= _MAX_COST
+            self.is_complete &= is_watched
+        elif base is list or (base is dict and (length < 2 or type(value) is dict)):
+            is_watched = self._add(value, 1 + length)
+        else:
+            is_watched = self._add(functools.partial(tuple, value), _COST_OF_A_CALL + 2 * length)
+            is_watched = is_watched and (base is not dict or self._add(value, length))
+        if not is_watched:
+            self._add_sample(functools.partial(base.__len__, value))
+            if base is list:
+                self._add_sample((value, length // _SAMPLED_ITEMS | 1))
+        if not is_watched or id(value) in self._frozen:
+            return ()
+        return (
+            [*dict.keys(value), *dict.values(value)] if base is dict else list(base.__iter__(value))
+        )
+
+    def _array(self, value: Any) -> Iterable[Any]:
+        array = np.ndarray.view(value, np.ndarray)
+        self._add(lambda: (value.shape, value.strides, value.dtype))
+        if id(value) in self._file_holders:
+            return ()
+        if array.dtype.kind == "T":
+            self.is_complete = False
+        elif self._add(array.tobytes, _COST_OF_A_CALL + array.nbytes // _BYTES_PER_COST):
+            return array.ravel().tolist() if array.dtype.hasobject else ()
+        elif not array.dtype.hasobject:
+            # The step is odd, so that the items do not all lie in one column or at one edge.
+            step = array.size // _SAMPLED_ITEMS | 1
+            self._add_sample(lambda: array.flat[step // 2 :: step].tobytes())
+        return ()
+
+    def _tensor(self, tensor: Any) -> None:
+        def content() -> object:
+            array = np.from_dlpack(tensor.detach())
+            return array.dtype, array.shape, array.tobytes()
+
+        try:
+            cost = _COST_OF_A_TENSOR + np.from_dlpack(tensor.detach()).nbytes // _BYTES_PER_COST
+        except (BufferError, RuntimeError, TypeError):
+            cost = _MAX_COST + 1
+        if not self._add(content, cost):
+            # torch counts the changes that it makes in place, but not those made through NumPy.
+            self._add_sample(functools.partial(getattr, tensor, "_version", None))
+
+    def _instance(self, value: Any, names: list[str]) -> Iterator[Any]:
+        kind = type(value)
+        if issubclass(kind, np.ndarray):
+            yield from self._array(value)
+        elif "torch.Tensor" in names:
+            self._tensor(value)
+        elif issubclass(kind, _CONTAINERS):
+            yield from self._content(value)
+        elif issubclass(kind, _HOLDERS) or "functools._lru_cache_wrapper" in names:
+            self._referents(value)
+        elif "tokenizers.Tokenizer" in names:
+            self._add_sample(lambda: len(value.get_added_tokens_decoder()))
+        elif libraries.has_outside_state(names) or (
+            has_hidden_state(kind) and not issubclass(kind, _SIMPLE_BASES)
+        ):
+            self.is_complete = False
+            yield from gc.get_referents(value)[:_MAX_SETTINGS]
+        if not issubclass(kind, np.memmap):
+            yield from self._attributes(value)
+
+    def _referents(self, value: Any) -> None:
+        for held in gc.get_referents(value):
+            if type(held) is dict:
+                self._entries(held)
+
+    def _attributes(self, value: Any) -> Iterator[Any]:
+        kind = type(value)
+        for slot in slots(kind):
+            self._add(_reading(value, slot.__get__))
+            with contextlib.suppress(AttributeError):
+                yield slot.__get__(value)
+        if not kind.__dictoffset__:
+            return
+        state = object.__getattribute__(value, "__dict__")
+        self._add(_reading(value, lambda it: (type(it), object.__getattribute__(it, "__dict__"))))
+        if uncounted := libraries.uncounted(kind):
+            self._add(state.__len__)
+            for name in state.keys() - uncounted:
+                self._add(functools.partial(state.get, name, MISSING))
+        else:
+            self._entries(state)
+        yield from (item for name, item in list(state.items()) if name not in uncounted)
+
+
+def _process_settings() -> object:
+    return os.getcwd(), *environment.library_settings()
+
+
+def _size_of(value: Any) -> int:
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        return int(value.nbytes) // _BYTES_PER_COST
+    if issubclass(kind, loaded("torch", "Tensor") or ()):
+        return _COST_OF_A_TENSOR
+    return len(value) if kind in _CONTAINERS else 0
+
+
+def _reading(owner: Any, read: Callable[[Any], object]) -> Callable[[], object]:
+    """Holds `owner` weakly if it can, so that a method's watch does not keep its instance alive."""
+    try:
+        reference = weakref.ref(owner)
+    except TypeError:
+        return functools.partial(read, owner)
+    return lambda: read(reference())
+
+
+def _lookups(owner: Any, key: Any) -> list[object]:
+    """The sources that show a change to one entry or attribute."""
+    kind = type(owner)
+    if kind is dict or kind is types.ModuleType:
+        return [functools.partial((owner if kind is dict else vars(owner)).get, key, MISSING)]
+    if "wandb.Config" in lineage(kind):
+        return [lambda: vars(owner)["_items"].get(key, MISSING)]
+    classes = [*kind.__mro__, *(owner.__mro__ if issubclass(kind, type) else ())]
+    spaces = [gc.get_referents(vars(it))[0] for it in classes if it.__flags__ & _HEAP_TYPE]
+    found: list[object] = [functools.partial(space.get, key, MISSING) for space in spaces]
+    found += [_reading(owner, slot.__get__) for slot in slots(kind) if slot.__name__ == key]
+    if kind.__dictoffset__ and not issubclass(kind, type):
+        return [*found, _reading(owner, lambda it: (type(it), vars(it).get(key, MISSING)))]
+    return [*found, _reading(owner, type)]
+
+
+def _frozen(value: Any, depth: int = 4) -> object:
+    """Short lists and dicts as tuples, which a `Watch` compares by their items."""
+    if type(value) not in (tuple, list, dict) or len(value) > _MAX_SETTINGS or not depth:
+        return value
+    items = value.items() if type(value) is dict else value
+    return type(value), *(_frozen(item, depth - 1) for item in items)
+
+
+def _is_shared(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, loaded("torch", "Tensor") or ()):
+        return bool(value.is_cpu and not value.is_sparse and value.is_shared())
+    if issubclass(kind, np.ndarray):
+        while isinstance(value.base, np.ndarray):
+            value = value.base
+        return _is_shared(value.base)
+    shared_kinds = mmap.mmap, memoryview, ctypes.Array, ctypes._SimpleCData
+    return issubclass(kind, shared_kinds) or str(kind.__module__).startswith("multiprocessing.")

@@ -1,0 +1,172 @@
+"""Replaces some of the libraries' functions for a while, to see how the user's code calls them.
+
+Python's audit hooks would show some of the same calls. But a hook can never be removed, and slows
+the whole program for good. Here the originals are back as soon as nobody listens.
+"""
+
+import contextlib
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType
+from typing import Any, Generic, TypeVar
+
+Function = Callable[..., Any]
+"""A library's function, which takes the user's arguments."""
+Alias = tuple[dict[str, Any], str]
+"""A namespace, and a name under which it holds an intercepted function."""
+Listener = TypeVar("Listener")
+
+_lock = threading.RLock()
+_all: list["Interception[Any]"] = []
+
+
+class _Thread(threading.local):
+    is_muted = False
+    """Whether this thread's calls go unheard, because they are not the user's own."""
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def muted(is_muted: bool) -> Iterator[None]:
+    before, thread.is_muted = thread.is_muted, is_muted
+    try:
+        yield
+    finally:
+        thread.is_muted = before
+
+
+class Replacement:
+    """Calls `handler(original, ...)`, and otherwise behaves like the original."""
+
+    def __init__(self, original: Function, handler: Function, name: str) -> None:
+        self.__wrapped__, self._handler, self._name = original, handler, name
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._handler(self.__wrapped__, *arguments, **options)
+
+    def __get__(self, instance: object, _: type | None = None) -> Function:
+        is_method = instance is not None and type(self.__wrapped__) is FunctionType
+        return MethodType(self, instance) if is_method else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    # `shutil` looks functions up in sets, such as `os.supports_dir_fd`.
+    def __eq__(self, other: object) -> bool:
+        return original_of(other) is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+
+def original_of(value: Any) -> Any:
+    return value.__wrapped__ if type(value) is Replacement else value
+
+
+class Interception(Generic[Listener]):
+    """Handlers that stand in for some functions for as long as there is a listener."""
+
+    def __init__(self, handlers: dict[Function, list[str]]) -> None:
+        """Each handler comes with the functions that it stands in for, such as "os:stat"."""
+        self._handlers = {name: handler for handler, names in handlers.items() for name in names}
+        self._listeners: list[tuple[int, Listener]] = []
+        self._replacements: dict[int, Replacement] = {}
+        self._places: list[tuple[Any, str, str]] = []
+        self._modules = 0
+        self._replaced: list[tuple[Any, str, Replacement]] = []
+        _all.append(self)
+
+    def add(self, listener: Listener, aliases: Iterable[Alias] = ()) -> None:
+        with _lock:
+            self._listeners = [*self._listeners, (threading.get_ident(), listener)]
+            self._replace()
+            for namespace, name in aliases:
+                if replacement := self._replacements.get(id(namespace.get(name))):
+                    namespace[name] = replacement
+                    self._replaced.append((namespace, name, replacement))
+
+    def remove(self, listener: Listener) -> None:
+        with _lock:
+            self._listeners = [it for it in self._listeners if it[1] is not listener]
+            if not self._listeners:
+                self._restore()
+
+    def listeners(self) -> list[Listener]:
+        """A thread without a listener of its own may be working for any, as in a thread pool."""
+        if not self._listeners or thread.is_muted:
+            return []
+        return self.own_listeners() or [listener for _, listener in self._listeners]
+
+    def own_listeners(self) -> list[Listener]:
+        here = None if thread.is_muted else threading.get_ident()
+        return [listener for owner, listener in self._listeners if owner == here]
+
+    def function_ids(self) -> set[int]:
+        """The ids of the functions that are intercepted, in the modules that are imported."""
+        with _lock:
+            return {id(replacement.__wrapped__) for _, _, replacement in self._targets()}
+
+    def _targets(self) -> Iterator[tuple[Any, str, Replacement]]:
+        if self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            self._places = [place for name in self._handlers if (place := _place_of(name))]
+        for owner, attribute, name in self._places:
+            function = original_of(vars(owner).get(attribute))
+            if callable(function):
+                if id(function) not in self._replacements:
+                    handler = self._handlers[name]
+                    self._replacements[id(function)] = Replacement(function, handler, name)
+                yield owner, attribute, self._replacements[id(function)]
+
+    def _replace(self) -> None:
+        for owner, attribute, replacement in self._targets():
+            if vars(owner)[attribute] is not replacement:
+                setattr(owner, attribute, replacement)
+                self._replaced.append((owner, attribute, replacement))
+
+    def _restore(self) -> None:
+        while self._replaced:
+            owner, name, replacement = self._replaced.pop()
+            if type(owner) is dict:
+                if owner.get(name) is replacement:
+                    owner[name] = replacement.__wrapped__
+            elif vars(owner).get(name) is replacement:
+                setattr(owner, name, replacement.__wrapped__)
+
+
+def _place_of(name: str) -> tuple[Any, str, str] | None:
+    """The module or class that has the function. Nothing is imported to find it."""
+    module, _, path = name.partition(":")
+    *steps, attribute = path.split(".")
+    owner = sys.modules.get(module)
+    for step in steps:
+        owner = getattr(owner, "__dict__", {}).get(step)
+    return (owner, attribute, name) if hasattr(owner, "__dict__") else None
+
+
+def cover_new_modules() -> None:
+    """Call this after an import, since the importing code may go on to use the new module."""
+    with _lock:
+        for interception in _all:
+            if interception._listeners:
+                interception._modules = 0
+                interception._replace()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for interception in _all:
+        interception._listeners = []
+        interception._restore()
+
+
+os.register_at_fork(after_in_child=_after_fork)
