@@ -4,7 +4,7 @@ import ctypes
 import random
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,14 @@ class Generator(NamedTuple):
 
 def global_generators() -> list[Generator]:
     """Python's, NumPy's, and torch's if that is imported."""
-    return list(map(_adapt, _global_sources()))
+    sources = _global_sources()
+    return list(_adapt_all(tuple(sources), tuple(map(_bits_of, sources))))
+
+
+@lru_cache(maxsize=1)
+def _adapt_all(sources: tuple[Any, ...], bits: object) -> tuple[Generator, ...]:
+    """`bits` is a part of the key, because a script can give NumPy's generator other ones."""
+    return tuple(map(_adapt, sources))
 
 
 def of_devices() -> list[Generator]:

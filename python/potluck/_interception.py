@@ -5,13 +5,14 @@ the whole program for good. Here the originals are back as soon as nobody listen
 """
 
 import contextlib
+import functools
 import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Function = Callable[..., Any]
 """A library's function, which takes the user's arguments."""
@@ -71,6 +72,16 @@ def original_of(value: Any) -> Any:
     return value.__wrapped__ if type(value) is Replacement else value
 
 
+class _Place(NamedTuple):
+    """Where a module or a class has a function."""
+
+    namespace: Mapping[str, Any]
+    key: str
+    assign: Callable[[str, Any], None]
+    name: str
+    """Its name in the table of handlers, or nothing for an alias."""
+
+
 class Interception(Generic[Listener]):
     """Handlers that stand in for some functions for as long as there is a listener."""
 
@@ -79,19 +90,16 @@ class Interception(Generic[Listener]):
         self._handlers = {name: handler for handler, names in handlers.items() for name in names}
         self._listeners: list[tuple[int, Listener]] = []
         self._replacements: dict[int, Replacement] = {}
-        self._places: list[tuple[Any, str, str]] = []
+        self._places: list[_Place] = []
         self._modules = 0
-        self._replaced: list[tuple[Any, str, Replacement]] = []
+        self._replaced: list[tuple[_Place, Replacement]] = []
         _all.append(self)
 
     def add(self, listener: Listener, aliases: Iterable[Alias] = ()) -> None:
         with _lock:
             self._listeners = [*self._listeners, (threading.get_ident(), listener)]
-            self._replace()
-            for namespace, name in aliases:
-                if replacement := self._replacements.get(id(namespace.get(name))):
-                    namespace[name] = replacement
-                    self._replaced.append((namespace, name, replacement))
+            self._replace(self._current_places())
+            self._replace(_Place(space, name, space.__setitem__, "") for space, name in aliases)
 
     def remove(self, listener: Listener) -> None:
         with _lock:
@@ -112,44 +120,45 @@ class Interception(Generic[Listener]):
     def function_ids(self) -> set[int]:
         """The ids of the functions that are intercepted, in the modules that are imported."""
         with _lock:
-            return {id(replacement.__wrapped__) for _, _, replacement in self._targets()}
+            places = self._current_places()
+            functions = (original_of(place.namespace.get(place.key)) for place in places)
+            return {id(function) for function in functions if callable(function)}
 
-    def _targets(self) -> Iterator[tuple[Any, str, Replacement]]:
+    def _current_places(self) -> list[_Place]:
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
             self._places = [place for name in self._handlers if (place := _place_of(name))]
-        for owner, attribute, name in self._places:
-            function = original_of(vars(owner).get(attribute))
-            if callable(function):
-                if id(function) not in self._replacements:
-                    handler = self._handlers[name]
-                    self._replacements[id(function)] = Replacement(function, handler, name)
-                yield owner, attribute, self._replacements[id(function)]
+        return self._places
 
-    def _replace(self) -> None:
-        for owner, attribute, replacement in self._targets():
-            if vars(owner)[attribute] is not replacement:
-                setattr(owner, attribute, replacement)
-                self._replaced.append((owner, attribute, replacement))
+    def _replace(self, places: Iterable[_Place]) -> None:
+        for place in places:
+            namespace, key, assign, name = place
+            function = namespace.get(key)
+            if (replacement := self._replacements.get(id(function))) is None:
+                if not name or type(function) is Replacement or not callable(function):
+                    continue
+                replacement = Replacement(function, self._handlers[name], name)
+                self._replacements[id(function)] = replacement
+            assign(key, replacement)
+            self._replaced.append((place, replacement))
 
     def _restore(self) -> None:
-        while self._replaced:
-            owner, name, replacement = self._replaced.pop()
-            if type(owner) is dict:
-                if owner.get(name) is replacement:
-                    owner[name] = replacement.__wrapped__
-            elif vars(owner).get(name) is replacement:
-                setattr(owner, name, replacement.__wrapped__)
+        for (namespace, key, assign, _), replacement in self._replaced:
+            if namespace.get(key) is replacement:
+                assign(key, replacement.__wrapped__)
+        self._replaced.clear()
 
 
-def _place_of(name: str) -> tuple[Any, str, str] | None:
-    """The module or class that has the function. Nothing is imported to find it."""
+def _place_of(name: str) -> _Place | None:
+    """Nothing is imported to find it."""
     module, _, path = name.partition(":")
-    *steps, attribute = path.split(".")
+    *steps, key = path.split(".")
     owner = sys.modules.get(module)
     for step in steps:
         owner = getattr(owner, "__dict__", {}).get(step)
-    return (owner, attribute, name) if hasattr(owner, "__dict__") else None
+    if isinstance(owner, type):
+        return _Place(vars(owner), key, functools.partial(setattr, owner), name)
+    return _Place(vars(owner), key, vars(owner).__setitem__, name) if owner else None
 
 
 def cover_new_modules() -> None:
@@ -158,7 +167,7 @@ def cover_new_modules() -> None:
         for interception in _all:
             if interception._listeners:
                 interception._modules = 0
-                interception._replace()
+                interception._replace(interception._current_places())
 
 
 def _after_fork() -> None:

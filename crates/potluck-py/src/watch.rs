@@ -1,16 +1,16 @@
 //! Tells in a few microseconds whether any of some Python objects has changed.
 
-use std::num::NonZeroUsize;
+use std::ptr::null_mut;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{PyTraverseError, PyVisit, ffi};
 
-/// Tuples that lie deeper than this in what a function returns count as changed.
+/// Tuples that lie deeper than this in a watched value count as changed.
 const MAX_DEPTH: u32 = 8;
 
-/// Watches dicts and lists for the very objects that they hold, and anything else through a
-/// function without arguments that reads it. A pair of a list and a step stands for that slice.
+/// Watches dicts and lists for the objects that they hold, and anything else through a function
+/// without arguments that reads it.
 #[pyclass(frozen, module = "potluck._native")]
 pub struct Watch {
     /// Each source, with what it held when the watch was made. Holding those objects keeps their
@@ -25,7 +25,7 @@ impl Watch {
         let note = |source: Bound<'_, PyAny>| {
             let mut held = Vec::new();
             each_item(&source, |item| {
-                held.push(item.unbind());
+                held.push(item.to_owned().unbind());
                 true
             });
             (source.unbind(), held)
@@ -36,7 +36,11 @@ impl Watch {
     fn has_changed(&self, py: Python<'_>) -> bool {
         !self.sources.iter().all(|(source, held)| {
             let mut held = held.iter();
-            let is_held = |item| held.next().is_some_and(|old| is_same(old.bind(py), &item, MAX_DEPTH));
+            let is_held = |item: Borrowed<'_, '_, PyAny>| {
+                held.next().is_some_and(|old| {
+                    old.as_ptr() == item.as_ptr() || is_equal(old.bind(py), &item, MAX_DEPTH)
+                })
+            };
             each_item(source.bind(py), is_held) && held.next().is_none()
         })
     }
@@ -48,31 +52,37 @@ impl Watch {
 }
 
 /// Calls `visit` with what `source` holds, for as long as it returns true. `visit` must run no
-/// Python code, so that no other thread can resize a dict meanwhile.
+/// Python code. The items are borrowed, since counting references would take most of the time.
+#[allow(unsafe_code)]
 fn each_item<'py>(
     source: &Bound<'py, PyAny>,
-    mut visit: impl FnMut(Bound<'py, PyAny>) -> bool,
+    mut visit: impl FnMut(Borrowed<'_, 'py, PyAny>) -> bool,
 ) -> bool {
-    if let Ok(dict) = source.cast::<PyDict>() {
-        dict.iter().all(|(key, value)| visit(key) && visit(value))
-    } else if let Ok(list) = source.cast::<PyList>() {
-        list.iter().all(visit)
-    } else if source.is_exact_instance_of::<PyTuple>()
-        && let Ok((list, step)) = source.extract::<(Bound<'py, PyList>, NonZeroUsize)>()
-    {
-        (0..list.len()).step_by(step.get()).all(|at| list.get_item(at).is_ok_and(&mut visit))
+    let (py, container) = (source.py(), source.as_ptr());
+    if let Ok(list) = source.cast::<PyList>() {
+        // SAFETY: the GIL is held and no Python code runs, so the list keeps its length and items.
+        let item = |at| unsafe { Borrowed::from_ptr(py, ffi::PyList_GetItem(container, at)) };
+        (0..list.len() as isize).all(|at| visit(item(at)))
+    } else if source.is_instance_of::<PyDict>() {
+        let (mut at, mut key, mut value) = (0, null_mut(), null_mut());
+        // SAFETY: as above, the dict keeps its items, to which the call sets the two pointers.
+        unsafe {
+            while ffi::PyDict_Next(container, &mut at, &mut key, &mut value) != 0 {
+                if !(visit(Borrowed::from_ptr(py, key)) && visit(Borrowed::from_ptr(py, value))) {
+                    return false;
+                }
+            }
+        }
+        true
     } else {
         // An attribute or a variable that has no value holds nothing.
-        source.call0().map_or(true, visit)
+        source.call0().map_or(true, |item| visit(item.as_borrowed()))
     }
 }
 
 /// A function that reads plain data makes new objects, so those count by value. An equal list or
 /// dict does not count as the same, because the new one could then change without being watched.
-fn is_same(old: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>, depth: u32) -> bool {
-    if old.is(new) {
-        return true;
-    }
+fn is_equal(old: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>, depth: u32) -> bool {
     if !old.get_type().is(new.get_type()) || depth == 0 {
         return false;
     }
@@ -81,7 +91,8 @@ fn is_same(old: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>, depth: u32) -> bool {
     }
     if let (Ok(old), Ok(new)) = (old.cast_exact::<PyTuple>(), new.cast::<PyTuple>()) {
         let mut pairs = old.iter_borrowed().zip(new.iter_borrowed());
-        return old.len() == new.len() && pairs.all(|(old, new)| is_same(&old, &new, depth - 1));
+        return old.len() == new.len()
+            && pairs.all(|(old, new)| old.is(new) || is_equal(&old, &new, depth - 1));
     }
     let is_scalar = new.is_exact_instance_of::<PyInt>()
         || new.is_exact_instance_of::<PyBytes>()

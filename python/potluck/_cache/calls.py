@@ -24,8 +24,8 @@ from potluck.errors import InvalidArgument
 _MAX_CHANGES_IN_A_ROW = 32
 # The user is told if a call that took this long cannot be stored.
 _LONG_CALL_NANOSECONDS = 1_000_000_000
-# A smaller result is copied faster than it is found again and mapped.
-_MIN_REMAPPED_BYTES = 256 << 10
+# The caller of a miss gets a copy of a smaller result, which is quicker than mapping its entry.
+_MIN_REMAPPED_BYTES = 4 << 20
 _AUGMENT_AFTERWARDS = "Cache the deterministic steps alone, and augment what they return"
 _NOT_FOUND = object()
 
@@ -166,8 +166,7 @@ class Cache:
         self._disk.count(1, 0, 0)
         key, seen = call.key(), Observation(call)
         call.identity.kept_files.after_call(seen.reads)
-        parts = self._encoded(seen.value)
-        fresh = values.decode_copy(parts) if parts else seen.value
+        _, fresh = self._through_pickle(seen.value)
         if not (found := differences(fresh, stored, "result")):
             return stored if is_mapped else fresh
         # A file or a setting that the cache does track may have changed just now.
@@ -234,7 +233,8 @@ class Cache:
             value = values.WithEffects(value, generators, seen.imports, after_imports.digest)
         elif generators:
             value = values.WithEffects(value, generators, [], b"")
-        if not (parts := self._encoded(value)):
+        parts, own = self._through_pickle(value)
+        if not parts:
             return seen.value, None
         key, outline = call.key(), call.settings.fingerprint.outline
         written = self._disk.put(key, outline, seen.nanoseconds, files, parts)
@@ -243,24 +243,24 @@ class Cache:
             written.publish()
         elif written:
             call.identity.add(written, call.settings, call.subject, self._disk)
-        is_large = sum(map(len, parts[1:])) >= _MIN_REMAPPED_BYTES
-        entry = self._disk.get(key) if written and is_large and not written.is_pending else None
-        own = values.decode(entry.parts) if entry else values.decode_copy(parts)
+        if _is_large(parts):
+            entry = self._disk.get(key) if written and not written.is_pending else None
+            own = values.decode(entry.parts) if entry else values.decode_copy(parts)
         return own.value if type(own) is values.WithEffects else own, written
 
-    def _encoded(self, value: Any) -> list[values.Part] | None:
+    def _through_pickle(self, value: Any) -> tuple[list[values.Part] | None, Any]:
+        """The parts, and the value as they give it back. A large one still views the original."""
         try:
             monai.forget_transform_ids(value)
             parts = values.encode(value)
-            values.decode(parts)
-            return parts
+            return parts, values.decode(parts) if _is_large(parts) else values.decode_copy(parts)
         except Uncacheable as error:
             cause = str(error)
         except Exception as error:
             cause = f"it cannot be pickled ({type(error).__name__}: {error!s:.200})"
         message = f"a result of {self._name} is not cached, because {cause}"
         self._counters.warn_once(Event.UNSTORABLE, message)
-        return None
+        return None, value
 
     def _settings_now(self, call: Call, looks_again: bool = False) -> Settings | None:
         look = call.identity.look_again if looks_again else call.identity.settings
@@ -316,6 +316,10 @@ class Cache:
             f"{self._name} is random: {cause}. A cache would freeze that augmentation. "
             + _AUGMENT_AFTERWARDS
         )
+
+
+def _is_large(parts: list[values.Part]) -> bool:
+    return sum(map(len, parts)) >= _MIN_REMAPPED_BYTES
 
 
 def _confirm_early(identity: Identity) -> int:

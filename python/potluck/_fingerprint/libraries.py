@@ -235,6 +235,7 @@ UNCOUNTED: dict[str, set[str]] = {
     "gymnasium.Env": {"_np_random", "_np_random_seed"},
     "gymnasium.Space": {"_np_random"},
     "gymnasium.Wrapper": {"_cached_spec"},
+    "monai.ImageReader": {"filenames"},
     "monai.Randomizable": {"R"},
     "monai.TraceableTransform": {"_tracing"},
     "pandas.ExtensionArray": {"_cache"},

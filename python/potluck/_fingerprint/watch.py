@@ -175,7 +175,8 @@ class StateWatch:
         if not is_watched:
             self._add_sample(functools.partial(base.__len__, value))
             if base is list:
-                self._add_sample((value, length // _SAMPLED_ITEMS | 1))
+                items = slice(None, None, length // _SAMPLED_ITEMS | 1)
+                self._add_sample(lambda: tuple(list.__getitem__(value, items)))
         if not is_watched or id(value) in self._frozen:
             return ()
         return (
