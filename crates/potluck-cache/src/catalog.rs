@@ -1,11 +1,13 @@
 //! What one process knows of the entries in one function's folder.
 
 use std::io::{self, Read, Seek, SeekFrom};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, OFlags};
 
 use crate::directory::{PackName, Root, folder_name};
+use crate::memory::PackView;
 use crate::pack::{ITEM_BYTES, Item};
 use crate::{SECOND, stamp};
 
@@ -22,6 +24,7 @@ pub struct Pack {
     pub used: u64,
     /// How many more of the entries that this process looked at were current than outdated.
     pub current_lead: i64,
+    pub view: Option<Arc<PackView>>,
     read_bytes: u64,
     is_complete: bool,
     is_deleted: bool,
@@ -77,7 +80,8 @@ impl Catalog {
     /// Whether most of what it lists has been deleted, so that a new catalog would be smaller.
     pub fn is_mostly_deleted(&self) -> bool {
         let deleted = self.packs.iter().filter(|pack| pack.is_deleted);
-        2 * deleted.map(|pack| pack.read_bytes / ITEM_BYTES).sum::<u64>() > self.entries.len() as u64
+        2 * deleted.map(|pack| pack.read_bytes / ITEM_BYTES).sum::<u64>()
+            > self.entries.len() as u64
     }
 
     fn list_packs(&mut self, root: &Root, function: u128) -> io::Result<()> {
@@ -88,11 +92,13 @@ impl Catalog {
             .collect();
         for pack in &mut self.packs {
             pack.is_deleted = !numbers.remove(&pack.name.number);
+            pack.view.take_if(|_| pack.is_deleted);
         }
         self.packs.extend(numbers.into_iter().map(|number| Pack {
             name: PackName { function, number },
             used: 0,
             current_lead: 0,
+            view: None,
             read_bytes: 0,
             is_complete: false,
             is_deleted: false,

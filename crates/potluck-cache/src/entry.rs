@@ -95,7 +95,8 @@ impl Layout {
         let head_end = Self::head_end(bytes)?;
         let head = bytes.get(PREFIX..head_end).ok_or_else(damaged)?;
         let head: Head = postcard::from_bytes(head).map_err(|_| damaged())?;
-        let within_pack = |end: Option<u64>| end.filter(|end| *end <= pack_size).ok_or_else(damaged);
+        let within_pack =
+            |end: Option<u64>| end.filter(|end| *end <= pack_size).ok_or_else(damaged);
         let mut end = within_pack(start.checked_add(head_end as u64))?;
         let mut parts = Vec::with_capacity(head.lengths.len());
         for length in &head.lengths {

@@ -66,6 +66,7 @@ fn surplus_packs<'a>(usage: &'a Usage, request: &Request) -> Vec<&'a PackUsage> 
     let Some(largest) = others.max_by_key(|function| function.bytes) else { return Vec::new() };
     // Whatever one loses, the other gains.
     let mut surplus = largest.bytes.saturating_sub(own) / 2;
-    let is_surplus = |pack: &&PackUsage| surplus.checked_sub(pack.bytes).map(|it| surplus = it).is_some();
+    let is_surplus =
+        |pack: &&PackUsage| surplus.checked_sub(pack.bytes).map(|it| surplus = it).is_some();
     largest.packs.iter().filter(is_surplus).collect()
 }

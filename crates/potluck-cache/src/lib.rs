@@ -31,7 +31,7 @@ pub use ledger::Totals;
 pub use listing::{About, Function};
 pub use memory::EntryMemory;
 pub use stamp::{FileState, Stamp, State};
-pub use store::{DEFAULT_LIMIT, Found, Store, Summary, Unpublished};
+pub use store::{Access, DEFAULT_LIMIT, Found, Store, Summary, Unpublished};
 
 /// Names an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

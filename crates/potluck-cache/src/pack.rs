@@ -68,7 +68,12 @@ impl Writer {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         let pack = locked(root.hold_file(&name.pack(), flags)?)?;
         write_at(&pack, &[&header_for(HEADER)], 0)?;
-        Ok(Self::over([pack, root.hold_file(&name.index(), flags)?], [HEADER, 0], HEADER, full_size))
+        Ok(Self::over(
+            [pack, root.hold_file(&name.index(), flags)?],
+            [HEADER, 0],
+            HEADER,
+            full_size,
+        ))
     }
 
     /// Takes over a pack that is not complete and has no writer.
@@ -91,7 +96,16 @@ impl Writer {
 
     fn over(files: [Uninherited; 2], lengths: [u64; 2], end: u64, full_size: u64) -> Self {
         let ([pack, index], [reserved, index_end]) = (files, lengths);
-        Self { pack, index, published_end: end, end, reserved, index_end, index_growth: 0, full_size }
+        Self {
+            pack,
+            index,
+            published_end: end,
+            end,
+            reserved,
+            index_end,
+            index_growth: 0,
+            full_size,
+        }
     }
 
     /// Whether the pack is not full, and nobody has deleted it or changed its length.
@@ -136,7 +150,8 @@ impl Writer {
 
     /// Nobody finds the entry until its item is published.
     pub fn append(&mut self, key: Key, entry: &Encoded) -> io::Result<(Item, u64)> {
-        let item = Item { hash: key.hash(), start: u32::try_from(self.end).map_err(|_| damaged())? };
+        let item =
+            Item { hash: key.hash(), start: u32::try_from(self.end).map_err(|_| damaged())? };
         self.end = entry.write(key, self.end, |pieces| write_at(&self.pack, pieces, self.end))?;
         self.index_growth += ITEM_BYTES;
         Ok((item, self.end))

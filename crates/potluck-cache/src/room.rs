@@ -64,7 +64,13 @@ impl Room<'_> {
     }
 
     /// Lengthens a pack by `needed` bytes, and by up to `wanted` if there is plenty of room.
-    pub fn grow(&self, key: Key, writer: &mut Writer, needed: u64, wanted: u64) -> io::Result<bool> {
+    pub fn grow(
+        &self,
+        key: Key,
+        writer: &mut Writer,
+        needed: u64,
+        wanted: u64,
+    ) -> io::Result<bool> {
         // Writers that race for the last room may all step back, and then try again.
         for _ in 0..3 {
             let Some(free) = self.free_bytes(key, disk_size(needed))? else { break };
@@ -152,7 +158,8 @@ impl Room<'_> {
         }
         let functions = Usage::measure(self.root)?.functions;
         let oldest = functions.iter().min_by_key(|function| function.last_used());
-        oldest.map_or(Ok(()), |it| directory::remove_folder(&self.root.path(&folder_name(it.digest))))
+        oldest
+            .map_or(Ok(()), |it| directory::remove_folder(&self.root.path(&folder_name(it.digest))))
     }
 
     fn pack_bytes(&self) -> u64 {

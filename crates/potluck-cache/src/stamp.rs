@@ -26,7 +26,9 @@ pub enum State {
     /// There is no file or folder at the path.
     Absent,
     /// A folder that was only tested for. Files may come and go in it.
-    Folder { inode: u64 },
+    Folder {
+        inode: u64,
+    },
     ListedFolder(FileState),
     File(FileState),
 }

@@ -12,6 +12,7 @@ use crate::catalog::{Catalog, Listed};
 use crate::directory::{self, BLOCK, LEDGER, PackName, Root, folder_name};
 use crate::entry::{Encoded, Layout};
 use crate::ledger::{Ledger, Snapshot, Totals, Word};
+use crate::memory::PackView;
 use crate::pack::{Item, Writer};
 use crate::room::Room;
 use crate::usage::{FunctionUsage, Usage, tree_bytes};
@@ -26,6 +27,13 @@ const MAX_OPEN_FUNCTIONS: usize = 32;
 /// A full cache spends at most one part in this many of its time on looking for room in vain.
 const REST_PER_SEARCH: u64 = 20;
 const MIN_GROWTH: u64 = 64 << 10;
+
+/// What the reader will do with an entry's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    ReadAndWrite,
+}
 
 /// An entry that is whole, and whose files are unchanged.
 #[derive(Debug)]
@@ -126,10 +134,10 @@ impl Store {
 
     /// Looks an entry up. One whose files differ is passed over and kept, since it may be right
     /// for another node that shares the directory.
-    pub fn find(&self, key: Key) -> Option<Found> {
+    pub fn find(&self, key: Key, access: Access) -> Option<Found> {
         let catalog = self.catalog(key.function);
         let known = lock(&catalog).entries.len();
-        self.find_in(&catalog, key, 0).or_else(|| {
+        self.find_in(&catalog, key, access, 0).or_else(|| {
             let is_of_use = {
                 let mut catalog = lock(&catalog);
                 catalog.refresh(&self.root, key.function).is_ok() && !catalog.is_mostly_deleted()
@@ -137,7 +145,7 @@ impl Store {
             if !is_of_use {
                 lock(&self.catalogs).remove(&key.function);
             }
-            self.find_in(&catalog, key, known)
+            self.find_in(&catalog, key, access, known)
         })
     }
 
@@ -233,20 +241,30 @@ impl Store {
 
     /// Tries the key's entries from the place `first` on. The catalog is not locked while one is
     /// read, because checking a large one takes long.
-    fn find_in(&self, catalog: &Mutex<Catalog>, key: Key, first: usize) -> Option<Found> {
+    fn find_in(
+        &self,
+        catalog: &Mutex<Catalog>,
+        key: Key,
+        access: Access,
+        first: usize,
+    ) -> Option<Found> {
         let candidates: Vec<_> = {
             let catalog = lock(catalog);
             let describe = |at: usize| {
                 let listed = catalog.entries[at];
-                (at, listed, catalog.packs[listed.pack as usize].name)
+                let pack = &catalog.packs[listed.pack as usize];
+                (at, listed, pack.name, pack.view.clone())
             };
             catalog.candidates(key.hash()).take_while(|&at| at >= first).map(describe).collect()
         };
-        candidates.into_iter().find_map(|(at, mut listed, name)| {
-            let found = self.read(key, name, &mut listed).ok();
+        candidates.into_iter().find_map(|(at, mut listed, name, mut view)| {
+            let found = self
+                .read(key, name, &mut listed, (access == Access::Read).then_some(&mut view))
+                .ok();
             let mut catalog = lock(catalog);
             catalog.entries[at].checked = listed.checked;
             let pack = &mut catalog.packs[listed.pack as usize];
+            pack.view = view;
             pack.current_lead += if found.is_some() { 1 } else { -1 };
             // A pack that is mostly out of date is left to become idle, and so to give way.
             if found.is_some() && pack.current_lead >= 0 {
@@ -256,8 +274,16 @@ impl Store {
         })
     }
 
-    fn read(&self, key: Key, name: PackName, listed: &mut Listed) -> io::Result<Found> {
-        let (pack, start) = (self.root.open_file(&name.pack(), OFlags::RDONLY)?, listed.start.into());
+    /// With a place for a `view` of the pack, the entry is read through that.
+    fn read(
+        &self,
+        key: Key,
+        name: PackName,
+        listed: &mut Listed,
+        view: Option<&mut Option<Arc<PackView>>>,
+    ) -> io::Result<Found> {
+        let (pack, start) =
+            (self.root.open_file(&name.pack(), OFlags::RDONLY)?, listed.start.into());
         let file = pack.metadata()?;
         let rest = file.len().checked_sub(start).ok_or_else(damaged)?;
         let mut first = vec![0; rest.min(BLOCK) as usize];
@@ -271,12 +297,20 @@ impl Store {
         if !layout.head.files.iter().all(Stamp::is_current) {
             return Err(ErrorKind::NotFound.into());
         }
-        let mut memory = EntryMemory::load(&pack, (start, layout.size), &first, self.may_map)?;
+        let (place, end) = ((start, layout.size), start + layout.size as u64);
+        let view = view.filter(|_| self.may_map).and_then(|view| {
+            view.take_if(|view| !view.reaches(end));
+            *view = view.take().or_else(|| PackView::of(&pack, file.len()).map(Arc::new));
+            view.clone()
+        });
+        let memory = match view {
+            Some(view) => EntryMemory::view(view, place),
+            None => EntryMemory::load(&pack, place, &first, self.may_map)?,
+        };
         // Checking a mapped entry would read all of it, so that is done once while its pack stays
         // as it is.
         let changed = file.ctime().wrapping_mul(SECOND as i64).wrapping_add(file.ctime_nsec());
         if !(memory.is_mapped() && listed.checked == changed) {
-            memory.populate()?;
             if !layout.is_whole(key, memory.bytes()) {
                 return Err(damaged());
             }
@@ -302,7 +336,8 @@ impl Store {
             let _ = ledger.update_period(&snapshot.period(), &period);
         }
         let times = directory::timestamps(now);
-        let _ = rustix::fs::utimensat(&self.root.0, name.index(), &times, AtFlags::SYMLINK_NOFOLLOW);
+        let _ =
+            rustix::fs::utimensat(&self.root.0, name.index(), &times, AtFlags::SYMLINK_NOFOLLOW);
         now
     }
 }

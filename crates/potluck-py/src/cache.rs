@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use numpy::ndarray::ArrayView1;
-use numpy::{PyArray1, PyReadonlyArray1};
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
 use potluck_cache::entry::Encoded;
-use potluck_cache::{About, EntryMemory, Found, Key, Stamp, Store, Totals, Unpublished};
+use potluck_cache::{About, Access, EntryMemory, Found, Key, Stamp, Store, Totals, Unpublished};
 use potluck_core::Error;
 use pyo3::prelude::*;
 
@@ -39,7 +39,7 @@ struct EntryOwner {
 
 #[pyclass(frozen, module = "potluck._native")]
 pub struct CacheEntry {
-    /// Writable arrays of bytes, whose changes nobody else sees.
+    /// Arrays of bytes. If they are writable, nobody else sees their changes.
     #[pyo3(get)]
     parts: Vec<Py<PyArray1<u8>>>,
     #[pyo3(get)]
@@ -62,15 +62,21 @@ impl CacheEntry {
 impl CacheEntry {
     #[allow(unsafe_code)]
     fn new(py: Python<'_>, Found { layout, mut memory }: Found) -> PyResult<Self> {
-        let (is_mapped, first) = (memory.is_mapped(), memory.bytes().as_mut_ptr());
+        let (is_mapped, writable) =
+            (memory.is_mapped(), memory.bytes_mut().map(<[u8]>::as_mut_ptr));
+        let first = writable.unwrap_or_else(|| memory.bytes().as_ptr().cast_mut());
         let owner = Bound::new(py, EntryOwner { _memory: memory })?.into_any();
         let parts = layout.parts.iter().map(|part| {
             // SAFETY: the parts lie within the memory, which does not move with its owner. Each
             // array keeps that owner alive, and no Rust code touches the memory again.
-            unsafe {
+            let array = unsafe {
                 let view = ArrayView1::from_shape_ptr(part.len(), first.add(part.start));
-                PyArray1::borrow_from_array(&view, owner.clone()).unbind()
+                PyArray1::borrow_from_array(&view, owner.clone())
+            };
+            if writable.is_none() {
+                array.readwrite().make_nonwriteable();
             }
+            array.unbind()
         });
         let (parts, head) = (parts.collect(), layout.head);
         let (compute_time, files) = (head.compute_time, head.files);
@@ -112,9 +118,10 @@ impl CacheStore {
         Ok(Self(ProcessLocal::new(py.detach(|| Store::create(&directory, limit))?)))
     }
 
-    fn get(&self, py: Python<'_>, key: &[u8]) -> PyResult<Option<CacheEntry>> {
+    fn get(&self, py: Python<'_>, key: &[u8], is_read_only: bool) -> PyResult<Option<CacheEntry>> {
+        let access = if is_read_only { Access::Read } else { Access::ReadAndWrite };
         let (store, key) = (self.0.get()?, to_key(key)?);
-        py.detach(|| store.find(key)).map(|found| CacheEntry::new(py, found)).transpose()
+        py.detach(|| store.find(key, access)).map(|found| CacheEntry::new(py, found)).transpose()
     }
 
     /// Returns `None` if the limit leaves no room. Raises `OSError` if the disk refuses.

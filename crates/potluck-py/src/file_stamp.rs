@@ -51,7 +51,9 @@ impl FileStamp {
         match self.0.state {
             State::Absent => (0, 0, 0, 0),
             State::Folder { inode } => (0, inode, 0, 0),
-            State::ListedFolder(it) | State::File(it) => (it.size, it.inode, it.modified, it.changed),
+            State::ListedFolder(it) | State::File(it) => {
+                (it.size, it.inode, it.modified, it.changed)
+            }
         }
     }
 

@@ -4,9 +4,9 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyUntypedArrayMethods};
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyReadwriteArray1, PyUntypedArrayMethods};
 use potluck_core::{Error, Result};
-use potluck_shm::BufferPool;
+use potluck_shm::{BULK_BYTES, BufferPool};
 use potluck_vision::resize::{Axis, Filter, Resize};
 use potluck_vision::tone::Table;
 use potluck_vision::{Bytes, Image, Plane, Rectangle, Turn};
@@ -260,6 +260,23 @@ impl Pixels {
             pixels.pack(bytes);
             Ok(())
         })
+    }
+
+    /// Writes the float of each byte, in planes, into a row of a column of `column_bytes`.
+    fn widen_into(
+        &self,
+        py: Python<'_>,
+        tables: PyReadonlyArray1<f32>,
+        mut into: PyReadwriteArray1<u8>,
+        column_bytes: usize,
+    ) -> PyResult<()> {
+        let (tables, (width, height)) = (self.tables(tables.as_slice()?).or_raise()?, self.size());
+        let floats = bytemuck::try_cast_slice_mut(into.as_slice_mut()?).ok();
+        let Some(floats) = floats.filter(|it| it.len() == width * height * self.bands()) else {
+            return Err(Error::internal("an image does not fit its row")).or_raise();
+        };
+        let widen = if column_bytes < BULK_BYTES { tone::widen } else { tone::widen_past_cache };
+        py.detach(|| self.0.planes().map(|planes| widen(&planes, tables, floats))).or_raise()
     }
 
     /// The float of each byte, in planes or else in pixels.

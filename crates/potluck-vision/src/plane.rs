@@ -96,6 +96,20 @@ impl<'a> View<'a> {
         &self.bytes[y * self.stride..][..self.width]
     }
 
+    /// Asks the CPU to fetch the bytes at a place, which may lie outside the plane.
+    #[inline(always)]
+    #[allow(unsafe_code, unused_variables)]
+    pub fn prefetch(&self, x: usize, y: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has this instruction, and it never faults, whatever the address.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(
+                self.bytes.as_ptr().wrapping_add(y * self.stride + x).cast(),
+            );
+        }
+    }
+
     /// The block that starts at a place. Lanes outside the plane hold anything.
     #[inline(always)]
     pub fn block(&self, x: usize, y: usize) -> Block {

@@ -35,6 +35,30 @@ pub fn widen(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
     }
 }
 
+/// Like [`widen`], for memory that is cold. An ordinary store would first fetch what it overwrites.
+#[allow(unsafe_code)]
+pub fn widen_past_cache(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if planes[0].width % 4 == 0
+        && let Ok(out) = bytemuck::try_cast_slice_mut::<_, std::arch::x86_64::__m128>(out)
+    {
+        use std::arch::x86_64::{_mm_sfence, _mm_stream_ps};
+        let mut out = out.chunks_exact_mut(planes[0].width / 4);
+        for (plane, table) in planes.iter().zip(tables) {
+            for (row, out) in plane.rows().zip(&mut out) {
+                for (four, bytes) in out.iter_mut().zip(row.as_chunks::<4>().0) {
+                    let values = bytemuck::cast(bytes.map(|byte| table[usize::from(byte)]));
+                    // SAFETY: the place is an aligned vector, which is not read before the fence.
+                    unsafe { _mm_stream_ps(std::ptr::from_mut(four).cast(), values) };
+                }
+            }
+        }
+        // SAFETY: every x86-64 CPU has this instruction.
+        return unsafe { _mm_sfence() };
+    }
+    widen(planes, tables, out);
+}
+
 /// Writes the value of each byte, pixel after pixel.
 pub fn widen_packed(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
     let views: Vec<_> = planes.iter().map(Plane::view).collect();

@@ -12,7 +12,7 @@ from potluck._cache.disk import Options
 from potluck._cache.wrappers import CachedDataset, CachedFunction
 from potluck.errors import InvalidArgument
 
-__all__ = ["cache"]
+__all__ = ["CachedFunction", "cache", "checked_options"]
 
 # A smaller number without a unit most likely means gigabytes.
 _LEAST_BARE_LIMIT = 1 << 20

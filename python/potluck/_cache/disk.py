@@ -29,6 +29,8 @@ class Options(NamedTuple):
     directory: str
     limit: int | None
     version: str | None
+    is_read_only: bool = False
+    """Whether the caller never writes to a result's arrays, which then need no mapping each."""
 
 
 class Written:
@@ -127,7 +129,7 @@ class Disk:
         Otherwise it has the files that the function writes."""
         if fingerprint not in self._unseen_reads:
             self._reopen()
-            if not (note := self._store and self._store.get(self._common(fingerprint))):
+            if not (note := self._store and self._store.get(self._common(fingerprint), False)):
                 return None
             self._unseen_reads[fingerprint] = note.parts[0].tobytes().split(b"\0")
         return self._unseen_reads[fingerprint]
@@ -187,14 +189,14 @@ class Disk:
         return self._common_folder + digest_bytes(key)
 
     def _find(self, key: bytes) -> CacheEntry | None:
-        store = self._store
-        return store and (store.get(self._own(key)) or store.get(self._common(key)))
+        store, mode = self._store, self._options.is_read_only
+        return store and (store.get(self._own(key), mode) or store.get(self._common(key), mode))
 
     def _reopen(self) -> bool:
         """Open the directory, unless it is open and still there. Returns whether it did."""
         if (self._store and not self._store.is_deleted()) or time.monotonic() < self._next_opening:
             return False
-        directory, limit, _ = self._options
+        directory, limit = self._options.directory, self._options.limit
         store, self._store = job.process.stores.get((directory, limit)), None
         try:
             if not store or store.is_deleted():

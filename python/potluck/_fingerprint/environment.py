@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import starmap
 
 from potluck._fingerprint import bytecode
 from potluck._fingerprint.parts import Context, Parts, key_label, loaded
@@ -58,3 +59,9 @@ def library_settings() -> Iterator[tuple[str, object]]:
     for (module, name), default in _LIBRARY_DEFAULTS.items():
         if loaded(module, name) not in (None, default):
             yield f"{module}.{name}", loaded(module, name)
+
+
+def process_state() -> tuple[object, ...]:
+    """Quickly gives what `library_settings` depends on, and the working directory."""
+    default_dtype = loaded("torch", "get_default_dtype")
+    return os.getcwd(), default_dtype and default_dtype(), *starmap(loaded, _LIBRARY_DEFAULTS)

@@ -75,7 +75,7 @@ class StateWatch:
             trace.frozen_tables,
             {id(it.holder) for it in trace.files},
         )
-        self._sources: list[Any] = [vars(os.environ)["_data"], _process_settings]
+        self._sources: list[Any] = [vars(os.environ)["_data"], environment.process_state]
         self._cost = self._sampled = 0
         for owner, key in {(id(owner), key): (owner, key) for owner, key in trace.lookups}.values():
             self._sources += _lookups(owner, key)
@@ -253,10 +253,6 @@ class StateWatch:
         else:
             self._entries(state)
         yield from (item for name, item in list(state.items()) if name not in uncounted)
-
-
-def _process_settings() -> object:
-    return os.getcwd(), *environment.library_settings()
 
 
 def _size_of(value: Any) -> int:

@@ -13,7 +13,7 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, features
 
-from potluck._cache import cache
+from potluck._cache import CachedFunction, checked_options
 from potluck._images import deferred, methods, scope
 from potluck._native import Pixels
 
@@ -36,10 +36,10 @@ def decoded(limit: scope.Limit, file: bytes) -> Entry:
     return cached(decoded_pixels, limit)(file, ImageFile.LOAD_TRUNCATED_IMAGES)  # type: ignore[no-any-return]
 
 
-def in_rgb(limit: scope.Limit, file: bytes) -> Image.Image:
+def in_rgb(limit: scope.Limit, file: str | bytes) -> Image.Image:
     """What opening and converting give. This spares reading the header, a fifth of all the work."""
     settings = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
-    pixels, size, info = cached(rgb_pixels, limit)(file, settings)
+    pixels, size, info = cached(rgb_pixels, limit)(file, *settings)
     image = methods.like(Image.Image(), "RGB", Pixels.over(pixels, size))
     image.info = info
     return image
@@ -50,15 +50,17 @@ def cached(decode: scope.Function, limit: scope.Limit) -> scope.Function:
     # Decoding depends on nothing but the file and these libraries, so it needs no rechecks.
     libraries = [features.version(name) for name in (*features.codecs, "libjpeg_turbo", "webp")]
     version = f"2 {PIL.__version__} {libraries}"
-    return cache(decode, limit=None if limit is True else limit, version=version)
+    options = checked_options(None if limit is True else limit, version=version)
+    return CachedFunction(decode, options._replace(is_read_only=True))
 
 
 def rgb_pixels(
-    file: bytes, settings: object
+    file: str | bytes, *settings: object
 ) -> tuple[NDArray[np.uint8], tuple[int, int], dict[Any, Any]]:
     """Pillow reads its `settings` itself. They are passed to be a part of the key."""
     with scope.pillow_only():
-        image = Image.open(io.BytesIO(file)).convert("RGB")
+        with open(file, "rb") if isinstance(file, str) else io.BytesIO(file) as opened:
+            image = Image.open(opened).convert("RGB")
         return np.frombuffer(image.tobytes(), np.uint8), image.size, image.info
 
 

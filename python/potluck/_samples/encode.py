@@ -30,6 +30,7 @@ from potluck._samples.schema import (
     Tensors,
     dump_schema,
 )
+from potluck._samples.unwritten import Unwritten
 
 # Deeper structures, and longer lists of scalars, are not taken apart.
 _MAX_DEPTH = 32
@@ -61,7 +62,13 @@ class Encoded:
 
     def _describe(self, values: Sequence[Any], depth: int) -> Schema:
         schema: Schema | None = None
-        if len(set(map(type, values))) == 1:
+        kinds = set(map(type, values))
+        if any(issubclass(kind, Unwritten) for kind in kinds):
+            if len({isinstance(it, Unwritten) and it.shape for it in values}) == 1:
+                return self._unwritten(values)
+            values = [it.tensor() if isinstance(it, Unwritten) else it for it in values]
+            return self._describe(values, depth)
+        if len(kinds) == 1:
             first = values[0]
             has_layout = self._keeps_layout and (
                 type(first) is np.ndarray or is_plain_tensor(first)
@@ -131,6 +138,11 @@ class Encoded:
         self._add_dense(math.prod(shape) * first.element_size(), partial(_write_tensors, tensors))
         return Tensors(first.dtype, shape, type(first))
 
+    def _unwritten(self, tensors: Sequence[Unwritten]) -> Schema:
+        torch, shape = sys.modules["torch"], tensors[0].shape
+        self._add_dense(math.prod(shape) * torch.float32.itemsize, partial(_write_rows, tensors))
+        return Tensors(torch.float32, shape, torch.Tensor)
+
     def _fields(self, values: Sequence[Any], depth: int) -> Schema | None:
         first, cls = values[0], type(values[0])
         if cls in (dict, collections.OrderedDict):
@@ -197,6 +209,11 @@ def _write_tensors(tensors: Sequence[Any], into: _Bytes) -> None:
     else:
         rows = tensor_over(into, tensors[0].dtype, (len(tensors), *tensors[0].shape))
         torch.stack(tensors, out=rows)
+
+
+def _write_rows(tensors: Sequence[Unwritten], into: _Bytes) -> None:
+    for tensor, row in zip(tensors, into.reshape(len(tensors), -1), strict=True):
+        tensor.write(row, len(into))
 
 
 def _is_bulk(rows: Sequence[Any], into: _Bytes) -> bool:

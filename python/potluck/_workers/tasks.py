@@ -123,10 +123,12 @@ class Tasks:
         is_laned = task.lane_start is not None and not task.one_by_one
         if is_laned and self._recipe.fetches_batches:
             self._doing = f"the batch of {describe_some(task.origin.keys, _NAMED_KEYS)}"
-        if is_laned:
-            samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
-        else:
-            samples, errors = self._fetcher.fetch(task.origin, task.deadly, task.one_by_one)
+        is_written_as_is = task.collate_seed is None and not task.one_by_one
+        with _images.left_unwritten(self._recipe.dataset if is_written_as_is else None):
+            if is_laned:
+                samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
+            else:
+                samples, errors = self._fetcher.fetch(task.origin, task.deadly, task.one_by_one)
         if self._recipe.is_shared:
             monai.forget_transform_ids(samples)
         if errors and (

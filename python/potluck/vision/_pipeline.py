@@ -65,6 +65,8 @@ def checked_limit(cache: object) -> scope.Limit:
 
 def open_rgb(source: Source) -> Image.Image:
     """What torchvision's loader gives, with the path in any error."""
+    if scope.thread.cache and checks.is_native("crop") and type(source) is str:
+        return stored.in_rgb(scope.thread.cache, source)
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         try:
             if scope.thread.cache and checks.is_native("crop") and _is_small(file):
