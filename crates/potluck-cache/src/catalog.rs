@@ -9,7 +9,8 @@ use rustix::fs::{AtFlags, OFlags};
 use crate::directory::{PackName, Root, folder_name};
 use crate::memory::PackView;
 use crate::pack::{ITEM_BYTES, Item};
-use crate::{SECOND, stamp};
+use crate::reading::Place;
+use crate::stamp;
 
 /// A key has an entry for each state of its files, as on nodes with their own copies of them. Only
 /// this many of the newest are tried.
@@ -19,12 +20,12 @@ const MAX_INDEX_BYTES: u64 = 1 << 30;
 
 #[derive(Debug)]
 pub struct Pack {
-    pub name: PackName,
+    name: PackName,
     /// When this process last noted a use of the pack.
     pub used: u64,
     /// How many more of the entries that this process looked at were current than outdated.
     pub current_lead: i64,
-    pub view: Option<Arc<PackView>>,
+    view: Option<Arc<PackView>>,
     read_bytes: u64,
     is_complete: bool,
     is_deleted: bool,
@@ -32,18 +33,17 @@ pub struct Pack {
 
 /// One published entry.
 #[derive(Clone, Copy, Debug)]
-pub struct Listed {
-    pub pack: u32,
-    pub start: u32,
-    /// When the pack had last been changed at the time that this process checked the entry's sum.
-    pub checked: i64,
+struct Listed {
+    pack: u32,
+    start: u32,
+    checked: i64,
     older: Option<u32>,
 }
 
 #[derive(Debug, Default)]
 pub struct Catalog {
-    pub packs: Vec<Pack>,
-    pub entries: Vec<Listed>,
+    packs: Vec<Pack>,
+    entries: Vec<Listed>,
     newest: FxHashMap<u64, u32>,
     /// The folder's inode and time of change when it was listed, if no later change can hide.
     listed: Option<(u64, i64)>,
@@ -59,11 +59,28 @@ impl Catalog {
             .take(MAX_ENTRIES_PER_KEY)
     }
 
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn place_of(&self, at: usize) -> Place {
+        let Listed { pack, start, checked, .. } = self.entries[at];
+        let Pack { name, view, .. } = &self.packs[pack as usize];
+        Place { name: *name, start: start.into(), checked, view: view.clone() }
+    }
+
+    /// Keeps what reading an entry has found out, and returns the entry's pack.
+    pub fn remember(&mut self, at: usize, place: Place) -> &mut Pack {
+        self.entries[at].checked = place.checked;
+        let pack = &mut self.packs[self.entries[at].pack as usize];
+        pack.view = place.view;
+        pack
+    }
+
     /// Reads what has been published since the last time.
     pub fn refresh(&mut self, root: &Root, function: u128) -> io::Result<()> {
         let folder = rustix::fs::statat(&root.0, folder_name(function), AtFlags::empty())?;
-        let changed = (folder.st_ctime as i64).wrapping_mul(SECOND as i64);
-        let state = (folder.st_ino, changed.wrapping_add(folder.st_ctime_nsec as i64));
+        let state = (folder.st_ino, stamp::time_of_change(&folder));
         if self.listed != Some(state) {
             self.listed = (stamp::rest_of_tick(state.1) == 0).then_some(state);
             self.list_packs(root, function)?;

@@ -18,6 +18,7 @@ mod listing;
 mod memory;
 pub mod pack;
 mod period;
+mod reading;
 mod room;
 mod stamp;
 mod store;
@@ -30,8 +31,9 @@ pub use job::JobCounters;
 pub use ledger::Totals;
 pub use listing::{About, Function};
 pub use memory::EntryMemory;
+pub use reading::{Access, Found};
 pub use stamp::{FileState, Stamp, State};
-pub use store::{Access, DEFAULT_LIMIT, Found, Store, Summary, Unpublished};
+pub use store::{DEFAULT_LIMIT, Store, Summary, Unpublished};
 
 /// Names an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

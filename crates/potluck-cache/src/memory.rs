@@ -54,8 +54,8 @@ impl PackView {
         Some(Self(map))
     }
 
-    pub fn reaches(&self, end: u64) -> bool {
-        end <= self.0.len() as u64
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, StatxTimestamp};
+use rustix::fs::{AtFlags, CWD, FileType, Stat, StatxFlags, StatxTimestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{SECOND, now};
@@ -61,6 +61,10 @@ impl Stamp {
     pub fn is_current(&self) -> bool {
         state_of(&self.path, matches!(self.state, State::ListedFolder(_))) == self.state
     }
+}
+
+pub fn time_of_change(file: &Stat) -> i64 {
+    file.st_ctime.wrapping_mul(SECOND as i64).wrapping_add(file.st_ctime_nsec as i64)
 }
 
 /// For how much longer another change to a file could get the same time as the last one.

@@ -1,22 +1,20 @@
 //! One process's way into a cache directory: finding entries, and adding them.
 
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, OFlags};
 
-use crate::catalog::{Catalog, Listed};
-use crate::directory::{self, BLOCK, LEDGER, PackName, Root, folder_name};
-use crate::entry::{Encoded, Layout};
+use crate::catalog::Catalog;
+use crate::directory::{self, LEDGER, PackName, Root, folder_name};
+use crate::entry::Encoded;
 use crate::ledger::{Ledger, Snapshot, Totals, Word};
-use crate::memory::PackView;
 use crate::pack::{Item, Writer};
 use crate::room::Room;
 use crate::usage::{FunctionUsage, Usage, tree_bytes};
-use crate::{About, EntryMemory, Function, Key, SECOND, Stamp, damaged, lock, now};
+use crate::{About, Access, Found, Function, Key, SECOND, lock, now};
 
 /// The limit of a directory for which no job has ever named one.
 pub const DEFAULT_LIMIT: u64 = 10 << 30;
@@ -27,20 +25,6 @@ const MAX_OPEN_FUNCTIONS: usize = 32;
 /// A full cache spends at most one part in this many of its time on looking for room in vain.
 const REST_PER_SEARCH: u64 = 20;
 const MIN_GROWTH: u64 = 64 << 10;
-
-/// What the reader will do with an entry's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    ReadAndWrite,
-}
-
-/// An entry that is whole, and whose files are unchanged.
-#[derive(Debug)]
-pub struct Found {
-    pub layout: Layout,
-    pub memory: EntryMemory,
-}
 
 /// An entry that has been written, and that nobody finds until it is published.
 #[derive(Debug)]
@@ -136,7 +120,7 @@ impl Store {
     /// for another node that shares the directory.
     pub fn find(&self, key: Key, access: Access) -> Option<Found> {
         let catalog = self.catalog(key.function);
-        let known = lock(&catalog).entries.len();
+        let known = lock(&catalog).count();
         self.find_in(&catalog, key, access, 0).or_else(|| {
             let is_of_use = {
                 let mut catalog = lock(&catalog);
@@ -250,21 +234,13 @@ impl Store {
     ) -> Option<Found> {
         let candidates: Vec<_> = {
             let catalog = lock(catalog);
-            let describe = |at: usize| {
-                let listed = catalog.entries[at];
-                let pack = &catalog.packs[listed.pack as usize];
-                (at, listed, pack.name, pack.view.clone())
-            };
-            catalog.candidates(key.hash()).take_while(|&at| at >= first).map(describe).collect()
+            let places = catalog.candidates(key.hash()).take_while(|&at| at >= first);
+            places.map(|at| (at, catalog.place_of(at))).collect()
         };
-        candidates.into_iter().find_map(|(at, mut listed, name, mut view)| {
-            let found = self
-                .read(key, name, &mut listed, (access == Access::Read).then_some(&mut view))
-                .ok();
+        candidates.into_iter().find_map(|(at, mut place)| {
+            let found = place.read(&self.root, key, access, self.may_map).ok();
             let mut catalog = lock(catalog);
-            catalog.entries[at].checked = listed.checked;
-            let pack = &mut catalog.packs[listed.pack as usize];
-            pack.view = view;
+            let (name, pack) = (place.name, catalog.remember(at, place));
             pack.current_lead += if found.is_some() { 1 } else { -1 };
             // A pack that is mostly out of date is left to become idle, and so to give way.
             if found.is_some() && pack.current_lead >= 0 {
@@ -272,51 +248,6 @@ impl Store {
             }
             found
         })
-    }
-
-    /// With a place for a `view` of the pack, the entry is read through that.
-    fn read(
-        &self,
-        key: Key,
-        name: PackName,
-        listed: &mut Listed,
-        view: Option<&mut Option<Arc<PackView>>>,
-    ) -> io::Result<Found> {
-        let (pack, start) =
-            (self.root.open_file(&name.pack(), OFlags::RDONLY)?, listed.start.into());
-        let file = pack.metadata()?;
-        let rest = file.len().checked_sub(start).ok_or_else(damaged)?;
-        let mut first = vec![0; rest.min(BLOCK) as usize];
-        pack.read_exact_at(&mut first, start)?;
-        let head_end = Layout::head_end(&first)?;
-        if head_end > first.len() && head_end as u64 <= rest {
-            first.resize(head_end, 0);
-            pack.read_exact_at(&mut first, start)?;
-        }
-        let layout = Layout::parse(&first, start, file.len())?;
-        if !layout.head.files.iter().all(Stamp::is_current) {
-            return Err(ErrorKind::NotFound.into());
-        }
-        let (place, end) = ((start, layout.size), start + layout.size as u64);
-        let view = view.filter(|_| self.may_map).and_then(|view| {
-            view.take_if(|view| !view.reaches(end));
-            *view = view.take().or_else(|| PackView::of(&pack, file.len()).map(Arc::new));
-            view.clone()
-        });
-        let memory = match view {
-            Some(view) => EntryMemory::view(view, place),
-            None => EntryMemory::load(&pack, place, &first, self.may_map)?,
-        };
-        // Checking a mapped entry would read all of it, so that is done once while its pack stays
-        // as it is.
-        let changed = file.ctime().wrapping_mul(SECOND as i64).wrapping_add(file.ctime_nsec());
-        if !(memory.is_mapped() && listed.checked == changed) {
-            if !layout.is_whole(key, memory.bytes()) {
-                return Err(damaged());
-            }
-            listed.checked = changed;
-        }
-        Ok(Found { layout, memory })
     }
 
     /// Records that a pack is in use, unless that was done lately. Returns when it was last done.

@@ -39,24 +39,34 @@ pub fn widen(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
 #[allow(unsafe_code)]
 pub fn widen_past_cache(planes: &[Plane], tables: &[Table<f32>], out: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
-    if planes[0].width % 4 == 0
-        && let Ok(out) = bytemuck::try_cast_slice_mut::<_, std::arch::x86_64::__m128>(out)
+    if planes[0].width.is_multiple_of(8)
+        && is_x86_feature_detected!("avx2")
+        && let Ok(out) = bytemuck::try_cast_slice_mut(out)
     {
-        use std::arch::x86_64::{_mm_sfence, _mm_stream_ps};
-        let mut out = out.chunks_exact_mut(planes[0].width / 4);
-        for (plane, table) in planes.iter().zip(tables) {
-            for (row, out) in plane.rows().zip(&mut out) {
-                for (four, bytes) in out.iter_mut().zip(row.as_chunks::<4>().0) {
-                    let values = bytemuck::cast(bytes.map(|byte| table[usize::from(byte)]));
-                    // SAFETY: the place is an aligned vector, which is not read before the fence.
-                    unsafe { _mm_stream_ps(std::ptr::from_mut(four).cast(), values) };
-                }
-            }
-        }
-        // SAFETY: every x86-64 CPU has this instruction.
-        return unsafe { _mm_sfence() };
+        // SAFETY: the CPU has AVX2.
+        return unsafe { stream_widened(planes, tables, out) };
     }
     widen(planes, tables, out);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[allow(unsafe_code)]
+fn stream_widened(planes: &[Plane], tables: &[Table<f32>], out: &mut [std::arch::x86_64::__m256]) {
+    use std::arch::x86_64::{_mm_sfence, _mm256_setr_ps, _mm256_stream_ps};
+    let mut out = out.chunks_exact_mut(planes[0].width / 8);
+    for (plane, table) in planes.iter().zip(tables) {
+        for (row, out) in plane.rows().zip(&mut out) {
+            for (vector, bytes) in out.iter_mut().zip(row.as_chunks().0) {
+                let word = u64::from_le_bytes(*bytes);
+                let at = |lane: u32| table[usize::from((word >> (8 * lane)) as u8)];
+                let values = _mm256_setr_ps(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
+                // SAFETY: the place is an aligned vector, which is not read before the fence.
+                unsafe { _mm256_stream_ps(std::ptr::from_mut(vector).cast(), values) };
+            }
+        }
+    }
+    _mm_sfence();
 }
 
 /// Writes the value of each byte, pixel after pixel.

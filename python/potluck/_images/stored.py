@@ -1,6 +1,7 @@
-"""Keeps decoded pixels in `potluck.cache`, under the bytes of their file.
+"""Keeps decoded pixels in `potluck.cache`.
 
-So it makes no difference where the bytes came from, and an entry cannot be stale.
+An image that a script has opened itself is found by the bytes of its file, since those may come
+from anywhere. One that `potluck.vision` opens is found by its path, and its file is not read.
 """
 
 import copy
@@ -37,7 +38,7 @@ def decoded(limit: scope.Limit, file: bytes) -> Entry:
 
 
 def in_rgb(limit: scope.Limit, file: str | bytes) -> Image.Image:
-    """What opening and converting give. This spares reading the header, a fifth of all the work."""
+    """What opening and converting give. `file` is a path, or a file's bytes."""
     settings = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
     pixels, size, info = cached(rgb_pixels, limit)(file, *settings)
     image = methods.like(Image.Image(), "RGB", Pixels.over(pixels, size))
@@ -58,9 +59,9 @@ def rgb_pixels(
     file: str | bytes, *settings: object
 ) -> tuple[NDArray[np.uint8], tuple[int, int], dict[Any, Any]]:
     """Pillow reads its `settings` itself. They are passed to be a part of the key."""
-    with scope.pillow_only():
-        with open(file, "rb") if isinstance(file, str) else io.BytesIO(file) as opened:
-            image = Image.open(opened).convert("RGB")
+    opened = open(file, "rb") if isinstance(file, str) else io.BytesIO(file)  # noqa: SIM115
+    with opened, scope.pillow_only():
+        image = Image.open(opened).convert("RGB")
         return np.frombuffer(image.tobytes(), np.uint8), image.size, image.info
 
 

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import PIL
 from PIL import Image
@@ -14,7 +14,6 @@ from potluck.errors import InvalidArgument
 Source = str | os.PathLike[str] | bytes
 # torchvision does these in torch even for a Pillow image.
 _STEPS_IN_TORCH = ("ElasticTransform", "GaussianBlur")
-_MAX_UNSEEN_BYTES = 64 << 20
 _STEPS_TO_BYTES = ("MaybePILToTensor", "PILToTensor", "ToImage", "ToPureTensor")
 
 
@@ -65,24 +64,19 @@ def checked_limit(cache: object) -> scope.Limit:
 
 def open_rgb(source: Source) -> Image.Image:
     """What torchvision's loader gives, with the path in any error."""
-    if scope.thread.cache and checks.is_native("crop") and type(source) is str:
-        return stored.in_rgb(scope.thread.cache, source)
-    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-        try:
-            if scope.thread.cache and checks.is_native("crop") and _is_small(file):
-                return stored.in_rgb(scope.thread.cache, file.read())
+    given = source if isinstance(source, bytes) else os.fsdecode(source)
+    try:
+        if scope.thread.cache and checks.is_native("crop"):
+            return stored.in_rgb(scope.thread.cache, given)
+        with io.BytesIO(given) if isinstance(given, bytes) else open(given, "rb") as file:
             return Image.open(file).convert("RGB")
-        except Exception as error:
-            name = "an image in memory" if isinstance(source, bytes) else repr(os.fspath(source))
-            is_kept = isinstance(error, PIL.UnidentifiedImageError | Image.DecompressionBombError)
-            raise (type(error) if is_kept else OSError)(f"cannot decode {name}: {error}") from error
-
-
-def _is_small(file: BinaryIO) -> bool:
-    """A larger file is not read before its header has shown that it is an image."""
-    length = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    return length <= _MAX_UNSEEN_BYTES
+    except Exception as error:
+        # A file that cannot be opened is named by its own error.
+        if isinstance(error, OSError) and error.filename:
+            raise
+        name = "an image in memory" if isinstance(given, bytes) else repr(given)
+        is_kept = isinstance(error, PIL.UnidentifiedImageError | Image.DecompressionBombError)
+        raise (type(error) if is_kept else OSError)(f"cannot decode {name}: {error}") from error
 
 
 def described(transform: Any) -> list[str]:
