@@ -1,14 +1,28 @@
 //! Pillow's `resize`: two passes with fixed-point weights, and bytes between them.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::f64::consts::PI;
 use std::ops::Range;
+use std::rc::Rc;
 
 use crate::blocks::{Block, WEIGHT_BITS, vectorized};
 use crate::lines;
 use crate::pixels::Pixels;
 use crate::plane::Rectangle;
 
-#[derive(Clone, Copy, Debug)]
+/// Random crops come in a few hundred widths and heights, so their weights are worth keeping.
+const KEPT_WEIGHTS: usize = 2048;
+const MAX_KEPT_VALUES: usize = 2048;
+
+/// A filter, the bits of an axis's span, its two lengths, and the part that is wanted.
+type WeightsKey = (Filter, [u32; 2], [usize; 2], Range<usize>);
+
+thread_local! {
+    static KEPT: RefCell<HashMap<WeightsKey, Rc<Weights>>> = RefCell::default();
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Filter {
     Bilinear,
     Bicubic,
@@ -68,8 +82,8 @@ impl Resize {
         part: &Rectangle,
         source: impl FnOnce(&Rectangle) -> Result<Pixels, E>,
     ) -> Result<Pixels, E> {
-        let x = Weights::new(&self.x, self.filter, part.x.clone());
-        let y = Weights::new(&self.y, self.filter, part.y.clone());
+        let x = Weights::remembered(&self.x, self.filter, part.x.clone());
+        let y = Weights::remembered(&self.y, self.filter, part.y.clone());
         let pixels = source(&Rectangle { x: x.reach.clone(), y: y.reach.clone() })?;
         let (width, height) = part.size();
         let across = |it: &Pixels| lines::across(it, width, &mut |line, out| weigh(&x, line, out));
@@ -90,6 +104,23 @@ struct Weights {
 }
 
 impl Weights {
+    fn remembered(axis: &Axis, filter: Filter, part: Range<usize>) -> Rc<Self> {
+        let span = [axis.span.start, axis.span.end].map(f32::to_bits);
+        let key = (filter, span, [axis.from, axis.to], part.clone());
+        KEPT.with_borrow_mut(|kept| {
+            kept.get(&key).cloned().unwrap_or_else(|| {
+                let weights = Rc::new(Self::new(axis, filter, part));
+                if kept.len() == KEPT_WEIGHTS {
+                    kept.clear();
+                }
+                kept.extend(
+                    (weights.values.len() <= MAX_KEPT_VALUES).then(|| (key, weights.clone())),
+                );
+                weights
+            })
+        })
+    }
+
     fn new(axis: &Axis, filter: Filter, part: Range<usize>) -> Self {
         let scale = f64::from(axis.span.end - axis.span.start) / axis.to as f64;
         let (support, shrink) = (filter.support() * scale.max(1.0), 1.0 / scale.max(1.0));

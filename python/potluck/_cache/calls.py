@@ -64,7 +64,7 @@ class Cache:
         if outer := _files.READERS.listeners():
             # This is within another cached call or a feed's task, which must hear of the function's
             # files and not of the cache's own.
-            with _files.unheard():
+            with _files.Unheard():
                 value = self._cached(identity, subject, given, run, outer)
         else:
             value = self._cached(identity, subject, given, run, outer)

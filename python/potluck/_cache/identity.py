@@ -124,7 +124,7 @@ class Identity:
 
     def confirm(self) -> None:
         if (held := self._held) and self._process is job.process:
-            with contextlib.suppress(Uncacheable), _files.unheard():
+            with contextlib.suppress(Uncacheable), _files.Unheard():
                 self.look_again(*held)
 
     def note_worth(self, nanoseconds: int) -> None:

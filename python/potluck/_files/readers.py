@@ -31,17 +31,18 @@ def noting(
         READERS.remove(reads)
 
 
-@contextlib.contextmanager
-def unheard() -> Iterator[None]:
+class Unheard:
     """Nothing that this thread does in the `with` block is noted or counted."""
-    listeners = READERS.own_listeners()
-    for reads in listeners:
-        reads.pause_counting()
-    try:
-        with muted(True):
-            yield
-    finally:
-        for reads in listeners:
+
+    def __enter__(self) -> None:
+        self._listeners, self._was_muted = READERS.own_listeners(), thread.is_muted
+        for reads in self._listeners:
+            reads.pause_counting()
+        thread.is_muted = True
+
+    def __exit__(self, *_: object) -> None:
+        thread.is_muted = self._was_muted
+        for reads in self._listeners:
             reads.resume_counting()
 
 
@@ -138,14 +139,14 @@ def _note_source(source: Any) -> list[Reads]:
 
 def _read_whole(original: Function, /, *arguments: Any, **options: Any) -> Any:
     """For compiled code that has read all it needs of a file by the time that it returns."""
-    with unheard() if _note_source(_source(arguments, options)) else contextlib.nullcontext():
+    with Unheard() if _note_source(_source(arguments, options)) else contextlib.nullcontext():
         return original(*arguments, **options)
 
 
 def _from_file(original: Function, /, file: Any, *rest: Any, **options: Any) -> Any:
     """NumPy reads a file that Python has opened through a descriptor of its own."""
     source = file if as_path(file) else getattr(file, "name", None)
-    with unheard() if _note_source(source) else contextlib.nullcontext():
+    with Unheard() if _note_source(source) else contextlib.nullcontext():
         return original(file, *rest, **options)
 
 
@@ -177,7 +178,7 @@ def _run_program(original: Function, /, *arguments: Any, **options: Any) -> Any:
 
 
 def _ignore(original: Function, /, *arguments: Any, **options: Any) -> Any:
-    with unheard():
+    with Unheard():
         return original(*arguments, **options)
 
 
