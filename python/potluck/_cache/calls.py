@@ -16,8 +16,8 @@ from potluck._cache.settings import Settings
 from potluck._cache.turns import Turns
 from potluck._fingerprint import first_difference
 from potluck._native import CacheEntry, FileStamp
-from potluck._samples import monai
-from potluck._samples.compare import differences
+from potluck._samples import monai, unwritten
+from potluck._samples.compare import Difference, differences
 from potluck.errors import InvalidArgument
 
 # A function that changes itself in this many calls in a row is not setting itself up.
@@ -167,7 +167,7 @@ class Cache:
         key, seen = call.key(), Observation(call)
         call.identity.kept_files.after_call(seen.reads)
         _, fresh = self._through_pickle(seen.value)
-        if not (found := differences(fresh, stored, "result")):
+        if not (found := _differences(fresh, stored)):
             return stored if is_mapped else fresh
         # A file or a setting that the cache does track may have changed just now.
         now = self._settings_now(call, looks_again=True)
@@ -280,7 +280,7 @@ class Cache:
             return
 
         def differs() -> str | None:
-            found = call.can_run_again() and differences(seen.value, call.run(), "result")
+            found = call.can_run_again() and _differences(seen.value, call.run())
             return f"{found[0].path}: {found[0].detail}" if found else None
 
         if difference := _draws.depends_on_seed([*settings.generators, *call.generators], differs):
@@ -316,6 +316,10 @@ class Cache:
             f"{self._name} is random: {cause}. A cache would freeze that augmentation. "
             + _AUGMENT_AFTERWARDS
         )
+
+
+def _differences(ours: Any, theirs: Any) -> list[Difference]:
+    return differences(unwritten.written(ours), unwritten.written(theirs), "result")
 
 
 def _is_large(parts: list[values.Part]) -> bool:

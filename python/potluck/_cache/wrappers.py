@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from potluck._cache.disk import Options
 from potluck._cache.identity import Identity, Inheritance
 from potluck._cache.names import full_name, short_name
 from potluck._fingerprint import MethodCall, Versioned
+from potluck._samples import unwritten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -153,9 +153,9 @@ class CachedDataset(Generic[R]):
         dataset, state = self.__wrapped__, self._state
         if isinstance(index, np.integer):
             index = int(index)
-        run = functools.partial(operator.getitem, dataset, index)
+        run = functools.partial(_sample_of, dataset, index)
         sample: R = state.cache().call(state.identity, dataset, (index,), run)
-        return sample
+        return sample if unwritten.thread.dataset is self else unwritten.written(sample)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)
@@ -185,6 +185,15 @@ class CachedDataset(Generic[R]):
     def __setstate__(self, state: tuple[tuple[Any, ...], Any]) -> None:
         object.__setattr__(self, "_state", _State(*state[0]))
         object.__setattr__(self, "__wrapped__", state[1])
+
+
+def _sample_of(dataset: Any, index: Any) -> Any:
+    with unwritten.Accepted(dataset):
+        sample = dataset[index]
+    if image := unwritten.image_of(sample):
+        # This does the pixel work, which is a part of what the call takes.
+        image.pixels.split()
+    return sample
 
 
 def _subject(function: Any) -> object:

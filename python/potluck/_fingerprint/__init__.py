@@ -31,8 +31,8 @@ __all__ = [
     "held_generators",
     "is_library",
     "only_seeds",
-    "rough_watch",
     "sample_digest",
+    "search",
 ]
 
 
@@ -74,15 +74,13 @@ def sample_digest(sample: object) -> bytes:
     return Walk(data="content").digest(sample, "sample")
 
 
-def held_generators(*roots: object) -> list[Any]:
-    """The random generators that `roots` reach, each once, in a repeatable order."""
+def search(*roots: object) -> Trace:
+    """What `roots` reach, found without reading their arrays and long tables."""
     walk = Walk(data="skip")
     walk.digest(roots, "roots")
-    return walk.generators
+    return walk.trace
 
 
-def rough_watch(root: object) -> StateWatch:
-    """A watch on what `root` reaches, made without reading its arrays and long tables."""
-    walk = Walk(data="skip")
-    walk.digest(root, "root")
-    return StateWatch(walk.trace)
+def held_generators(*roots: object) -> list[Any]:
+    """The random generators that `roots` reach, each once, in a repeatable order."""
+    return search(*roots).generators

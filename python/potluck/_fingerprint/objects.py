@@ -264,8 +264,10 @@ def _class_name(cls: type) -> Parts:
 
 
 def _declared(context: Context, value: Any) -> Parts:
-    context.trace.has_hidden_memory |= not str(type(value).__module__).startswith("potluck.")
     yield ".__potluck_fingerprint__()", value.__potluck_fingerprint__()
+    if str(type(value).__module__).startswith("potluck."):
+        return
+    context.trace.has_hidden_memory = True
     # Its generators are still seeded.
     attributes = _Instance(context, type(value), None).attributes(value)
     yield "", Uncounted([type(value), *(item for _, item in attributes)])

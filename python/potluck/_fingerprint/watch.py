@@ -67,7 +67,8 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 
 
 class StateWatch:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, max_cost: int = _MAX_COST) -> None:
+        self._max_cost = max_cost
         self.is_complete = not trace.has_source_file
         self.has_shared_memory = any(map(_is_shared, trace.values))
         """Whether another process can change some of it."""
@@ -105,6 +106,10 @@ class StateWatch:
             return () if origins.is_library_namespace(vars(value)) else self._entries(vars(value))
         if kind in _CONTAINERS:
             return self._content(value)
+        if kind is collections.OrderedDict and not vars(value):
+            # Each torch module has a dozen of these.
+            self._entries(vars(value))
+            return self._content(value)
         names = lineage(kind)
         if hook := next((vars(it)[_HOOK] for it in kind.__mro__ if _HOOK in vars(it)), None):
             self._add(_reading(value, lambda it: _frozen(hook.__get__(it, kind)())))
@@ -124,7 +129,7 @@ class StateWatch:
         return self._instance(value, names)
 
     def _add(self, source: object, cost: int = _COST_OF_A_CALL) -> bool:
-        has_room = self._cost + cost <= _MAX_COST
+        has_room = self._cost + cost <= self._max_cost
         if has_room:
             self._sources.append(source)
             self._cost += cost
@@ -165,7 +170,7 @@ class StateWatch:
         base: Any = next(it for it in _CONTAINERS if issubclass(type(value), it))
         length = base.__len__(value)
         if base in (tuple, frozenset):
-            is_watched = id(value) in self._frozen or self._cost + length <= _MAX_COST
+            is_watched = id(value) in self._frozen or self._cost + length <= self._max_cost
             self.is_complete &= is_watched
         elif base is list or (base is dict and (length < 2 or type(value) is dict)):
             is_watched = self._add(value, 1 + length)
@@ -206,7 +211,7 @@ class StateWatch:
         try:
             cost = _COST_OF_A_TENSOR + np.from_dlpack(tensor.detach()).nbytes // _BYTES_PER_COST
         except (BufferError, RuntimeError, TypeError):
-            cost = _MAX_COST + 1
+            cost = self._max_cost + 1
         if not self._add(content, cost):
             # torch counts the changes that it makes in place, but not those made through NumPy.
             self._add_sample(functools.partial(getattr, tensor, "_version", None))

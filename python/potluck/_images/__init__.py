@@ -7,13 +7,11 @@
 | `methods`, `core` | run Pillow's own methods over a native stand-in for its compiled image |
 | `files`, `stored` | loading a file without decoding it, or from the cache |
 | `tensors` | torchvision's conversion to a tensor and normalising, in one pass |
-| `last_step` | doing that pass straight into a block |
 | `checks`, `report` | compare each kernel with the installed Pillow, and tell `potluck doctor` |
 
-Only `scope`, `last_step` and `report` may be imported before Pillow is.
+Only `scope` and `report` may be imported before Pillow is.
 """
 
-from potluck._images.last_step import left_unwritten
 from potluck._images.scope import CACHE_VARIABLE, Native, stay_native
 
-__all__ = ["CACHE_VARIABLE", "Native", "left_unwritten", "stay_native"]
+__all__ = ["CACHE_VARIABLE", "Native", "stay_native"]

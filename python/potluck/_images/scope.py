@@ -55,8 +55,6 @@ class _Thread(threading.local):
 
     is_native = False
     cache: Limit = False
-    last_transform: object = None
-    """One whose result goes straight into a block. See `last_step`."""
 
 
 thread = _Thread()

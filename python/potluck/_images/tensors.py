@@ -15,7 +15,7 @@ from PIL import Image
 
 from potluck._images import deferred, scope
 from potluck._native import Pixels
-from potluck._samples.unwritten import Unwritten
+from potluck._samples import unwritten
 
 _STOCK_MODULES = ("torchvision.transforms.", "timm.data.transforms")
 # Each step, with the attributes that decide what it does.
@@ -42,22 +42,6 @@ class _Form(NamedTuple):
 class _Table(NamedTuple):
     form: _Form
     values: NDArray[np.float32]
-
-
-class _Floats(Unwritten):
-    """The values that a table gives for some pixels."""
-
-    def __init__(self, pixels: Pixels, table: _Table) -> None:
-        self._pixels, self._table = pixels, table
-        self.shape = table.form.bands, *pixels.size[::-1]
-
-    def write(self, into: NDArray[np.uint8], column_bytes: int) -> None:
-        self._pixels.widen_into(self._table.values, into, column_bytes)
-
-    def tensor(self) -> Any:
-        form, values = self._table
-        floats = np.asarray(self._pixels.widen(values, form.is_planar)).view(np.float32)
-        return _tensor(floats, self._pixels.size, form)
 
 
 _tables: dict[Hashable, _Table | None] = {}
@@ -100,7 +84,7 @@ def compose(original: scope.Function) -> scope.Function:
     def call(self: Any, /, *inputs: Any, **options: Any) -> Any:
         if is_on and scope.thread.is_native and len(inputs) == 1 and type(self.transforms) is list:
             steps = _with_runs_joined(self.transforms)
-            if self is scope.thread.last_transform and steps and type(steps[-1]) is _Run:
+            if self is unwritten.thread.transform and steps and type(steps[-1]) is _Run:
                 steps[-1].is_last = is_stock(type(self)) and not _has_hooks(self)
             self = _Composed(self, steps)
         return original(self, *inputs, **options)
@@ -125,7 +109,7 @@ class _Run(list[Any]):
     """Pointwise steps that follow each other."""
 
     is_last = False
-    """Whether nothing but a worker's writing of the sample comes after them."""
+    """Whether their result goes to Potluck's own code, and may be left unwritten."""
 
     def __call__(self, value: Any) -> Any:
         form = _form_of(value)
@@ -135,11 +119,12 @@ class _Run(list[Any]):
             pixels = deferred.pixels_of(value)
             is_plain = table.form.is_planar and table.form.cls is sys.modules["torch"].Tensor
             if self.is_last and is_plain:
-                return _Floats(pixels, table)
+                return unwritten.Unwritten(pixels, table.values)
         else:
             data = (value if form.is_planar else value.permute(1, 2, 0)).numpy().reshape(-1)
             pixels = Pixels.over(data, (value.shape[2], value.shape[1]), form.is_planar)
-        return _Floats(pixels, table).tensor()
+        floats = np.asarray(pixels.widen(table.values, table.form.is_planar)).view(np.float32)
+        return _tensor(floats, pixels.size, table.form)
 
     def _step_by_step(self, value: Any) -> Any:
         for step in self:

@@ -63,7 +63,7 @@ class Encoded:
     def _describe(self, values: Sequence[Any], depth: int) -> Schema:
         schema: Schema | None = None
         kinds = set(map(type, values))
-        if any(issubclass(kind, Unwritten) for kind in kinds):
+        if Unwritten in kinds:
             if len({isinstance(it, Unwritten) and it.shape for it in values}) == 1:
                 return self._unwritten(values)
             values = [it.tensor() if isinstance(it, Unwritten) else it for it in values]

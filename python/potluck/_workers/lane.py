@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 from potluck import _generators
 from potluck._draws import OpenCvDraws
-from potluck._fingerprint import StateWatch, held_generators, rough_watch
+from potluck._fingerprint import StateWatch, Trace, search
 from potluck._generators import Generator, packed_state
 from potluck._samples.pickling import loads
 from potluck._workers.recipe import Recipe
+
+# Every worker makes a watch as it starts, so that is kept small.
+_MAX_WATCH_COST = 2048
 
 
 class LaneState(NamedTuple):
@@ -72,7 +75,7 @@ class Lane:
         state = LaneState.unpack(packed)
         if state.has_late_generators and not self._batches:
             warm_up()
-            self._find_late_generators()
+            self._find_late_generators(search(*self._roots))
         for name, generator in self._named.items():
             if stored := state.generators.get(name) or self._starts.get(id(generator.source)):
                 generator.set_state(loads(stored, plain_only=True))
@@ -83,8 +86,8 @@ class Lane:
         # The hub must hear of this state, even if the batch draws nothing.
         self._reported = None
 
-    def _find_late_generators(self) -> None:
-        found = _storable(_generators.held(held_generators(*self._roots)))
+    def _find_late_generators(self, trace: Trace) -> None:
+        found = _storable(_generators.held(trace.generators))
         if [id(it.source) for it in found] == [id(it.source) for it in self.held]:
             return
         # Holding the earlier ones keeps their ids from being given to others.
@@ -97,15 +100,19 @@ class Lane:
         """The packed state, or nothing if it is what it was."""
         self._batches += 1
         if self._batches == 1:
-            self._find_late_generators()
+            # By now the dataset has opened its files and made its generators.
+            self._find_late_generators(trace := search(*self._roots))
+            # An object that cannot be watched only keeps the trainer from prefetching more.
+            with contextlib.suppress(Exception):
+                self._watch = StateWatch(trace, _MAX_WATCH_COST)
         signatures = [generator.signature() for generator in self._named.values()]
         if signatures != self._signatures:
             self._note_draws(signatures)
         self._opencv.is_seeded = False
         if self._opencv.has_drawn and not self._state.is_partial:
             self._state = self._state._replace(is_partial=True)
-        if self._batches.bit_count() == 1:
-            self._look_at_dataset()
+        if self._watch and self._batches > 1 and self._batches.bit_count() == 1:
+            self._look_at_dataset(self._watch)
         if self._state is self._reported:
             return b""
         self._reported = self._state
@@ -124,14 +131,8 @@ class Lane:
         self._signatures = signatures
         self._state = self._state._replace(generators=states, held_starts=starts)
 
-    def _look_at_dataset(self) -> None:
-        """The first look is after one batch, by when the dataset has opened its files."""
-        if not self._watch:
-            # An object that cannot be watched only keeps the trainer from prefetching more.
-            with contextlib.suppress(Exception):
-                self._watch = rough_watch(self._roots)
-            return
+    def _look_at_dataset(self, watch: StateWatch) -> None:
         self._state = self._state._replace(
-            has_history=self._state.has_history or self._watch.has_changed(),
-            reads_shared_memory=self._watch.has_shared_memory,
+            has_history=self._state.has_history or watch.has_changed(),
+            reads_shared_memory=watch.has_shared_memory,
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from potluck import _images
 from potluck._messages import Check, CheckFiles, Collate, Draw, Fetch, Notes, Origin, Reserved, Task
-from potluck._samples import monai
+from potluck._samples import monai, unwritten
 from potluck._samples.decode import samples_of
 from potluck._samples.encode import Encoded
 from potluck._samples.output import OUTPUTS
@@ -123,8 +123,9 @@ class Tasks:
         is_laned = task.lane_start is not None and not task.one_by_one
         if is_laned and self._recipe.fetches_batches:
             self._doing = f"the batch of {describe_some(task.origin.keys, _NAMED_KEYS)}"
-        is_written_as_is = task.collate_seed is None and not task.one_by_one
-        with _images.left_unwritten(self._recipe.dataset if is_written_as_is else None):
+        # A dataset that fetches batches itself could look at the samples.
+        is_seen = task.collate_seed is not None or task.one_by_one or self._recipe.fetches_batches
+        with unwritten.Accepted(None if is_seen else self._recipe.dataset):
             if is_laned:
                 samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
             else:
