@@ -64,10 +64,10 @@ def monai(monkeypatch):
 MARKED = {
     "slow": re.compile(
         r"cluster/|images/|shared_model/|test_real_pipelines"
-        r"|test_(ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
+        r"|test_(cache_files|ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
     ),
     "lengthy": re.compile(
-        r"test_(cache_loaders|containers|environment|faults|stuck_workers|watching)\.py"
+        r"test_(cache_loaders|cache_model|containers|environment|faults|stuck_workers|watching)\.py"
         r"|test_random_structures|test_other_start_methods|test_ray_object_refs|test_no_pair_of"
         r"|test_a_seeded_run_repeats|test_a_state_between_passes|test_substitutes_and_collation"
         r"|test_four_trainers|test_late_slow|test_the_world_size|test_after_a_kill"

@@ -88,6 +88,10 @@ class Draws:
             return "OpenCV's generator"
         return "a generator without a seed" if self._entropy_uses or self._unseeded else None
 
+    def can_try_seeds(self) -> bool:
+        """OpenCV's generator could not be put back afterwards."""
+        return bool(self.consumed) and not self._opencv.has_drawn
+
     def may_have_missed_one(self) -> bool:
         """Whether the block has brought new generators, by importing torch or starting CUDA."""
         return len(_generators.of_devices()) + ("torch" in sys.modules) != sum(

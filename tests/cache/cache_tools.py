@@ -1,6 +1,7 @@
 """What the cache's tests share. A new wrapper counts as a new job, so most need no process."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -50,8 +51,26 @@ def trusted(cached, *arguments):
     return result
 
 
+def packs(cache_dir):
+    return sorted(cache_dir.glob("v2-*/*/*.pack"))
+
+
 def entries(cache_dir):
-    return sorted(path for path in cache_dir.glob("v2-*/*/*.pack") if path.is_file())
+    """How many entries are published. Twelve zeros end the index of a complete pack."""
+    indexes = []
+    for path in cache_dir.glob("v2-*/*/*.index"):
+        with contextlib.suppress(FileNotFoundError):
+            indexes.append(path.read_bytes())
+    return sum(len(index) // 12 - index.endswith(bytes(12)) for index in indexes)
+
+
+def read_in_c(path):
+    """Reads a file in a way that nothing in Python shows."""
+    libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(16)
+    descriptor = libc.open(os.fsencode(path), os.O_RDONLY)
+    libc.read(descriptor, buffer, 15)
+    libc.close(descriptor)
+    return buffer.value.decode()
 
 
 def disk_usage(folder):

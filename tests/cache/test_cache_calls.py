@@ -111,6 +111,34 @@ def test_an_argument_may_be_named_or_not():
     assert (cached(3, 1), cached(1, 3, c=4)) == ((3, 1, {}), (1, 3, {"c": 4}))
 
 
+def test_a_result_keeps_the_order_of_its_memory():
+    def make():
+        return np.ones((60, 100)).T, torch.ones(40, 40, 3).permute(2, 0, 1)
+
+    cached = potluck.cache(make)
+    for array, tensor in (cached(), cached()):
+        assert (array.strides, tensor.stride()) == (make()[0].strides, make()[1].stride())
+
+
+def test_an_image_counts_and_comes_back_with_its_info(tmp_path):
+    Image.new("RGB", (4, 2)).save(tmp_path / "a.jpg", comment="taken")
+    opened = potluck.cache(lambda: Image.open(tmp_path / "a.jpg"), version="1")
+    for image in (opened(), opened()):
+        assert (image.info["comment"], image.format, image.convert("L").size) == (
+            b"taken",
+            "JPEG",
+            (4, 2),
+        )
+    comment = potluck.cache(lambda image: image.info["comment"], version="1")
+    assert comment(image) == b"taken"
+    image.info["comment"] = b"edited"
+    assert comment(image) == b"edited"
+
+
+def test_a_small_limit_with_a_unit_is_taken_at_its_word():
+    assert potluck.cache(abs, limit="500 kB").stats().limit_bytes == 500_000
+
+
 def test_a_method_is_cached_for_each_state_of_its_instance():
     class Scaler:
         def __init__(self, factor):
@@ -148,7 +176,7 @@ def test_an_exception_passes_through_and_is_not_stored(cache_dir):
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
             cached(0)
-    assert entries(cache_dir) == []
+    assert entries(cache_dir) == 0
 
 
 def test_threads_share_one_wrapper(tally):
@@ -161,13 +189,18 @@ def test_threads_share_one_wrapper(tally):
 
 def test_what_cannot_be_stored_is_computed_with_one_warning(cache_dir):
     weight = torch.ones(1, requires_grad=True)
-    for function, cause in [(lambda: lambda: 1, "pickled"), (lambda: weight * 2, "gradients")]:
+    for function, cause in [
+        (lambda: lambda: 1, "pickled"),
+        # Pickling would put it on the device that it was saved from, whichever rank loads it.
+        (lambda: [torch.ones(1, device="meta")], r"device meta.*\.cpu\(\)"),
+        (lambda: weight * 2, "gradients"),
+    ]:
         cached = potluck.cache(function)
         with pytest.warns(UserWarning, match=cause) as caught:
             results = [cached(), cached()]
         assert len(caught) == 1
     results[0].backward()
-    assert weight.grad == 2 and entries(cache_dir) == []
+    assert weight.grad == 2 and entries(cache_dir) == 0
 
 
 def test_stats_count_calls_time_and_bytes(tally):
@@ -189,7 +222,7 @@ def test_the_environment_sets_the_defaults(monkeypatch, tmp_path):
     ]:
         cached = potluck.cache(abs, **options)
         assert cached(-1) == 1
-        assert (len(entries(tmp_path / folder)), cached.stats().limit_bytes) == (1, limit)
+        assert (entries(tmp_path / folder), cached.stats().limit_bytes) == (1, limit)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -204,6 +237,7 @@ class Stream(torch.utils.data.IterableDataset):
             (abs, {"limit": bad}, "limit must")
             for bad in (0, -1, "lots", True, float("nan"), 2**70)
         ],
+        *[(abs, {"limit": bad}, "ambiguous.*GB") for bad in (50, 0.5e6, " 50 ", 2**20 - 1)],
         *[(abs, {"version": bad}, "version must") for bad in ("", True, [1])],
         *[(abs, {"directory": bad}, "directory must") for bad in ("", 3, "a\0b")],
         ("50GB", {}, "by keyword"),

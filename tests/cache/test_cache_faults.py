@@ -8,7 +8,7 @@ import signal
 
 import numpy as np
 import pytest
-from cache_tools import Ramps, disk_usage, entries, finish, run, running
+from cache_tools import Ramps, disk_usage, entries, finish, packs, run, running
 
 import potluck
 from harness import NOBODY, as_nobody, needs_root, wait_until
@@ -27,7 +27,7 @@ WRITER = """
 
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[len(data.rstrip(b"\0")) // 2] ^= 1
     path.write_bytes(data)
 
 
@@ -38,27 +38,31 @@ def replace_with_pipe(path):
 
 DAMAGE = {
     "a flipped bit": flip_a_bit,
-    "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "cut short": lambda path: os.truncate(path, len(path.read_bytes().rstrip(b"\0")) // 2),
     "empty": lambda path: os.truncate(path, 0),
     "zeros": lambda path: path.write_bytes(bytes(path.stat().st_size)),
-    "longer": lambda path: os.truncate(path, 1 << 30),
+    "in another order": lambda path: path.write_bytes(path.read_bytes()[12:] + bytes(12)),
     "a pipe": replace_with_pipe,
-    "another's entry": lambda path: shutil.copy(path.with_name(min(os.listdir(path.parent))), path),
+    "deleted": os.remove,
 }
 
 
+@pytest.mark.parametrize("width", [1000, 100_000], ids=["read", "mapped"])
+@pytest.mark.parametrize("suffix", [".pack", ".index"])
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, tally, cache_dir):
-    cached = potluck.cache(Ramps(tally), version="1")
-
-    def calls_in_a_pass():
-        assert all((cached[index] == np.arange(1000) + index).all() for index in range(4))
+def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, suffix, width, tally, cache_dir):
+    def calls_in_a_pass(cached):
+        assert all((cached[index] == np.arange(width) + index).all() for index in range(4))
         return tally.take()
 
-    assert calls_in_a_pass() == 4
-    for path in entries(cache_dir)[1:]:
-        damage(path)
-    assert (calls_in_a_pass(), calls_in_a_pass()) == (3, 0)
+    running_job = potluck.cache(Ramps(tally, width=width), version="1")
+    assert (calls_in_a_pass(running_job), calls_in_a_pass(running_job)) == (4, 0)
+    [pack] = packs(cache_dir)
+    damage(pack.with_suffix(suffix))
+    # Another limit gives it a store of its own, which has not read the index before.
+    later_job = potluck.cache(Ramps(tally, width=width), version="1", limit="9 GiB")
+    assert calls_in_a_pass(running_job) + calls_in_a_pass(later_job) > 0
+    assert (calls_in_a_pass(running_job), calls_in_a_pass(later_job)) == (0, 0)
 
 
 def test_the_directory_may_be_deleted_under_a_job(tally, cache_dir):
@@ -75,21 +79,20 @@ def test_the_limit_holds_through_kills_and_the_cache_opens_whole(tmp_path, cache
             starts = [100 * round_number, 100 * round_number + 50]
             jobs = [stack.enter_context(running(script, WRITER, limit, at, 10**6)) for at in starts]
             wanted = 60 * round_number + draw.randrange(20, 60)
-            wait_until(lambda wanted=wanted: len(entries(cache_dir)) >= wanted)
+            wait_until(lambda wanted=wanted: entries(cache_dir) >= wanted)
             assert [job.poll() for job in jobs] == [None, None]
         assert disk_usage(cache_dir) <= limit
-    stored = len(entries(cache_dir))
+    stored = entries(cache_dir)
     output, warnings = run(script, WRITER, limit, 0, 500)
     assert (output.split(), "Warning" in warnings) == (["ready", str(stored)], False)
     assert 0.95 * limit <= disk_usage(cache_dir) <= limit
 
 
-def test_what_a_dead_writer_left_is_removed(tally, cache_dir):
-    potluck.cache(Ramps(tally))[0]
-    [root] = cache_dir.iterdir()
-    (root / "new-999999-1-1").write_bytes(b"half")
-    cached, indices = potluck.cache(Ramps(tally)), iter(range(1, 10**6))
-    wait_until(lambda: cached[next(indices)] is not None and not list(root.glob("new-*")))
+def test_a_later_job_goes_on_in_the_pack_of_a_dead_writer(tmp_path, cache_dir):
+    source = WRITER + "    os._exit(0)"
+    for first in range(0, 12, 3):
+        run(tmp_path / "job.py", source, 10**9, first, first + 3)
+    assert (len(packs(cache_dir)), entries(cache_dir)) == (1, 12)
 
 
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
@@ -156,13 +159,13 @@ def test_another_user_can_neither_read_nor_plant_entries(cache_dir):
         assert potluck.cache(lambda: os.geteuid(), version="1")() == 0
     finally:
         os.umask(previous)
-    [entry] = entries(cache_dir)
+    [entry] = packs(cache_dir)
     with as_nobody():
         for attempt in (entry.read_bytes, entry.with_name("planted").touch):
             with pytest.raises(PermissionError):
                 attempt()
         assert potluck.cache(lambda: os.geteuid(), version="1")() == NOBODY
-    assert len(entries(cache_dir)) == 2
+    assert entries(cache_dir) == 2
 
 
 @needs_root

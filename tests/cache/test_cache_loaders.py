@@ -1,10 +1,12 @@
 """The cache in loaders' workers, and in the fingerprint of jobs that share."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from cache_tools import FIRST_CHECKS, Ramps, disk_usage, entries, run
@@ -93,19 +95,13 @@ def test_shuffled_epochs_over_twice_the_limit_hit_45_times_in_100(tally, cache_d
     assert cached.stats().hits >= 0.45 * 4 * 200
 
 
-class Lazy:
-    table = None
-
-    def __getitem__(self, index):
-        self.table = self.table or list(range(200))
-        return self.table[index]
-
-
 def test_a_fingerprint_does_not_depend_on_the_cache_or_its_use(tally, tmp_path):
-    for make, version in [(lambda: Ramps(tally), None), (Lazy, "1")]:
+    for version in (None, "1"):
         for wrap in (lambda it: it, lambda it: it.__getitem__):
-            used = potluck.cache(wrap(make()), version=version)
-            fresh = potluck.cache(wrap(make()), version=version, directory=tmp_path, limit="1g")
+            used = potluck.cache(wrap(Ramps(tally)), version=version)
+            fresh = potluck.cache(
+                wrap(Ramps(tally)), version=version, directory=tmp_path, limit="1g"
+            )
             for _ in range(2):
                 used(0) if callable(used) else used[0]
             found = fingerprint(Noisy(used))
@@ -160,5 +156,21 @@ def test_the_command_lists_and_clears(tally, cache_dir, tmp_path):
     assert refused.returncode == 1 and '"nothing"' in refused.stderr
     assert "Deleted 0" in harness.potluck("cache", "clear", "--directory", tmp_path)
     assert "Deleted 4" in harness.potluck("cache", "clear", "Ramps", functions[0]["id"][:8].upper())
-    assert "Deleted 1" in harness.potluck("cache", "clear") and entries(cache_dir) == []
+    assert "Deleted 1" in harness.potluck("cache", "clear") and entries(cache_dir) == 0
     assert (ramps[0][0], ramps[0][0], tally.take()) == (0, 0, 4)
+
+
+def test_the_command_clears_the_folder_of_the_earlier_format(cache_dir):
+    old = cache_dir / f"v1-{os.geteuid()}"
+    (old / "function").mkdir(parents=True)
+    (old / "function/arguments").write_bytes(b"PLKCACHE" * 1000)
+    assert "in an earlier format" in harness.potluck("cache", "clear") and not old.exists()
+
+
+@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
+def test_workers_publish_their_last_entries_as_they_end(make_loader, tally):
+    dataset = Ramps(tally, length=40)
+    dataset.table = np.zeros(4_000_000)
+    loader = make_loader(potluck.cache(dataset, version="1"), 10, shuffle=True, num_workers=2)
+    assert first_values(loader) == first_values(loader) == list(range(40))
+    assert tally.take() == 40

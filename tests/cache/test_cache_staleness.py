@@ -1,14 +1,14 @@
-"""No change of code, settings or files leaves an old result in use."""
+"""No change of code or settings leaves an old result in use, and no other change costs a hit."""
 
 import argparse
 import functools
 import importlib
+import multiprocessing
 import os
-import random
 import socket
 import sys
-import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -115,7 +115,8 @@ def test_a_job_gets_the_entries_of_its_own_settings_and_no_others(tmp_path):
         (tmp_path / "project/augment.py").write_text(f"STRENGTH = {strength}")
         source = JOB.format(strength=strength)
         output, warnings = run(tmp_path / "job.py", source, STRENGTH=str(strength))
-        assert (output.splitlines(), warnings) == ([f"{strength} {hits}"] * 4, "")
+        assert output.splitlines() == [f"{strength} {hits}"] * 4 and "Warning" not in warnings
+        assert warnings.count("only under other settings") == 4 * (strength == 2)
 
 
 def test_a_lazily_imported_setting_may_change_later(tmp_path, monkeypatch):
@@ -152,102 +153,152 @@ def test_trials_that_differ_in_what_is_never_read_share_entries():
     assert [(dataset[0], dataset.stats().hits) for dataset in cached] == [(1, 0), (1, 1), (2, 0)]
 
 
-def test_a_change_deep_in_a_large_array_is_found_and_leaves_no_wrong_entry():
-    labels = np.zeros(10**5)
-    cached = potluck.cache(lambda index: labels[index])
-    trusted(cached, 0)
-    labels[:2] = 1
-    assert cached(1) == 1
-    deadline = time.monotonic() + 60
-    while cached(0) == 0:
-        assert time.monotonic() < deadline
+def test_a_change_deep_in_a_large_array_shows_in_the_next_epoch_and_leaves_no_wrong_entry():
+    labels = np.zeros(10**6)
+
+    def label(index):
+        return labels[-1 - index]
+
+    cached = potluck.cache(label, version="1")
+    assert sum(map(cached, range(100))) == 0
+    labels[-200:] = 1
+    assert sum(map(cached, range(100, 200))) == 100
+    assert sum(map(cached, range(200))) == 200
     labels[:] = 0
-    assert potluck.cache(cached.__wrapped__)(1) == 0
+    assert sum(map(potluck.cache(label, version="1"), range(200))) == 0
 
 
-def test_a_function_may_count_its_calls_and_open_things():
-    class Lazy:
-        calls, table = 0, None
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor], ids=["list", "array", "tensor"])
+def test_an_edit_to_the_row_of_an_index_shows_at_once(kind):
+    labels = kind([0] * 10**5)
+    first, second = (potluck.cache(lambda index: int(labels[index]), version="1") for _ in "12")
+    assert [first(7), first(8), second(7), second.stats().hits] == [0, 0, 0, 1]
+    (labels.numpy() if torch.is_tensor(labels) else labels)[8] = 1
+    assert second(8) == 1
 
+
+class Vocabulary:
+    def __init__(self):
+        self.ids = {}
+
+    def __call__(self, word):
+        return self.ids.setdefault(word, len(self.ids))
+
+
+@pytest.mark.parametrize("version", [None, "1"])
+def test_a_function_that_learns_as_it_goes_gives_what_it_would_without_the_cache(version):
+    for words in ("abcab", "cbaac", "abcab"):
+        cached, plain = potluck.cache(Vocabulary(), version=version), Vocabulary()
+        assert list(map(cached, words)) == list(map(plain, words))
+        assert cached.__wrapped__.ids == plain.ids
+
+
+class Lazy:
+    calls, table = 0, None
+
+    def __getitem__(self, index):
+        self.table = self.table or list(range(10))
+        return self.table[index]
+
+
+def test_a_function_that_sets_itself_up_misses_only_its_first_call():
+    for misses in (11, 1):
+        cached = potluck.cache(Lazy())
+        assert [cached[index % 10] for index in range(100)] == [*range(10)] * 10
+        assert cached.stats().misses == misses
+
+
+def test_a_function_that_counts_its_calls_is_told_how_to_be_cached():
+    class Counts(Lazy):
         def __getitem__(self, index):
             self.calls += 1
-            self.table = self.table or list(range(10))
-            return self.table[index]
+            return index
 
-    cached = potluck.cache(Lazy())
-    assert [cached[index % 10] for index in range(100)] == [*range(10)] * 10
-    assert cached.stats().misses == 10
+    class Mended(Counts):
+        def __potluck_fingerprint__(self):
+            return "Counts"
 
-
-def read_in_c(path):
-    """Reads a file in a way that Python's audit events do not show."""
-    import ctypes
-
-    libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(16)
-    descriptor = libc.open(os.fsencode(path), os.O_RDONLY)
-    libc.read(descriptor, buffer, 15)
-    libc.close(descriptor)
-    return buffer.value.decode()
+    counts, mended = potluck.cache(Counts(), version="1"), potluck.cache(Mended(), version="1")
+    with pytest.warns(UserWarning, match="calls: 31 against 32.*__potluck_fingerprint__") as caught:
+        for cached in (counts, mended):
+            assert [cached[index % 10] for index in range(100)] == [*range(10)] * 10
+    assert (len(caught), counts.calls, mended.calls) == (1, 100, 10)
 
 
-def readers(path):
-    inner = potluck.cache(lambda: path.read_text(), version="inner")
-    return {
-        "named": (read_in_c, str(path)),
-        "named in a dict": (lambda row: read_in_c(row["image"][0]), {"image": [path]}),
-        "named in an object": (lambda row: read_in_c(row.path), types.SimpleNamespace(path=path)),
-        "opened": (lambda _: path.read_text(), 0),
-        "opened by NumPy": (lambda _: np.fromfile(path, np.uint8).tobytes().decode(), 0),
-        "opened by an inner call": (lambda _: inner(), 0),
-    }
+class Augments:
+    def __init__(self, crop=1, scale=1, offset=0, rate=0.1):
+        self.crop, self.scale = crop, scale
+        self.args = argparse.Namespace(offset=offset, rate=rate)
+
+    @property
+    def offset(self):
+        args = self.args
+        return args.offset
+
+    def scaled(self, index):
+        return sum(self.scale for _ in range(index))
+
+    @potluck.cache
+    def load(self, index):
+        return self.scaled(index) + self.offset
+
+    @potluck.cache
+    def hands_itself_on(self, index):
+        return crop_of(self)
+
+    @potluck.cache
+    def reads_by_name(self, index):
+        return getattr(self, "cr" + "op" * index)
+
+    @potluck.cache
+    def calls_back(self, index):
+        return self.callback()
+
+    def cropped(self):
+        return self.crop
 
 
-@pytest.mark.parametrize("way", readers(None))
-def test_a_changed_file_is_a_miss_even_with_its_old_size_and_time(way, tmp_path):
-    path = tmp_path / "sample.txt"
-    path.write_text("old")
-    function, argument = readers(path)[way]
-    function(argument)
-    cached = potluck.cache(function, version="1")
-    assert cached(argument) == cached(argument) == "old"
-    before = path.stat()
-    path.write_text("new")
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert cached(argument) == cached(argument) == "new"
-    assert cached.stats().hits == 2
+def crop_of(dataset):
+    return dataset.crop
 
 
-def test_a_file_that_appears_is_a_change(tmp_path):
-    listing = potluck.cache(lambda: sorted(path.name for path in tmp_path.glob("*")), version="1")
-    exists = potluck.cache(os.path.exists, version="1")
-    assert (listing(), exists(tmp_path / "a")) == ([], False)
-    (tmp_path / "a").touch()
-    assert (listing(), exists(tmp_path / "a")) == (["a"], True)
+def test_a_method_hits_across_the_settings_that_it_never_reads():
+    trials = [{}, {"crop": 2}, {"rate": 0.2}, {"scale": 2}, {"offset": 1}]
+    before = Augments.load.stats().hits
+    assert [Augments(**trial).load(3) for trial in trials] == [3, 3, 3, 6, 4]
+    assert Augments.load.stats().hits - before == 2
+    bound = [potluck.cache(Augments(crop).scaled) for crop in (1, 2)]
+    assert [(method(3), method.stats().hits) for method in bound] == [(3, 0), (3, 1)]
 
 
-def test_a_relative_path_follows_the_working_directory(tmp_path, monkeypatch):
-    cached = potluck.cache(read_in_c, version="1")
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "sample").write_text(name)
-        monkeypatch.chdir(tmp_path / name)
-        assert cached("sample") == name
+@pytest.mark.parametrize("method", ["hands_itself_on", "reads_by_name", "calls_back"])
+def test_a_method_whose_reads_cannot_be_followed_counts_the_whole_instance(method):
+    for crop in (1, 2):
+        dataset = Augments(crop)
+        dataset.callback = dataset.cropped
+        assert getattr(dataset, method)(1) == crop
 
 
-def test_a_file_that_is_loaded_on_first_use_counts_for_later_calls(tmp_path):
-    class Words:
-        def __init__(self):
-            self.path, self.words = tmp_path / "words", None
+def test_a_method_does_not_keep_its_instance_alive():
+    dataset = Augments()
+    dataset.load(1)
+    reference = weakref.ref(dataset)
+    del dataset
+    assert reference() is None
 
-        def __getitem__(self, index):
-            self.words = self.words or self.path.read_text().split()
-            return self.words[index]
 
-    for text in ("a b c", "x y z"):
-        (tmp_path / "words").write_text(text)
-        cached = potluck.cache(Words(), version="1")
-        order = [0, 1, 2] if text == "a b c" else [2, 1, 0]
-        assert [cached[index] for index in order] == [text.split()[index] for index in order]
+def test_a_method_on_very_many_instances_takes_few_files(cache_dir):
+    for _ in range(2):
+        assert [Augments(scale=scale).load(1) for scale in range(100)] == list(range(100))
+    assert entries(cache_dir) == 100 and len(list(cache_dir.rglob("*"))) < 80
+
+
+def test_one_line_names_the_setting_that_all_entries_miss_by(tally, caplog):
+    for width in (3, 3, 4):
+        list(map(potluck.cache(Ramps(tally, width=width)).__getitem__, range(5)))
+    assert caplog.messages == [
+        "Ramps has cached results only under other settings (Ramps.width: 4 against 3)"
+    ]
 
 
 def test_rechecks_are_the_first_64_hits_and_then_under_one_in_a_hundred(tally):
@@ -260,16 +311,19 @@ def test_rechecks_are_the_first_64_hits_and_then_under_one_in_a_hundred(tally):
     assert 1 <= tally.take() <= 30
 
 
-def test_a_change_that_nothing_tracks_is_caught_by_a_recheck(tmp_path, cache_dir):
+def test_a_change_that_nothing_tracks_is_caught_by_a_recheck(cache_dir):
     def load(index):
-        return index, read_in_c(f"{tmp_path}/hidden")
+        return index, sys.getrecursionlimit()
 
-    (tmp_path / "hidden").write_text("old")
-    assert len(list(map(potluck.cache(load), range(100)))) == len(entries(cache_dir))
-    (tmp_path / "hidden").write_text("new")
-    with pytest.warns(UserWarning, match=r"load no longer gives .*result\[1\]") as caught:
-        assert {text for _, text in map(potluck.cache(load), range(100))} == {"new"}
-    assert len(caught) == 1 and entries(cache_dir) == []
+    limit = sys.getrecursionlimit()
+    assert len(list(map(potluck.cache(load), range(100)))) == entries(cache_dir)
+    sys.setrecursionlimit(limit + 1)
+    try:
+        with pytest.warns(UserWarning, match=r"load no longer gives .*result\[1\]") as caught:
+            assert {found for _, found in map(potluck.cache(load), range(100))} == {limit + 1}
+    finally:
+        sys.setrecursionlimit(limit)
+    assert len(caught) == 1 and entries(cache_dir) == 0
 
 
 def test_a_recheck_allows_for_the_last_bit_of_a_float(tally):
@@ -296,6 +350,39 @@ def test_a_version_stands_for_the_code_but_not_for_the_data(tally):
     assert [len(split[0]) for split in splits] == [3, 4]
 
 
+def model_of(seed, activation=torch.nn.ReLU):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), activation()).requires_grad_(False)
+
+
+def test_with_a_version_all_that_is_not_code_still_counts(monkeypatch):
+    def from_global(number):
+        return STRENGTH * number
+
+    def closure_over(value):
+        return lambda number: value(number)
+
+    makers = [
+        *(functools.partial(model_of, *given) for given in [(0,), (1,), (1, torch.nn.Tanh)]),
+        *(functools.partial(closure_over, it) for it in (torch.sin, torch.cos, model_of(2))),
+        *(lambda it=it: functools.partial(torch.mul, torch.full([4], it)) for it in (2, 3)),
+        lambda: from_global,
+        lambda: monkeypatch.setitem(globals(), "STRENGTH", 5) or from_global,
+    ]
+    for make in makers:
+        first, second = (potluck.cache(make(), version="1") for _ in range(2))
+        expected = first.__wrapped__(torch.ones(4))
+        assert first(torch.ones(4)).equal(expected) and second(torch.ones(4)).equal(expected)
+        assert (first.stats().hits, second.stats().hits) == (0, 1)
+
+
+def test_a_version_does_not_vouch_for_what_another_process_can_change():
+    epoch = multiprocessing.Value("i", 0)
+    cached = potluck.cache(lambda: epoch.value, version="1")
+    with pytest.warns(UserWarning, match="other processes can change"):
+        assert [cached() for epoch.value in range(3)] == [0, 1, 2]
+
+
 def test_an_opaque_function_is_cached_only_with_a_version():
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -305,63 +392,3 @@ def test_an_opaque_function_is_cached_only_with_a_version():
         vouched = potluck.cache(cached.__wrapped__, version="1")
         assert vouched() == vouched()
     assert (cached.stats().hits, vouched.stats().hits) == (0, 1)
-
-
-class Holding:
-    def __init__(self, generator):
-        self.generator = generator
-
-    def __call__(self):
-        self.generator = self.generator or np.random.default_rng(0)
-        return self.generator.random()
-
-
-RANDOM = {
-    "python": lambda: random.random(),
-    "numpy": lambda: np.random.rand(3),
-    "torch": lambda: torch.rand(3),
-    "a coin": lambda: random.random() < 0.5,
-    "dropout": lambda: torch.nn.functional.dropout(torch.ones(50)),
-    "a held generator": Holding(np.random.default_rng(0)),
-    "a held Random": Holding(random.Random(0)),
-    "a generator that is made on first use": Holding(None),
-}
-
-
-@pytest.mark.parametrize("version", [None, "1"])
-@pytest.mark.parametrize("way", RANDOM)
-def test_a_random_function_is_refused(way, version, cache_dir):
-    cached = potluck.cache(RANDOM[way], version=version)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="is random"):
-            cached()
-    assert entries(cache_dir) == []
-
-
-def test_an_augmentation_that_is_switched_off_may_be_cached():
-    class Flipped:
-        chance = 0.0
-
-        def __getitem__(self, index):
-            return -index if random.random() < self.chance else index
-
-    cached = potluck.cache(Flipped())
-    cached.chance = 0.5
-    with pytest.raises(ValueError, match="is random"):
-        cached[1]
-    cached.chance = 0.0
-    assert (cached[1], cached[1], cached.stats().hits) == (1, 1, 1)
-
-
-def test_a_miss_leaves_the_generators_as_a_hit_does():
-    @potluck.cache(version="1")
-    def noise(index):
-        np.random.seed(index)
-        return np.random.rand(3)
-
-    def seeded_run():
-        np.random.seed(5)
-        return [(noise(index).tolist(), np.random.rand()) for index in range(3)]
-
-    assert seeded_run() == seeded_run()
-    assert noise.stats().hits == 3

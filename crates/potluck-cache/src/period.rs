@@ -5,7 +5,7 @@
 //! packs are no longer read at all. No span of time says so, since an epoch takes a second or a
 //! day. So it watches a *period*, which ends when both of these hold:
 //!
-//! - A refused key was asked for again, long after. So the work repeats, and a pass in a fixed
+//! - A refused key was asked for again, a good while after. So the work repeats, and a pass in a fixed
 //!   order has come round to every entry that it uses.
 //! - For a long while, no hit was in a pack that this period had not yet seen in use. Under a
 //!   shuffle such hits keep coming for as long as there are such packs to hit.
@@ -35,7 +35,7 @@ pub struct Period {
     /// The clock when a pack was last used for the first time in this period.
     last_first_use: u64,
     has_repeat: bool,
-    /// Whether the period began because the cache had just filled up.
+    /// Whether the period began in an epoch that could have no hits.
     is_first: bool,
     /// Half of a key's hash, and half of the clock when it was refused.
     remembered: [u64; LEVELS * WIDTH],
@@ -44,6 +44,11 @@ pub struct Period {
 impl Period {
     fn beginning_at(began: u64) -> Self {
         Self { began, ..Self::from_words([0; PERIOD_WORDS]) }
+    }
+
+    /// The period that begins as the cache fills up, or as a new function enters a full one.
+    pub fn first_at(began: u64) -> Self {
+        Self { is_first: true, ..Self::beginning_at(began) }
     }
 
     /// Notes a hit in a pack that was last used before the period began.
@@ -55,13 +60,13 @@ impl Period {
     /// the time before which a pack's last use makes it idle.
     pub fn note_refusal(&mut self, hash: u64, cost: u64, limit: u64, now: u64) -> Option<u64> {
         if self.began == 0 || self.began > now {
-            *self = Self { is_first: true, ..Self::beginning_at(now) };
+            *self = Self::first_at(now);
         }
         let share = cost.saturating_mul(2 * LONG) / limit.max(1);
         self.clock = self.clock.wrapping_add(share.clamp(LONG / PATIENCE, LONG));
         let (tag, clock) = (hash >> 32 | 1, self.clock as u32);
         let is_repeat = self.remembered.iter().any(|&earlier| {
-            earlier >> 32 == tag && u64::from(clock.wrapping_sub(earlier as u32)) >= LONG
+            earlier >> 32 == tag && u64::from(clock.wrapping_sub(earlier as u32)) >= LONG / 4
         });
         if is_repeat && !self.has_repeat && self.is_first {
             // The epoch that fills the cache can have no hits, so the wait for one begins now.

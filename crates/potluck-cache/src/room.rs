@@ -9,6 +9,7 @@ use crate::directory::{self, BLOCK, LEDGER, OVERFLOWS, PackName, Root, disk_size
 use crate::eviction::{self, Request};
 use crate::ledger::{Ledger, Word};
 use crate::pack::Writer;
+use crate::period::Period;
 use crate::usage::{FunctionUsage, PackUsage, Usage, tree_bytes};
 use crate::{About, Key, now};
 
@@ -17,8 +18,8 @@ const PACKS_IN_LIMIT: u64 = 32;
 const MIN_PACK_BYTES: u64 = 64 << 10;
 const MAX_PACK_BYTES: u64 = 1 << 30;
 /// Each function with each set of settings takes a few files, however small its entries are. So
-/// past this many, the one that was used least recently gives way.
-const MAX_FUNCTIONS: usize = 1024;
+/// past this many, the least recently used of the smaller half gives way.
+const MAX_FUNCTIONS: usize = 512;
 /// This much is kept back, because an index or a folder grows by whole blocks.
 const MARGIN: u64 = 2 * BLOCK;
 /// What a new pack takes before it holds an entry.
@@ -132,6 +133,10 @@ impl Room<'_> {
             let _ = self.root.open_file(&overflows, OFlags::WRONLY | OFlags::CREATE);
             return Ok(None);
         };
+        if usage.functions.iter().all(|function| function.digest != key.function) {
+            // If the new function has replaced the others, a period from now on shows that soonest.
+            self.ledger.update_period(&self.ledger.read()?.period(), &Period::first_at(now()))?;
+        }
         self.evict(chosen);
         Ok(Some(free(Usage::measure(self.root)?.bytes)))
     }
@@ -156,7 +161,9 @@ impl Room<'_> {
         if self.root.functions()?.len() < MAX_FUNCTIONS {
             return Ok(());
         }
-        let functions = Usage::measure(self.root)?.functions;
+        let mut functions = Usage::measure(self.root)?.functions;
+        functions.sort_by_key(|function| (function.bytes, function.last_used()));
+        functions.truncate(MAX_FUNCTIONS / 2);
         let oldest = functions.iter().min_by_key(|function| function.last_used());
         oldest
             .map_or(Ok(()), |it| directory::remove_folder(&self.root.path(&folder_name(it.digest))))

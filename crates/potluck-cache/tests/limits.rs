@@ -3,8 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use potluck_cache::entry::Index;
-use potluck_cache::{Key, Store};
+use potluck_cache::entry::Encoded;
+use potluck_cache::{About, Access, Key, Store};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -15,15 +15,19 @@ const LIMIT: u64 = 300 * 16_384;
 
 /// Looks an entry up, and offers it to the store if it is missing. Returns whether it was a hit.
 fn request(store: &Store, function: u128, number: u128) -> bool {
-    // Both halves of a key are digests, and the store tells keys apart by a few of their bits.
-    let digest = |text: String| xxhash_rust::xxh3::xxh3_128(text.as_bytes());
-    let key =
-        Key { function: digest(format!("f{function}")), arguments: digest(number.to_string()) };
-    let is_hit = store.find(key).is_some();
+    request_value(store, function, number, VALUE)
+}
+
+fn request_value(store: &Store, function: u128, number: u128, value: &[u8]) -> bool {
+    // The store tells keys apart by a few of their bits, so the call's half must be a digest.
+    let half = |seed| twox_hash::XxHash3_64::oneshot_with_seed(seed, &number.to_le_bytes());
+    let call = u128::from(half(0)) << 64 | u128::from(half(function as u64));
+    let key = Key { function, call };
+    let is_hit = store.find(key, Access::ReadAndWrite).is_some();
     if !is_hit {
-        let lengths = vec![VALUE.len() as u64];
-        let index = Index { key, name: "f".into(), compute_time: 1, files: vec![], lengths };
-        store.put(&index, &[VALUE]).unwrap();
+        let (about, parts) = (About::default(), [value]);
+        let written = store.put(key, &about, &Encoded::new(1, vec![], &parts).unwrap()).unwrap();
+        written.inspect(|written| written.publish().unwrap());
     }
     is_hit
 }
@@ -64,9 +68,6 @@ fn unused_entries_give_way_to_a_new_working_set() {
         let directory = tempfile::tempdir().unwrap();
         let store = Store::create(directory.path(), Some(LIMIT)).unwrap();
         epochs(&store, 1, 400, 2, shuffle);
-        // A sweep may find room for one more entry, and would otherwise come at any moment.
-        store.recount().unwrap();
-        request(&store, 1, 400);
         let shares = epochs(&store, 2, length, 5, shuffle);
         assert_eq!(shares[4], 1.0, "{length} entries: {shares:?}");
         assert!(disk_usage(directory.path()) <= LIMIT);
@@ -80,6 +81,83 @@ fn a_scan_that_never_repeats_evicts_nothing() {
     epochs(&store, 1, 250, 1, true);
     epochs(&store, 2, 3000, 1, true);
     assert_eq!(epochs(&store, 1, 250, 1, true), [1.0]);
+}
+
+#[test]
+fn a_validation_set_keeps_its_place_beside_a_training_set_that_overflows() {
+    for (is_first, epochs_between) in [(true, 1), (false, 1), (false, 4)] {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::create(directory.path(), Some(LIMIT)).unwrap();
+        if !is_first {
+            epochs(&store, 1, 900, 1, true);
+        }
+        epochs(&store, 2, 70, 1, false);
+        for _ in 0..4 {
+            let training = epochs(&store, 1, 900, epochs_between + 1, true);
+            assert!(training[epochs_between] > 0.2, "{training:?}");
+            assert_eq!(epochs(&store, 2, 70, 1, false), [1.0], "{is_first} {epochs_between}");
+        }
+        assert!(disk_usage(directory.path()) <= LIMIT);
+    }
+}
+
+fn files_in(path: &Path) -> usize {
+    1 + path
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|it| files_in(&it.path()))
+        .sum::<usize>()
+}
+
+#[test]
+fn a_million_small_entries_take_few_files_and_little_more_than_their_bytes() {
+    const ENTRIES: u128 = 1_000_000;
+    let (directory, value) = (tempfile::tempdir().unwrap(), [7; 100]);
+    // Each epoch of a job has new workers, and each of those has a store.
+    for first in (0..ENTRIES).step_by(2000) {
+        let store = Store::create(directory.path(), None).unwrap();
+        let (about, parts) = (About::default(), [&value[..]]);
+        let entry = Encoded::new(100_000, vec![], &parts).unwrap();
+        for call in first..first + 2000 {
+            store
+                .put(Key { function: 1, call }, &about, &entry)
+                .unwrap()
+                .unwrap()
+                .publish()
+                .unwrap();
+        }
+    }
+    let store = Store::open(directory.path()).unwrap().unwrap();
+    assert_eq!(store.functions().unwrap()[0].entries, ENTRIES as u64);
+    assert!(store.find(Key { function: 1, call: ENTRIES - 1 }, Access::Read).is_some());
+    assert!(files_in(directory.path()) < 10);
+    assert!(disk_usage(directory.path()) < 150 * ENTRIES as u64);
+}
+
+#[test]
+fn very_many_settings_do_not_take_as_many_files() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::create(directory.path(), None).unwrap();
+    for function in 1..=520 {
+        request_value(&store, function, 0, b"small");
+    }
+    assert_eq!(store.functions().unwrap().len(), 512);
+    assert!(request_value(&store, 520, 0, b"") && !request_value(&store, 1, 0, b""));
+}
+
+#[test]
+fn the_folder_of_an_earlier_format_counts_and_is_the_first_to_go() {
+    let directory = tempfile::tempdir().unwrap();
+    let old = directory.path().join(format!("v1-{}", rustix::process::geteuid().as_raw()));
+    std::fs::create_dir_all(old.join("function")).unwrap();
+    std::fs::write(old.join("function/entry"), vec![1; LIMIT as usize / 2]).unwrap();
+    let store = Store::create(directory.path(), Some(LIMIT)).unwrap();
+    epochs(&store, 1, 100, 1, false);
+    assert!(old.exists());
+    assert_eq!(epochs(&store, 1, 250, 2, false)[1], 1.0);
+    assert!(!old.exists() && disk_usage(directory.path()) <= LIMIT);
 }
 
 #[test]
@@ -98,14 +176,12 @@ fn the_limit_holds_for_many_writers() {
 }
 
 #[test]
-fn the_limit_holds_when_many_folders_grow_after_a_sweep() {
+fn the_size_is_never_too_low_while_many_functions_fill_the_last_room() {
     let (directory, limit) = (tempfile::tempdir().unwrap(), 4 * 104 * 16_384);
     let store = Store::create(directory.path(), Some(limit)).unwrap();
-    // On ext4, a folder's first block holds 101 names, and the next name adds two blocks.
     for function in 1..=4 {
         epochs(&store, function, 101, 1, false);
     }
-    store.recount().unwrap();
     for number in 101..110 {
         for function in 1..=4 {
             request(&store, function, number);
@@ -128,7 +204,7 @@ fn a_lower_limit_shrinks_the_cache_and_is_remembered() {
 
 #[test]
 fn a_damaged_ledger_neither_blocks_the_cache_nor_lifts_its_limit() {
-    for garbage in [vec![], vec![0xff; 5000], [&b"PLKLEDG1"[..], &[0x7f; 5000]].concat()] {
+    for garbage in [vec![], vec![0xff; 5000], [&b"PLKLEDG2"[..], &[0x7f; 5000]].concat()] {
         let directory = tempfile::tempdir().unwrap();
         epochs(&Store::create(directory.path(), Some(LIMIT)).unwrap(), 1, 200, 1, false);
         let root = directory.path().read_dir().unwrap().next().unwrap().unwrap().path();

@@ -194,7 +194,7 @@ class Cache:
         call.identity.note_worth(seen.nanoseconds)
         has_changed = not after or after.digest != call.settings.digest
         has_made_generator = after and len(after.generators) > len(call.settings.generators)
-        if after and (has_made_generator or (seen.draws.consumed and not has_changed)):
+        if after and (has_made_generator or (seen.draws.can_try_seeds() and not has_changed)):
             self._refuse_if_random(call, seen, after, checks)
         if seen.random_source:
             self._counters.warn_once(

@@ -35,7 +35,7 @@ def stamp_named(trace: Trace, written: Collection[bytes]) -> list[FileStamp]:
     `written` has the real paths of the function's own output.
     """
     named = _files.named_paths([*trace.strings, *filter(_is_data, trace.values)])
-    if trace.has_hidden_memory:
+    if trace.has_hidden_memory and not named:
         # An object that cannot be read, such as a database connection, may hold any open file.
         named.update(_files.open_files(os.O_RDONLY, os.O_RDWR))
     names = {os.path.basename(path) for path in written}

@@ -1,5 +1,6 @@
 """Runs a cached function, and finds out what its result depends on besides its settings."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -61,6 +62,10 @@ class Observation:
     def __init__(self, call: Call) -> None:
         _start_libraries("torch" in sys.modules, "cv2" in sys.modules)
         self.reads = _files.Reads(_files.paths_in(call.arguments))
+        if call.settings.expects_unseen_reads:
+            with contextlib.suppress(Uncacheable):
+                for path in _in_named_folders(self.reads):
+                    self.reads.note(path, is_listed=True, is_counted=True)
         self.draws = Draws(call.all_generators(), call.settings.aliases)
         # These are stamped now, since it shows only afterwards whether they count.
         self.named_files = [stamp_file(path) for path in call.settings.named_files]
@@ -130,15 +135,13 @@ def files_of(
             return None
     more: list[bytes] = []
     if seen.has_unseen_reads:
-        folders = [it.path for it in stamps if it.path in reads.named and "folder" in it.kind]
-        more = held_files.files_under(folders)
+        more = _in_named_folders(reads)
         has_program_input = reads.has_run_program and any(it.kind == "file" for it in stamps)
         if not (call.settings.named or more or has_program_input):
             raise Uncacheable(
                 "compiled code or another program reads files that the cache cannot name. "
                 + held_files.UNSEEN_READS_ADVICE
             )
-        more += {*folders, *map(os.path.dirname, more)}
     elif not has_all and call.settings.has_hidden_memory and not call.settings.named:
         raise Uncacheable(
             "it keeps many files in memory, and the cache cannot name them. Cache the function "
@@ -149,9 +152,20 @@ def files_of(
         if None in seen.named_files:
             return None
         earlier += [it for it in seen.named_files if it and it.path not in reads.written]
-    later = held_files.stamp_all(more, is_listed=True)
+    later = held_files.stamp_all(set(more) - _listed(stamps), is_listed=True)
     is_sound = reads.is_reliable and not (seen.has_new_generators or _any_is_young(later, reads))
     return [*stamps, *earlier, *later] if is_sound else None
+
+
+def _in_named_folders(reads: _files.Reads) -> list[bytes]:
+    """The files under the folders that the arguments name, and the folders that they lie in."""
+    folders = [it.path for it in reads.stamps() if it.path in reads.named and "folder" in it.kind]
+    files = held_files.files_under(folders)
+    return [*files, *{*folders, *map(os.path.dirname, files)}]
+
+
+def _listed(stamps: list[FileStamp]) -> set[bytes]:
+    return {stamp.path for stamp in stamps if stamp.kind != "folder"}
 
 
 def _any_is_young(stamps: list[FileStamp], reads: _files.Reads) -> bool:

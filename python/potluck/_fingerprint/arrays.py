@@ -115,20 +115,20 @@ class Arrays:
         yield ".data", _content(array)
 
     def _mapping_at(self, address: int) -> _Mapping | None:
-        index = bisect.bisect(self._mappings, address, key=lambda mapping: mapping.start) - 1
-        return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
+        """The file or the shared memory that an address lies in."""
+        lines = self._maps
+        index = bisect.bisect(lines, address, key=lambda line: int(line.partition("-")[0], 16)) - 1
+        span, permissions, offset, _, inode, *path = lines[max(index, 0)].split(None, 5)
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if inode == "0" or permissions == "rw-p" or not start <= address < end:
+            return None
+        return _Mapping(start, end, permissions, int(offset, 16), *path)
 
     @cached_property
-    def _mappings(self) -> list[_Mapping]:
+    def _maps(self) -> list[str]:
         """The kernel knows which file a view reads; `np.memmap.offset` is wrong after slicing."""
-        mappings = []
-        with open("/proc/self/maps", errors="surrogateescape") as lines:
-            for line in lines:
-                span, permissions, offset, _, inode, *path = line.rstrip("\n").split(None, 5)
-                if inode != "0" and permissions != "rw-p":
-                    start, end = (int(bound, 16) for bound in span.split("-"))
-                    mappings.append(_Mapping(start, end, permissions, int(offset, 16), *path))
-        return mappings
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            return maps.read().rstrip("\n").split("\n")
 
 
 @cache
