@@ -108,11 +108,13 @@ class Draws:
             if place not in self._seeded and generator.signature() != self._signatures[place]:
                 self.consumed.append(generator)
 
-    def _note_new_states(self, seeded: Place | None) -> None:
+    def _note_new_state(self, place: Place | None, is_seed: bool) -> None:
         """A generator that is put back as it was found is no longer the block's own."""
         first = self._signatures
-        changed = {place for place, it in self.generators.items() if it.signature() != first[place]}
-        self._seeded = changed | (self._seeded | {seeded}) & first.keys() if seeded else changed
+        changed = {at for at, it in self.generators.items() if it.signature() != first[at]}
+        self._seeded = self._seeded - {place} | changed
+        if is_seed and place in first:
+            self._seeded.add(place)
 
 
 def replay(aftermath: Aftermath, held: list[Any]) -> bool:
@@ -125,7 +127,7 @@ def replay(aftermath: Aftermath, held: list[Any]) -> bool:
     # A cached function that this one is called from must hear that they were seeded.
     with muted(False):
         for place, state in aftermath.states.items():
-            _set_state(place, generators[place].set_state, state)
+            _set_state(place, True, generators[place].set_state, state)
         for name, arguments, options in aftermath.opencv_calls:
             getattr(sys.modules["cv2"], name)(*arguments, **options)
     return True
@@ -157,21 +159,23 @@ def _all_generators(held: list[Any]) -> dict[Place, Generator]:
     return {(name, at): it for name, group in groups.items() for at, it in enumerate(group)}
 
 
-def _set_state(seeded: Place | None, original: Function, /, *arguments: Any, **options: Any) -> Any:
-    """`seeded` is the global generator that is given a seed, and None for any other new state."""
+def _set_state(
+    place: Place | None, is_seed: bool, original: Function, /, *arguments: Any, **options: Any
+) -> Any:
+    """`place` is that of the generator, if it is known."""
     listeners = SEEDERS.listeners()
     for draws in listeners:
         draws._note_consumption()
     result = original(*arguments, **options)
     for draws in listeners:
-        draws._note_new_states(seeded)
+        draws._note_new_state(place, is_seed)
     return result
 
 
 def _seed(place: Place, original: Function, /, *arguments: Any, **options: Any) -> Any:
     if next(iter([*arguments, *options.values()]), None) is None:
         _note_entropy(SEEDERS.listeners(), 1)
-    return _set_state(place, original, *arguments, **options)
+    return _set_state(place, True, original, *arguments, **options)
 
 
 def _seed_instance(
@@ -183,7 +187,7 @@ def _seed_instance(
         _, state = draws._unseeded.get(id(generator), (None, None))
         if state and state == generator.getstate():
             del draws._unseeded[id(generator)]
-    result = _set_state(None, original, generator, a, *rest, **options)
+    result = _set_state(None, True, original, generator, a, *rest, **options)
     for draws in listeners if a is None else ():
         draws._unseeded[id(generator)] = generator, generator.getstate()
     return result
@@ -234,11 +238,13 @@ SEEDERS = Interception[Draws](
         functools.partial(_seed, _PYTHON): ["random:seed"],
         functools.partial(_seed, _NUMPY): ["numpy.random:seed"],
         functools.partial(_seed, _TORCH): ["torch:manual_seed", "torch.random:manual_seed"],
-        functools.partial(_set_state, None): [
-            "random:setstate",
-            "numpy.random:set_state",
+        functools.partial(_set_state, _PYTHON, False): ["random:setstate"],
+        functools.partial(_set_state, _NUMPY, False): ["numpy.random:set_state"],
+        functools.partial(_set_state, _TORCH, False): [
             "torch:set_rng_state",
             "torch.random:set_rng_state",
+        ],
+        functools.partial(_set_state, None, False): [
             "torch.cuda:manual_seed",
             "torch.cuda:manual_seed_all",
             "torch.cuda:set_rng_state",

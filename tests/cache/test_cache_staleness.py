@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -225,71 +226,77 @@ def test_a_function_that_counts_its_calls_is_told_how_to_be_cached():
     assert (len(caught), counts.calls, mended.calls) == (1, 100, 10)
 
 
-class Augments:
-    def __init__(self, crop=1, scale=1, offset=0, rate=0.1):
-        self.crop, self.scale = crop, scale
-        self.args = argparse.Namespace(offset=offset, rate=rate)
+@pytest.fixture
+def augments():
+    """The class is made for each test, so that its methods use that test's directory."""
 
-    @property
-    def offset(self):
-        args = self.args
-        return args.offset
+    class Augments:
+        def __init__(self, crop=1, scale=1, offset=0, rate=0.1):
+            self.crop, self.scale = crop, scale
+            self.args = argparse.Namespace(offset=offset, rate=rate)
 
-    def scaled(self, index):
-        return sum(self.scale for _ in range(index))
+        @property
+        def offset(self):
+            args = self.args
+            return args.offset
 
-    @potluck.cache
-    def load(self, index):
-        return self.scaled(index) + self.offset
+        def scaled(self, index):
+            return sum(self.scale for _ in range(index))
 
-    @potluck.cache
-    def hands_itself_on(self, index):
-        return crop_of(self)
+        @potluck.cache
+        def load(self, index):
+            return self.scaled(index) + self.offset
 
-    @potluck.cache
-    def reads_by_name(self, index):
-        return getattr(self, "cr" + "op" * index)
+        @potluck.cache
+        def hands_itself_on(self, index):
+            return crop_of(self)
 
-    @potluck.cache
-    def calls_back(self, index):
-        return self.callback()
+        @potluck.cache
+        def reads_by_name(self, index):
+            return getattr(self, "cr" + "op" * index)
 
-    def cropped(self):
-        return self.crop
+        @potluck.cache
+        def calls_back(self, index):
+            return self.callback()
+
+        def cropped(self):
+            return self.crop
+
+    return Augments
 
 
 def crop_of(dataset):
     return dataset.crop
 
 
-def test_a_method_hits_across_the_settings_that_it_never_reads():
+def test_a_method_hits_across_the_settings_that_it_never_reads(augments):
     trials = [{}, {"crop": 2}, {"rate": 0.2}, {"scale": 2}, {"offset": 1}]
-    before = Augments.load.stats().hits
-    assert [Augments(**trial).load(3) for trial in trials] == [3, 3, 3, 6, 4]
-    assert Augments.load.stats().hits - before == 2
-    bound = [potluck.cache(Augments(crop).scaled) for crop in (1, 2)]
+    assert [augments(**trial).load(3) for trial in trials] == [3, 3, 3, 6, 4]
+    assert augments.load.stats().hits == 2
+    bound = [potluck.cache(augments(crop).scaled) for crop in (1, 2)]
     assert [(method(3), method.stats().hits) for method in bound] == [(3, 0), (3, 1)]
 
 
 @pytest.mark.parametrize("method", ["hands_itself_on", "reads_by_name", "calls_back"])
-def test_a_method_whose_reads_cannot_be_followed_counts_the_whole_instance(method):
+def test_a_method_whose_reads_cannot_be_followed_counts_the_whole_instance(augments, method):
     for crop in (1, 2):
-        dataset = Augments(crop)
+        dataset = augments(crop)
         dataset.callback = dataset.cropped
         assert getattr(dataset, method)(1) == crop
 
 
-def test_a_method_does_not_keep_its_instance_alive():
-    dataset = Augments()
+def test_a_method_does_not_keep_its_instance_alive(augments):
+    dataset = augments()
     dataset.load(1)
     reference = weakref.ref(dataset)
     del dataset
+    gc.collect()
     assert reference() is None
 
 
-def test_a_method_on_very_many_instances_takes_few_files(cache_dir):
+def test_a_method_on_very_many_instances_takes_few_files(augments, cache_dir):
     for _ in range(2):
-        assert [Augments(scale=scale).load(1) for scale in range(100)] == list(range(100))
+        assert [augments(scale=scale).load(1) for scale in range(100)] == list(range(100))
     assert entries(cache_dir) == 100 and len(list(cache_dir.rglob("*"))) < 80
 
 

@@ -24,6 +24,7 @@ const USE_RESOLUTION: u64 = 60 * SECOND;
 const MAX_OPEN_FUNCTIONS: usize = 32;
 /// A full cache spends at most one part in this many of its time on looking for room in vain.
 const REST_PER_SEARCH: u64 = 20;
+const MAX_COMPARED_SETTINGS: usize = 8;
 const MIN_GROWTH: u64 = 64 << 10;
 
 /// An entry that has been written, and that nobody finds until it is published.
@@ -187,11 +188,14 @@ impl Store {
     }
 
     /// If the function has no folder, this describes its most recently used other settings.
-    pub fn other_settings(&self, function: u128) -> Option<About> {
-        let all = self.root.functions().ok().filter(|all| !all.contains(&function))?;
-        let others = all.into_iter().filter(|&other| other as u32 == function as u32);
-        let others = others.filter_map(|other| FunctionUsage::measure(&self.root, other).ok());
-        About::read(&self.root, others.max_by_key(FunctionUsage::last_used)?.digest)
+    pub fn other_settings(&self, function: u128) -> Vec<About> {
+        let all = self.root.functions().ok().filter(|all| !all.contains(&function));
+        let others = all.into_iter().flatten().filter(|&other| other as u32 == function as u32);
+        let mut others: Vec<_> =
+            others.filter_map(|other| FunctionUsage::measure(&self.root, other).ok()).collect();
+        others.sort_by_key(|other| std::cmp::Reverse(other.last_used()));
+        let recent = others.iter().take(MAX_COMPARED_SETTINGS);
+        recent.filter_map(|other| About::read(&self.root, other.digest)).collect()
     }
 
     /// Deletes the entries of a function.

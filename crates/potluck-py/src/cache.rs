@@ -154,9 +154,10 @@ impl CacheStore {
         Ok(py.detach(|| store.clear(key.function))?)
     }
 
-    /// If the key's function has entries only under other settings, the outline of the latest.
-    fn other_settings(&self, key: &[u8]) -> PyResult<Option<Vec<(String, String)>>> {
-        Ok(self.0.get()?.other_settings(to_key(key)?.function).map(|about| about.outline))
+    /// If the key's function has entries only under other settings, the latest of their outlines.
+    fn other_settings(&self, key: &[u8]) -> PyResult<Vec<Vec<(String, String)>>> {
+        let others = self.0.get()?.other_settings(to_key(key)?.function);
+        Ok(others.into_iter().map(|about| about.outline).collect())
     }
 
     /// Returns the id of the process that is computing the entry, unless this one now is.

@@ -185,7 +185,6 @@ class Cache:
     def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Written | None]:
         self._counters.add(job.MISSES)
         self._disk.count(0, 1, 0)
-        self._disk.explain_miss(key, call.settings.fingerprint.outline)
         seen = Observation(call)
         after = self._settings_now(call)
         if after and after.digest == call.settings.digest and not seen.random_source:
@@ -206,6 +205,7 @@ class Cache:
             self._report_change(call, seen, after)
         else:
             call.identity.changes_in_a_row = 0
+            self._disk.explain_miss(key, call.settings.fingerprint.outline)
         files = self._files_to_remember(call, seen, has_changed)
         # Another worker may have found meanwhile that the function must not be cached.
         is_barred = seen.random_source or checks.get(job.EVENTS) & Event.MISMATCH
@@ -236,7 +236,7 @@ class Cache:
         parts, own = self._through_pickle(value)
         if not parts:
             return seen.value, None
-        key, outline = call.key(), call.settings.fingerprint.outline
+        key, outline = call.key(), None if after_imports else call.settings.fingerprint.outline
         written = self._disk.put(key, outline, seen.nanoseconds, files, parts)
         if written and after_imports:
             # A hit checks the settings against those that were found after the call.

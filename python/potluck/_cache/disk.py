@@ -84,15 +84,16 @@ class Disk:
     def put(
         self,
         key: bytes,
-        outline: dict[str, str],
+        outline: dict[str, str] | None,
         nanoseconds: int,
         files: list[FileStamp],
         parts: list[Part],
     ) -> Written | None:
+        """An entry without an outline is not worth a folder for its settings."""
         if (store := self._store) is None:
             return None
         self.compute_nanoseconds, settings = nanoseconds, key[:16]
-        if settings not in self._labels and len(self._labels) < _MAX_FOLDERS:
+        if outline and settings not in self._labels and len(self._labels) < _MAX_FOLDERS:
             self._labels[settings] = CacheLabel(
                 self._name, [*outline.items(), (_ORIGIN, self._origin)]
             )
@@ -148,8 +149,12 @@ class Disk:
         if key[:16] in self._explained or len(self._explained) >= _MAX_FOLDERS or not self._store:
             return
         self._explained.add(key[:16])
-        theirs = dict(self._store.other_settings(self._own(key)) or ())
-        if theirs.get(_ORIGIN) == self._origin and self._counters.is_first(Event.OTHER_SETTINGS):
+        # Two lambdas have one name, and yet are not one function.
+        if self._name == "<lambda>":
+            return
+        others = map(dict, self._store.other_settings(self._own(key)))
+        theirs = next((it for it in others if it.get(_ORIGIN) == self._origin), None)
+        if theirs and self._counters.is_first(Event.OTHER_SETTINGS):
             difference = first_difference(outline, theirs) or "a file that it holds has changed"
             _log.say(f"{self._name} has cached results only under other settings ({difference})")
 

@@ -91,13 +91,14 @@ class Settings:
         sources = _draws.SEEDERS.function_ids() | _draws.OPENCV.function_ids()
         held = {id(value) for value in trace.values} & (readers | sources)
         self.aliases: list[Alias] = []
+        unreachable = held
         if held:
-            spaces = [_namespace(it) for it in (*trace.values, *(it for it, _ in trace.lookups))]
-            for space in {id(space): space for space in spaces}.values():
-                self.aliases += [
-                    (space, name) for name, it in space.items() if id(original_of(it)) in held
-                ]
-        unreachable = held - {id(original_of(space[name])) for space, name in self.aliases}
+            named = [(_namespace(owner), key) for owner, key in trace.lookups]
+            named += [(space, key) for space in map(_namespace, trace.values) for key in space]
+            self.aliases = [it for it in named if id(original_of(it[0].get(it[1]))) in held]
+            sequences = (value for value in trace.values if type(value) in (list, tuple))
+            unreachable = held - {id(original_of(space[key])) for space, key in self.aliases}
+            unreachable |= held.intersection(id(item) for items in sequences for item in items)
         self.holds_reader = not unreachable.isdisjoint(readers)
         self.holds_random_source = not unreachable.isdisjoint(sources)
 

@@ -137,7 +137,8 @@ def _library_class_entries(cls: type) -> Parts:
 
 def _variable(context: Context, scope: dict[str, Any], read: bytecode.Read) -> Parts:
     name, lookups = read.name, context.trace.lookups
-    lookups.append((scope, name))
+    if read.is_global:
+        lookups.append((scope, name))
     if name not in scope:
         lookups.append((builtins, name))
         value = vars(builtins).get(name, variables.MISSING)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from potluck._fingerprint import configs, origins
 from potluck._fingerprint.bytecode import Step
 from potluck._fingerprint.parts import key_label, lineage
+from potluck._interception import original_of
 
 _PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, type, ModuleType, SimpleNamespace)]
 _STANDARD_LIBRARY = sys.stdlib_module_names
@@ -64,7 +65,7 @@ def library_setting(start: Found, lookups: list[tuple[Any, Any]]) -> Found | Non
 
 def is_setting(module: ModuleType, name: str, value: object) -> bool:
     """Whether an entry of a library's module is data, or code that the user has put there."""
-    cls = type(value)
+    cls = type(value := original_of(value))
     if value is MISSING or issubclass(cls, ModuleType) or name.startswith("__"):
         return False
     if not callable(value) or "absl.FlagValues" in lineage(cls):
