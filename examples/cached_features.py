@@ -3,10 +3,8 @@
     python examples/cached_features.py
 
 The encoder is too dear to run again for a recheck, and on a GPU it repeats only roughly. So
-`version=` vouches for it. A run that finds every feature in the cache never loads the encoder.
+`version=` vouches for its code. Its weights are data, so other weights get entries of their own.
 """
-
-import functools
 
 import torch
 from linear_probes import CLASSES, load_encoder, stripes
@@ -16,13 +14,13 @@ import potluck
 IMAGES, HELD_OUT, SIZE, EPOCHS = 192, 64, 96, 5
 LEARNING_RATES = (0.001, 0.01, 0.1)
 
-encoder = functools.cache(load_encoder)
+encode = load_encoder()
 
 
-# The version names all that decides the result. Change it with the weights or the preprocessing.
-@potluck.cache(version="resnet18.a1_in1k, pooled, 1")
+# Change the version with the code of the encoder or of its preprocessing.
+@potluck.cache(version="1")
 def features(image):
-    return encoder()(image[None])[0]
+    return encode(image[None])[0]
 
 
 class Features:

@@ -5,6 +5,7 @@
 
 import builtins
 import collections
+import multiprocessing
 import os
 import random
 import re
@@ -153,14 +154,16 @@ def test_jobs_that_were_turned_away_share_with_their_like():
     assert together(job, 3) == [[1, 2]] * 3
 
 
-def test_a_difference_that_begins_later_ends_the_sharing(tmp_path):
+def test_a_difference_that_begins_later_ends_the_sharing():
+    has_changed = multiprocessing.RawValue("b")
+
     def job(number, meet):
-        set_secret(lambda index: int(number == 1 and (tmp_path / "changed").exists()))
+        set_secret(lambda index: int(number == 1 and has_changed.value))
         loader = shared(Hidden(2000), batch_size=50)
         with noted() as warnings:
             in_step(loader, meet)
             in_step(loader, meet)
-            (tmp_path / "changed").touch()
+            has_changed.value = True
             for _ in range(10):
                 last = in_step(loader, meet)
         return set(torch.cat(last).tolist()), warnings

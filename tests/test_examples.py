@@ -57,15 +57,17 @@ def test_augmentation_sweep_decodes_each_image_once():
 
 
 def test_cached_features_are_encoded_by_the_first_run_alone():
-    # A call that downloads the weights sees its files change, and so is computed a second time.
-    download = "import runpy, sys; runpy.run_path(sys.argv[1])['load_encoder']()"
-    with python("-c", download, EXAMPLES / "linear_probes.py", HF_HUB_OFFLINE="0") as process:
-        output_of(process)
     for encoded in (192, 0):
         with python(EXAMPLES / "cached_features.py", HF_HUB_OFFLINE="0") as process:
             output = output_of(process)
         assert numbers(r"(\d+) images were encoded", output) == [encoded]
         assert max(numbers(r"accuracy (\S+)", output)) > 0.8
+
+
+def test_trials_hold_one_copy_of_their_array():
+    output = run(EXAMPLES / "one_copy.py", 200)
+    assert output.startswith("8 trials each changed their own 200 MB")
+    assert 200 <= numbers(r"held (\d+) MB", output)[0] < 300
 
 
 def test_cross_validation():

@@ -17,6 +17,7 @@ from torchvision import datasets, transforms
 
 import harness
 import potluck
+from potluck import vision
 from potluck._images import deferred
 
 TENSOR = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.2, 0.3, 0.4])]
@@ -132,6 +133,41 @@ def test_a_cached_function_is_the_same_inside_a_loader_and_outside(photos):
         [(images, _)] = potluck.DataLoader(dataset, 12, num_workers=workers)
         assert torch.equal(images, expected)
     assert entries_of_each_function() == [before]
+
+
+FOLDERS = {
+    "torchvision": datasets.ImageFolder,
+    "with stored pixels": lambda *given: vision.ImageFolder(*given, cache=True),
+    "cached whole": lambda *given: potluck.cache(datasets.ImageFolder(*given)),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"share": "s"}, {"collate_fn": list}], ids=str)
+@pytest.mark.parametrize("size", [(30, 27), (256, 256), 20], ids=["small", "large", "ragged"])
+@pytest.mark.parametrize("name", FOLDERS)
+def test_a_folders_last_step_gives_torchs_bits_wherever_it_is_done(photos, name, size, options):
+    recipe = transforms.Compose([transforms.Resize(size), *TENSOR])
+    expected = [image for image, _ in datasets.ImageFolder(photos, recipe)]
+    dataset = FOLDERS[name](photos, recipe)
+    with potluck.DataLoader(dataset, 1 if size == 20 else 6, num_workers=1, **options) as loader:
+        for _ in range(2):
+            is_list = "collate_fn" in options
+            batches = [[it for it, _ in batch] if is_list else batch[0] for batch in loader]
+            images = [image for batch in batches for image in batch]
+            assert len(images) == 12 and all(map(torch.equal, images, expected))
+    assert all(dataset[index][0].equal(expected[index]) for index in range(12))
+
+
+def test_a_cached_folder_stores_bytes_and_a_subclass_gets_real_tensors(photos):
+    class Doubled(datasets.ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] * 2
+
+    recipe = transforms.Compose([transforms.Resize((256, 256)), *TENSOR])
+    cached = potluck.cache(datasets.ImageFolder(photos, recipe))
+    [(images, _)] = potluck.DataLoader(cached, 12, num_workers=1)
+    [doubled] = potluck.DataLoader(Doubled(photos, recipe), 12, num_workers=1)
+    assert doubled.equal(2 * images) and 0 < cached.stats().size_bytes < images.nbytes / 3
 
 
 def entries_of_each_function():

@@ -21,8 +21,6 @@ from potluck._native import FileStamp, stamp_file
 
 # Libraries read files of the system's as they start. That is believed this often in a process.
 _MAX_START_UPS = 4
-# A file's date may be this far behind the clock.
-_TICK_NANOSECONDS = 10_000_000
 
 
 @dataclass(slots=True)
@@ -107,7 +105,7 @@ def settle_doubts(call: Call, seen: Observation) -> Observation:
     if not (may_be_start or seen.has_new_generators) or not call.can_run_again():
         return seen
     kept.start_ups += is_new
-    time.sleep(_TICK_NANOSECONDS / 1e9)
+    time.sleep(_files.TICK_NANOSECONDS / 1e9)
     return Observation(call)
 
 
@@ -131,7 +129,7 @@ def files_of(
         disk.note_unseen_reads(call.settings.fingerprint.digest, written)
         before, call.settings = call.settings, call.identity.look_again(call.subject, disk)
         is_same = before.fingerprint == call.settings.fingerprint
-        if not is_same or _any_is_young(call.settings.named, reads):
+        if not is_same or any(map(reads.may_be_new, call.settings.named)):
             return None
     more: list[bytes] = []
     if seen.has_unseen_reads:
@@ -153,7 +151,9 @@ def files_of(
             return None
         earlier += [it for it in seen.named_files if it and it.path not in reads.written]
     later = held_files.stamp_all(set(more) - _listed(stamps), is_listed=True)
-    is_sound = reads.is_reliable and not (seen.has_new_generators or _any_is_young(later, reads))
+    is_sound = reads.is_reliable and not (
+        seen.has_new_generators or any(map(reads.may_be_new, later))
+    )
     return [*stamps, *earlier, *later] if is_sound else None
 
 
@@ -166,8 +166,3 @@ def _in_named_folders(reads: _files.Reads) -> list[bytes]:
 
 def _listed(stamps: list[FileStamp]) -> set[bytes]:
     return {stamp.path for stamp in stamps if stamp.kind != "folder"}
-
-
-def _any_is_young(stamps: list[FileStamp], reads: _files.Reads) -> bool:
-    """These were stamped after the call, so they must be older than it."""
-    return any(stamp.state[3] >= reads.began - _TICK_NANOSECONDS for stamp in stamps)

@@ -11,8 +11,7 @@ import numpy as np
 
 from potluck import _draws, _files
 from potluck._cache import held_files
-from potluck._fingerprint import Fingerprint, StateWatch, Trace
-from potluck._interception import Alias, original_of
+from potluck._fingerprint import Fingerprint, StateWatch, Trace, aliases_in
 from potluck._loaded import is_instance
 from potluck._native import FileStamp, digest_bytes
 
@@ -47,7 +46,12 @@ class Settings:
         self._tables = [table for table in map(_as_table, trace.values) if table is not None]
         del self._tables[_MAX_TABLES:]
         self._texts = [*trace.strings, *filter(_is_short_data, trace.values)]
-        self._find_aliases(trace)
+        readers = _files.READERS.function_ids()
+        sources = _draws.SEEDERS.function_ids() | _draws.OPENCV.function_ids()
+        self.aliases, nameless = aliases_in(trace, readers | sources)
+        # A function that cannot be intercepted is taken to be used by every call.
+        self.holds_reader = not nameless.isdisjoint(readers)
+        self.holds_random_source = not nameless.isdisjoint(sources)
 
     def may_have_changed(self) -> bool:
         return self._watch.has_changed() or not all(map(FileStamp.is_current, self._watched_files))
@@ -84,30 +88,6 @@ class Settings:
         """The first few files, and no folders, that the function's own short texts name."""
         paths = {path for path, _ in _files.paths_in(self._texts)}
         return sorted(filter(os.path.isfile, paths))[:MAX_WATCHED_FILES]
-
-    def _find_aliases(self, trace: Trace) -> None:
-        """Code that has `from cv2 import imread` goes around the module's own name for it."""
-        readers = _files.READERS.function_ids()
-        sources = _draws.SEEDERS.function_ids() | _draws.OPENCV.function_ids()
-        held = {id(value) for value in trace.values} & (readers | sources)
-        self.aliases: list[Alias] = []
-        unreachable = held
-        if held:
-            named = [(_namespace(owner), key) for owner, key in trace.lookups]
-            named += [(space, key) for space in map(_namespace, trace.values) for key in space]
-            self.aliases = [it for it in named if id(original_of(it[0].get(it[1]))) in held]
-            sequences = (value for value in trace.values if type(value) in (list, tuple))
-            unreachable = held - {id(original_of(space[key])) for space, key in self.aliases}
-            unreachable |= held.intersection(id(item) for items in sequences for item in items)
-        self.holds_reader = not unreachable.isdisjoint(readers)
-        self.holds_random_source = not unreachable.isdisjoint(sources)
-
-
-def _namespace(value: Any) -> dict[str, Any]:
-    if type(value) is dict:
-        return value
-    has_own = type(value).__dictoffset__ and not issubclass(type(value), type)
-    return object.__getattribute__(value, "__dict__") if has_own else {}
 
 
 def _is_short_data(value: Any) -> bool:

@@ -2,10 +2,11 @@
 
 from potluck._files.named import files_under, named_paths, open_files, paths_in, suffix_of
 from potluck._files.readers import READERS, Unheard, noting
-from potluck._files.reads import Reads
+from potluck._files.reads import TICK_NANOSECONDS, Reads
 
 __all__ = [
     "READERS",
+    "TICK_NANOSECONDS",
     "Reads",
     "Unheard",
     "files_under",

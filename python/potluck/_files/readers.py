@@ -102,6 +102,13 @@ def _os_open(original: Function, /, path: Any, flags: int, *rest: Any, **options
     return original(path, flags, *rest, **options)
 
 
+def _make_folder(original: Function, /, path: Any, *rest: Any, **options: Any) -> None:
+    original(path, *rest, **options)
+    if name := _path(path, options.get("dir_fd")):
+        for reads in READERS.listeners():
+            reads.note_output(name, is_created=True)
+
+
 def _test(original: Function, /, path: Any, *rest: Any, **options: Any) -> Any:
     if (listeners := READERS.listeners()) and (name := _path(path, options.get("dir_fd"))):
         for reads in listeners:
@@ -203,6 +210,7 @@ READERS = Interception[Reads](
             f"{_PATH}.open",
         ],
         _os_open: ["os:open"],
+        _make_folder: ["os:mkdir"],
         _test: ["os:stat", "os:lstat", "os:access", f"{_PATH}.stat"],
         _list: ["os:listdir", "os:scandir", f"{_PATH}.listdir", f"{_PATH}.scandir"],
         _read_whole: [

@@ -10,6 +10,8 @@ from potluck._files.counters import ReadCounter
 from potluck._files.named import NOT_DATA
 from potluck._native import FileStamp, stamp_file
 
+# A file's date may be this far behind the clock.
+TICK_NANOSECONDS = 10_000_000
 RAW_READS = ("read", "readall", "readinto")
 
 
@@ -41,7 +43,7 @@ class Reads:
             if stamp and (stamp.kind != "absent" or looks_like_one):
                 self._stamps[path] = stamp
                 self.named.add(path)
-        self.began = time.time_ns()
+        self._began = time.time_ns()
 
     def stamps(self) -> list[FileStamp]:
         """The call's own output, such as a log or a temporary file, is left out."""
@@ -75,6 +77,10 @@ class Reads:
         for stamp in stamps:
             self._stamps.setdefault(stamp.path, stamp)
             self._counted.add(stamp.path)
+
+    def may_be_new(self, stamp: FileStamp) -> bool:
+        """Whether the file may have been changed since the call began."""
+        return stamp.state[3] >= self._began - TICK_NANOSECONDS
 
     def covers(self, path: bytes) -> bool:
         """Whether what is read there is accounted for. That from a device or a pipe is not."""
@@ -121,7 +127,7 @@ class Reads:
         if stamp.path in self.named and stamp.path in self.written:
             return stamp.path not in self._counted
         # A file that came and went during the call was made by a program or by compiled code.
-        return stamp.state[3] >= self.began and not os.path.lexists(stamp.path)
+        return self.may_be_new(stamp) and not os.path.lexists(stamp.path)
 
     def _stamp(self, path: bytes, is_listed: bool = False) -> FileStamp | None:
         if path.startswith(NOT_DATA):

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck._fingerprint.aliases import aliases_in
 from potluck._fingerprint.methods import MethodCall
 from potluck._fingerprint.origins import is_library
 from potluck._fingerprint.outline import first_difference
@@ -26,6 +27,7 @@ __all__ = [
     "Tables",
     "Trace",
     "Versioned",
+    "aliases_in",
     "fingerprint",
     "first_difference",
     "held_generators",

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from potluck import _files
+from potluck._fingerprint import aliases_in, search
 from potluck._native import FileStamp, stamp_file
 
 # A worker may hold any file in memory that it has read. This many of each suffix are taken for
@@ -22,7 +23,8 @@ _KEPT_PER_SUFFIX = 256
 
 
 class FileNotes:
-    def __init__(self, kept_suffixes: Collection[bytes]) -> None:
+    def __init__(self, dataset: object, kept_suffixes: Collection[bytes]) -> None:
+        self._aliases, _ = aliases_in(search(dataset), _files.READERS.function_ids())
         self._kept_suffixes = kept_suffixes
         self._kept: dict[bytes, set[bytes]] = collections.defaultdict(set)
         self._stamps: list[FileStamp | None] = []
@@ -34,7 +36,7 @@ class FileNotes:
         reads = _files.Reads()
         self._since = self._since if self._stamps else time.time_ns()
         try:
-            with _files.noting(reads):
+            with _files.noting(reads, self._aliases):
                 yield
         finally:
             self._stamps += reads.stamps() if reads.is_reliable else [*reads.stamps(), None]

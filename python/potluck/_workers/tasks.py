@@ -44,7 +44,7 @@ class Tasks:
     def __init__(self, recipe: Recipe, config: WorkerConfig, link: Link) -> None:
         self.link = link
         self._recipe = recipe
-        self._files = FileNotes(recipe.kept_suffixes) if recipe.is_shared else None
+        self._files = FileNotes(recipe.dataset, recipe.kept_suffixes) if recipe.is_shared else None
         # A `worker_init_fn` may read files too.
         with self._files.noting() if self._files else contextlib.nullcontext():
             self._seeder = set_up(recipe, config)

@@ -1,0 +1,79 @@
+"""The cache around the libraries that scripts use."""
+
+import albumentations
+import numpy as np
+import pandas
+import regex
+import tokenizers
+import torch
+import transformers
+
+import potluck
+from forked import together
+
+
+def test_monai_hits_in_another_job_and_inverts_what_it_gets(monai, tmp_path):
+    rows = [{"image": str(tmp_path / f"{number}.npy")} for number in range(3)]
+    for number, row in enumerate(rows):
+        np.save(row["image"], np.full((1, 4, 4), number, np.float32))
+
+    def job(*_):
+        steps = monai.transforms
+        # Each job's transforms lie at other addresses.
+        earlier = [steps.SpatialPadd("image", 9) for _ in range(50 * len(hits))]
+        transform = steps.Compose(
+            [
+                steps.LoadImaged("image"),
+                steps.Resized("image", (6, 6)),
+                steps.SpatialPadd("image", 9),
+            ]
+        )
+        cached = potluck.cache(monai.data.Dataset(rows, transform), version="1")
+        shapes = {transform.inverse(cached[index])["image"].shape for index in range(3)}
+        assert shapes == {(1, 4, 4)} and len(earlier) == 50 * len(hits)
+        return cached.stats().hits
+
+    hits = []
+    for _ in range(2):
+        hits += together(job, 1)
+    assert hits == [0, 3]
+
+
+def test_a_job_that_extends_its_tokenizer_stores_no_wrong_ids():
+    def make():
+        model = tokenizers.models.WordLevel({"?": 0, "old": 1}, "?")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(model)
+        )
+        return tokenizer, potluck.cache(lambda text: tokenizer(text)["input_ids"], version="1")
+
+    tokenizer, ids = make()
+    assert [ids("old"), ids("first")] == [[1], [0]]
+    tokenizer.add_tokens(["first", "second"])
+    assert [ids("second"), ids("first")] == [[3], [2]]
+    _, ids = make()
+    assert [ids("second"), ids("first"), ids("old")] == [[0], [0], [1]] and ids.stats().hits
+
+
+def test_a_pattern_of_regex_hits_in_another_job():
+    def job(*_):
+        pattern = regex.compile(r"[\p{L}a-f0-9]+")
+        cached = potluck.cache(lambda text: pattern.findall(text))
+        return cached("a b"), cached.stats().hits
+
+    assert together(job, 1) + together(job, 1) == [(["a", "b"], 0), (["a", "b"], 1)]
+
+
+def test_a_data_frame_that_is_edited_between_epochs_arrives():
+    frame = pandas.DataFrame({"label": np.zeros(1000, int), "name": ["a"] * 1000})
+    cached = potluck.cache(lambda index: int(frame.label[index]), version="1")
+    assert [sum(map(cached, range(50))) for _ in range(2)] == [0, 0] and cached.stats().hits >= 49
+    frame.loc[30, "label"] = 1
+    assert sum(map(cached, range(50))) == 1
+
+
+def test_a_validation_recipe_of_albumentations_is_cached():
+    recipe = albumentations.Compose([albumentations.Resize(4, 4), albumentations.Normalize()])
+    cached = potluck.cache(lambda shade: recipe(image=np.full((8, 8, 3), shade, np.uint8))["image"])
+    first, second = (torch.tensor(np.stack(list(map(cached, range(5))))) for _ in range(2))
+    assert first.equal(second) and cached.stats().hits >= 4
