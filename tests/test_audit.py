@@ -5,7 +5,7 @@
 
 import builtins
 import collections
-import multiprocessing
+import ctypes
 import os
 import random
 import re
@@ -154,16 +154,17 @@ def test_jobs_that_were_turned_away_share_with_their_like():
     assert together(job, 3) == [[1, 2]] * 3
 
 
-def test_a_difference_that_begins_later_ends_the_sharing():
-    has_changed = multiprocessing.RawValue("b")
+def test_a_difference_that_begins_later_ends_the_sharing(tmp_path):
+    # The feed would see Python's own test for the file.
+    access = ctypes.CDLL(None).access
 
     def job(number, meet):
-        set_secret(lambda index: int(number == 1 and has_changed.value))
+        set_secret(lambda index: int(number == 1 and not access(bytes(tmp_path / "changed"), 0)))
         loader = shared(Hidden(2000), batch_size=50)
         with noted() as warnings:
             in_step(loader, meet)
             in_step(loader, meet)
-            has_changed.value = True
+            (tmp_path / "changed").touch()
             for _ in range(10):
                 last = in_step(loader, meet)
         return set(torch.cat(last).tolist()), warnings

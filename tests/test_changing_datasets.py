@@ -85,7 +85,20 @@ def fill_a_cache(self, index):
     return self.kept[index]
 
 
-@pytest.mark.parametrize("read", [read_each_time, read_once, read_mapped, fill_a_cache])
+def read_if_present(self, index):
+    return int((self.folder / f"{index}.flag").exists())
+
+
+def read_by_alias(self, index):
+    with open_by_alias(self.folder / f"{index}.txt") as file:
+        return int(file.read())
+
+
+open_by_alias = open
+READS = [read_each_time, read_once, read_mapped, fill_a_cache, read_if_present, read_by_alias]
+
+
+@pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"persistent_workers": True}], ids=str)
 def test_a_job_gets_no_row_from_a_file_that_changed_before_it_began(tmp_path, read, options):
     # So few labels change that the audit would not notice, and they are read late.
@@ -106,6 +119,7 @@ def test_a_job_gets_no_row_from_a_file_that_changed_before_it_began(tmp_path, re
                         np.save(file, np.isin(np.arange(length), corrected).astype(int))
                     for index in corrected:
                         (tmp_path / f"{index}.txt").write_text("1")
+                        (tmp_path / f"{index}.flag").touch()
                 total = sum(values(loader))
             return total, len(values(loader))
 

@@ -21,6 +21,7 @@ import pytest
 import safetensors.numpy
 from cache_tools import entries, read_in_c
 from cv2 import imread
+from PIL import Image
 
 import potluck
 
@@ -60,6 +61,7 @@ def write_labels(root, labels):
         (root / f"{index}.txt").write_text(str(label))
         (root / f"{index}.flag").touch() if label else None
         cv2.imwrite(f"{root}/{index}.png", array[index].reshape(1, 1))
+        Image.new("L", (1, 1), label).save(root / f"{index}.tif", compression="tiff_lzw")
         safetensors.numpy.save_file({"label": array[index:][:1]}, f"{root}/{index}.safetensors")
         pyarrow.parquet.write_table(pyarrow.table({"label": [label]}), f"{root}/{index}.parquet")
     np.save(root / "labels.npy", array)
@@ -150,6 +152,7 @@ READERS = {
     "OpenCV": (lambda it, at: cv2.imread(f"{it.root}/{at}.png", 0)[0, 0],),
     "OpenCV, imported by name": (lambda it, at: imread(f"{it.root}/{at}.png", 0)[0, 0],),
     "OpenCV, held": (lambda it, at: it.held(f"{it.root}/{at}.png", 0)[0, 0], lambda _: cv2.imread),
+    "libtiff": (lambda it, at: Image.open(f"{it.root}/{at}.tif").getpixel((0, 0)),),
     "safetensors": (
         lambda it, at: safetensors.numpy.load_file(f"{it.root}/{at}.safetensors")["label"][0],
     ),
@@ -196,12 +199,12 @@ def test_a_corrected_label_arrives_and_nothing_else_costs_the_hits(way, tmp_path
         labels[LENGTH - 3] = 1
 
 
-@pytest.mark.parametrize("way", ["OpenCV", "a test for a file", "Arrow", "a thread"])
+@pytest.mark.parametrize("way", ["OpenCV", "a test for a file", "Arrow", "libtiff", "a thread"])
 def test_only_the_entry_of_a_changed_file_is_computed_again(way, tmp_path):
     write_labels(tmp_path, [0] * LENGTH)
     cached = potluck.cache(Labels(tmp_path, *READERS[way]), version="1")
     list(map(cached.__getitem__, range(LENGTH)))
-    for suffix in ("png", "flag", "parquet", "txt"):
+    for suffix in ("png", "flag", "parquet", "tif", "txt"):
         (tmp_path / f"7.{suffix}").touch()
     list(map(cached.__getitem__, range(LENGTH)))
     assert cached.stats().misses == LENGTH + 1
@@ -237,7 +240,7 @@ def test_a_file_that_changes_while_it_is_open_ends_the_caching(tmp_path):
             assert cached() == "new"
 
 
-def test_reads_that_nothing_names_are_not_cached_and_the_advice_mends_that(tmp_path, cache_dir):
+def test_reads_that_nothing_names_are_not_cached_and_the_advice_mends_that(tmp_path):
     (tmp_path / "0.txt").write_text("old")
     backwards = str(tmp_path)[::-1].replace("/", "|")
 
@@ -245,11 +248,15 @@ def test_reads_that_nothing_names_are_not_cached_and_the_advice_mends_that(tmp_p
         return backwards[::-1].replace("|", "/") + f"/{index}.txt"
 
     cached = potluck.cache(lambda index: read_in_c(path_of(index)), version="1")
-    with pytest.warns(UserWarning, match="cannot name.*each path as an argument") as caught:
+    with pytest.warns(UserWarning, match="cannot name.*open.*folder's path") as caught:
         assert cached(0) == cached(0) == "old"
-    mended = potluck.cache(read_in_c, version="1")
-    assert mended(path_of(0)) == mended(path_of(0)) == "old"
-    assert (len(caught), cached.stats().hits, mended.stats().hits) == (1, 0, 1)
+    assert (len(caught), cached.stats().hits) == (1, 0)
+    for read in (
+        lambda at: Path(path_of(at)).read_text(),
+        lambda at: read_in_c(tmp_path / f"{at}.txt"),
+    ):
+        mended = potluck.cache(read, version="1")
+        assert mended(0) == mended(0) == "old" and mended.stats().hits == 1
 
 
 def test_a_file_that_appears_is_a_change(tmp_path):

@@ -3,9 +3,9 @@
 import albumentations
 import numpy as np
 import pandas
+import pytest
 import regex
 import tokenizers
-import torch
 import transformers
 
 import potluck
@@ -48,7 +48,7 @@ def test_a_job_that_extends_its_tokenizer_stores_no_wrong_ids():
         return tokenizer, potluck.cache(lambda text: tokenizer(text)["input_ids"], version="1")
 
     tokenizer, ids = make()
-    assert [ids("old"), ids("first")] == [[1], [0]]
+    assert [ids("old"), ids("first"), ids("old")] == [[1], [0], [1]]
     tokenizer.add_tokens(["first", "second"])
     assert [ids("second"), ids("first")] == [[3], [2]]
     _, ids = make()
@@ -72,8 +72,15 @@ def test_a_data_frame_that_is_edited_between_epochs_arrives():
     assert sum(map(cached, range(50))) == 1
 
 
-def test_a_validation_recipe_of_albumentations_is_cached():
+def test_albumentations_tosses_a_coin_for_every_recipe_unless_that_is_forced():
     recipe = albumentations.Compose([albumentations.Resize(4, 4), albumentations.Normalize()])
-    cached = potluck.cache(lambda shade: recipe(image=np.full((8, 8, 3), shade, np.uint8))["image"])
-    first, second = (torch.tensor(np.stack(list(map(cached, range(5))))) for _ in range(2))
-    assert first.equal(second) and cached.stats().hits >= 4
+
+    @potluck.cache
+    def prepare(shade, is_forced):
+        return recipe(image=np.full((8, 8, 3), shade, np.uint8), force_apply=is_forced)["image"]
+
+    with pytest.warns(UserWarning, match="takes random numbers"):
+        expected = np.stack([prepare(shade, False) for shade in range(5)])
+    for _ in range(2):
+        assert (np.stack([prepare(shade, True) for shade in range(5)]) == expected).all()
+    assert prepare.stats().hits == 5

@@ -242,7 +242,7 @@ class Cache:
             # A hit checks the settings against those that were found after the call.
             written.publish()
         elif written:
-            call.identity.add(written, call.settings, call.subject, self._disk)
+            call.identity.add(written, call.settings, call.subject, self._disk, call.digest)
         if _is_large(parts):
             entry = self._disk.get(key) if written and not written.is_pending else None
             own = values.decode(entry.parts) if entry else values.decode_copy(parts)

@@ -13,10 +13,7 @@ from potluck._native import FileStamp, stamp_file
 
 # Stamping more would take seconds in every worker and epoch.
 MAX_NAMED_FILES = 500_000
-UNSEEN_READS_ADVICE = (
-    "Open each file with Python's open() and hand its bytes to the library, or pass a folder or "
-    "each path as an argument"
-)
+OPEN_IN_PYTHON = "Open each file with Python's open(), and hand the library its bytes"
 
 
 def stamps_of(files: list[HeldFile]) -> list[FileStamp]:
@@ -51,7 +48,7 @@ def files_under(paths: Iterable[bytes]) -> list[bytes]:
     if len(files) > MAX_NAMED_FILES:
         raise Uncacheable(
             f"compiled code reads files, and any of over {MAX_NAMED_FILES:,} could be among them. "
-            + UNSEEN_READS_ADVICE
+            + OPEN_IN_PYTHON
         )
     return files
 

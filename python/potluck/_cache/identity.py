@@ -104,7 +104,9 @@ class Identity:
                 self._note_cost(time.thread_time_ns() - began)
             return settings
 
-    def add(self, entry: Written, settings: Settings, subject: object, disk: Disk) -> None:
+    def add(
+        self, entry: Written, settings: Settings, subject: object, disk: Disk, call: bytes
+    ) -> None:
         """`settings` are those of the entry's key. The quick look has just seen no change."""
         with self._lock:
             if not self._settings or self._settings.digest != settings.digest:
@@ -113,6 +115,7 @@ class Identity:
                 return entry.publish()
             entry.hold_claim(len(self._unconfirmed))
             self._unconfirmed.append(entry)
+            self._asked.add(call)
             self._held = subject, disk
             _confirm_at_exit(self)
             self._unconfirmed_nanoseconds += entry.nanoseconds

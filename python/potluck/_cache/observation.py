@@ -79,7 +79,7 @@ class Observation:
         self.random_source = self.draws.source()
         if call.settings.holds_random_source:
             self.random_source = self.random_source or "a function that it holds"
-        has_handle = self.reads.has_opened_handle or call.settings.open_files
+        has_handle = self.reads.handles or call.settings.open_files
         self.has_unseen_reads = bool(
             self.reads.has_run_program
             or self.reads.has_unseen_inner_reads
@@ -138,7 +138,8 @@ def files_of(
         if not (call.settings.named or more or has_program_input):
             raise Uncacheable(
                 "compiled code or another program reads files that the cache cannot name. "
-                + held_files.UNSEEN_READS_ADVICE
+                f"{held_files.OPEN_IN_PYTHON}, or let the function read their folder's path from "
+                "an attribute or a global"
             )
     elif not has_all and call.settings.has_hidden_memory and not call.settings.named:
         raise Uncacheable(

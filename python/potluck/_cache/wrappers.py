@@ -16,6 +16,7 @@ from potluck._cache.disk import Options
 from potluck._cache.identity import Identity, Inheritance
 from potluck._cache.names import full_name, short_name
 from potluck._fingerprint import MethodCall, Versioned
+from potluck._native import digest_bytes
 from potluck._samples import unwritten
 
 P = ParamSpec("P")
@@ -36,7 +37,9 @@ class _State:
         self._name, full = self._names = names
         self._options = options
         self._record = job.new_record(full) if record is None else record
-        self._version = None if options.version is None else (full, options.version)
+        # As text, a script's path would pass for one that the function reads from.
+        origin = int.from_bytes(digest_bytes(full.encode(errors="replace"))[:7], "little")
+        self._version = None if options.version is None else (options.version, origin)
         self._cache: Cache | None = None
         self._by_instance: dict[int, Identity] = {}
         self._versioned: Versioned | None = None

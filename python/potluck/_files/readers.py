@@ -69,11 +69,11 @@ def _open(original: Function, /, file: Any, mode: Any = "r", *rest: Any, **optio
             reads.note(path, is_counted=True)
     opened = original(file, mode, *rest, **options)
     if is_read and (counting := [it for it in listeners if it.counter and it.covers(path)]):
-        _count_reads(opened, counting)
+        _count_reads(opened, path, counting)
     return opened
 
 
-def _count_reads(opened: Any, listeners: list[Reads]) -> None:
+def _count_reads(opened: Any, path: bytes, listeners: list[Reads]) -> None:
     """A buffered file finds its raw file's methods by name, so those can be wrapped in place."""
     buffered = getattr(opened, "buffer", opened)
     raw = getattr(buffered, "raw", buffered)
@@ -87,7 +87,14 @@ def _count_reads(opened: Any, listeners: list[Reads]) -> None:
 
         return call
 
+    def fileno() -> int:
+        # Compiled code is about to get the descriptor, as libtiff does from Pillow.
+        for reads in () if thread.is_muted else listeners:
+            reads.handles.add(path)
+        return io.FileIO.fileno(raw)
+
     if type(raw) is io.FileIO:
+        vars(raw)["fileno"] = fileno
         vars(raw).update([(name, counted(getattr(raw, name))) for name in RAW_READS])
         listeners[-1].counted_files.append(raw)
 
@@ -153,14 +160,16 @@ def _read_whole(original: Function, /, *arguments: Any, **options: Any) -> Any:
 def _from_file(original: Function, /, file: Any, *rest: Any, **options: Any) -> Any:
     """NumPy reads a file that Python has opened through a descriptor of its own."""
     source = file if as_path(file) else getattr(file, "name", None)
-    with Unheard() if _note_source(source) else contextlib.nullcontext():
+    for reads in (listeners := _note_source(source)):
+        reads.handles.discard(_path(source))
+    with Unheard() if listeners else contextlib.nullcontext():
         return original(file, *rest, **options)
 
 
 def _open_handle(original: Function, /, *arguments: Any, **options: Any) -> Any:
     """For compiled code that opens a file, and reads it as its handle is used."""
-    for reads in _note_source(_source(arguments, options)):
-        reads.has_opened_handle = True
+    for reads in _note_source(source := _source(arguments, options)):
+        reads.handles.add(_path(source))
     return original(*arguments, **options)
 
 
@@ -169,7 +178,7 @@ def _open_database(original: Function, /, database: Any, *rest: Any, **options: 
         path = path.removeprefix(b"file:").partition(b"?")[0] if options.get("uri") else path
         # SQLite keeps recent changes in a second file.
         for reads in _note_source([path, path + b"-wal"]):
-            reads.has_opened_handle = True
+            reads.handles.add(path)
     return original(database, *rest, **options)
 
 
@@ -219,12 +228,14 @@ READERS = Interception[Reads](
             "pyarrow.csv:read_csv",
             "pyarrow.feather:read_table",
             "pyarrow.parquet:read_table",
+            "torch:from_file",
             "torchvision.io:read_file",
             "torchvision.io.image:read_file",
         ],
         _from_file: ["numpy:fromfile"],
         _open_handle: [
             "h5py._hl.files:make_fid",
+            "nibabel.openers:Opener.__init__",
             "pyarrow:memory_map",
             "pyarrow.parquet:ParquetFile.__init__",
             "safetensors:safe_open",
@@ -233,7 +244,11 @@ READERS = Interception[Reads](
             "soundfile:SoundFile.__init__",
         ],
         _open_database: ["sqlite3:connect"],
-        _run_program: ["os:system", "subprocess:Popen.__init__"],
+        _run_program: [
+            "multiprocessing.process:BaseProcess.start",
+            "os:system",
+            "subprocess:Popen.__init__",
+        ],
         # These read the machine's files, or make up names, for reasons of their own.
         _ignore: [
             "linecache:checkcache",

@@ -25,8 +25,8 @@ class Reads:
         self.has_run_program = False
         self.has_unseen_inner_reads = False
         """Whether a cached function that it calls reads files which cannot be noted one by one."""
-        self.has_opened_handle = False
-        """Whether compiled code has opened a noted file, of which it may read any amount."""
+        self.handles: set[bytes | None] = set()
+        """The noted files that compiled code has open, of which it may read any amount."""
         self.named: set[bytes] = set()
         self.written: set[bytes] = set()
         self.counter: ReadCounter | None = None
@@ -114,7 +114,7 @@ class Reads:
             self.counter = None
         while self.counted_files:
             attributes = vars(self.counted_files.pop())
-            for name in RAW_READS:
+            for name in (*RAW_READS, "fileno"):
                 attributes.pop(name, None)
 
     def _add_total(self, sign: int) -> None:
