@@ -226,6 +226,19 @@ def test_a_function_that_counts_its_calls_is_told_how_to_be_cached():
     assert (len(caught), counts.calls, mended.calls) == (1, 100, 10)
 
 
+def test_a_change_that_only_the_fingerprint_sees_is_reported_too(cache_dir):
+    visits = np.zeros(10**5, int)
+
+    def visit(index):
+        visits[1] += 1
+        return visits[1]
+
+    cached = potluck.cache(visit, version="1")
+    with pytest.warns(UserWarning, match="changes all the time .*visits") as caught:
+        assert [cached(0) for _ in range(40)] == list(range(1, 41))
+    assert (len(caught), entries(cache_dir)) == (1, 0)
+
+
 @pytest.fixture
 def augments():
     """The class is made for each test, so that its methods use that test's directory."""
@@ -259,6 +272,14 @@ def augments():
         def calls_back(self, index):
             return self.callback()
 
+        @potluck.cache
+        def asks_its_class(self, index):
+            return self.default_crop()
+
+        @classmethod
+        def default_crop(cls):
+            return cls.crop
+
         def cropped(self):
             return self.crop
 
@@ -277,11 +298,13 @@ def test_a_method_hits_across_the_settings_that_it_never_reads(augments):
     assert [(method(3), method.stats().hits) for method in bound] == [(3, 0), (3, 1)]
 
 
-@pytest.mark.parametrize("method", ["hands_itself_on", "reads_by_name", "calls_back"])
+@pytest.mark.parametrize(
+    "method", ["hands_itself_on", "reads_by_name", "calls_back", "asks_its_class"]
+)
 def test_a_method_whose_reads_cannot_be_followed_counts_the_whole_instance(augments, method):
     for crop in (1, 2):
         dataset = augments(crop)
-        dataset.callback = dataset.cropped
+        dataset.callback, augments.crop = dataset.cropped, crop
         assert getattr(dataset, method)(1) == crop
 
 

@@ -14,14 +14,11 @@ from potluck._cache.job import Counters, Event, Uncacheable
 from potluck._cache.observation import Call, Observation, files_of, settle_doubts
 from potluck._cache.settings import Settings
 from potluck._cache.turns import Turns
-from potluck._fingerprint import first_difference
 from potluck._native import CacheEntry, FileStamp
 from potluck._samples import monai, unwritten
 from potluck._samples.compare import Difference, differences
 from potluck.errors import InvalidArgument
 
-# A function that changes itself in this many calls in a row is not setting itself up.
-_MAX_CHANGES_IN_A_ROW = 32
 # The user is told if a call that took this long cannot be stored.
 _LONG_CALL_NANOSECONDS = 1_000_000_000
 # The caller of a miss gets a copy of a smaller result, which is quicker than mapping its entry.
@@ -201,10 +198,8 @@ class Cache:
                 f"a call of {self._name} is not cached, because it takes random numbers from "
                 f"{seen.random_source}. {_AUGMENT_AFTERWARDS}, or give it a generator with a seed",
             )
-        if has_changed:
-            self._report_change(call, seen, after)
-        else:
-            call.identity.changes_in_a_row = 0
+        self._report_change(call, seen, after)
+        if not has_changed:
             self._disk.explain_miss(key, call.settings.fingerprint.outline)
         files = self._files_to_remember(call, seen, has_changed)
         # Another worker may have found meanwhile that the function must not be cached.
@@ -289,23 +284,16 @@ class Cache:
             self._refuse(f"its result changes with the seed ({difference})")
 
     def _report_change(self, call: Call, seen: Observation, after: Settings | None) -> None:
-        call.identity.changes_in_a_row += 1
-        is_endless = call.identity.changes_in_a_row >= _MAX_CHANGES_IN_A_ROW
+        try:
+            call.identity.note_call(call.settings, after)
+        except Uncacheable as cause:
+            self._warn_uncached(cause)
         is_dear = seen.nanoseconds >= _LONG_CALL_NANOSECONDS and not seen.imports
-        if not after or not (is_endless or is_dear):
-            return
-        outlines = call.settings.fingerprint.outline, after.fingerprint.outline
-        change = first_difference(*outlines) or "a file that it holds"
-        if is_endless:
-            call.identity.refusal = (
-                f"each call changes it ({change}). Keep that state elsewhere, or leave it out with "
-                "a __potluck_fingerprint__ method that returns what decides the results"
-            )
-            self._warn_uncached(call.identity.refusal)
-        elif self._counters.is_first(Event.CHANGED_ITSELF):
+        is_lost = is_dear and after and after.digest != call.settings.digest
+        if after and is_lost and self._counters.is_first(Event.CHANGED_ITSELF):
             _log.say(
                 f"a long call of {self._name} is not stored, because it changed the function "
-                f"({change}). Load that before the first call"
+                f"({after.difference_from(call.settings)}). Load that before the first call"
             )
 
     def _warn_uncached(self, cause: object) -> None:

@@ -14,7 +14,7 @@ import os
 import threading
 import time
 import weakref
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from potluck import _files
 from potluck._cache import job
@@ -29,6 +29,8 @@ CONFIRMING_RATIO = 10
 # Fingerprints may cost this much, or as much as some of them, beyond what the calls are worth.
 _ALLOWED_NANOSECONDS = 10_000_000_000
 _ALLOWED_FINGERPRINTS = 16
+# A function that changes this often in a row is not just setting itself up.
+_MAX_CHANGES_IN_A_ROW = 32
 
 
 class Inheritance(NamedTuple):
@@ -44,9 +46,9 @@ class Identity:
     def __init__(self, name: str, version: object, inheritance: Inheritance | None = None) -> None:
         self._name, self._version = name, version
         self._readable, self.kept_files = inheritance or Inheritance(None, KeptFiles())
-        self.changes_in_a_row = 0
-        """How many of the latest calls have changed the function."""
-        self.refusal: str | None = None
+        # These count the latest calls that changed the function, and the failed confirmations.
+        self._changes_in_a_row = self._drops_in_a_row = 0
+        self._refusal: str | None = None
         """Why the cache has given up on the function."""
         self._settings: Settings | None = None
         self._begin_in_this_process()
@@ -67,8 +69,8 @@ class Identity:
         """The settings as they are now. `call` is the digest of the arguments, if any."""
         if self._process is not job.process:
             self._begin_in_this_process()
-        if self.refusal:
-            raise Uncacheable(self.refusal)
+        if self._refusal:
+            raise Uncacheable(self._refusal)
         settings = self._settings
         if not settings or self._is_outdated or call in self._asked or settings.may_have_changed():
             if call in self._asked:
@@ -102,7 +104,26 @@ class Identity:
                 for entry in unconfirmed:
                     entry.publish() if is_same else entry.drop()
                 self._note_cost(time.thread_time_ns() - began)
+            if before and unconfirmed:
+                self._drops_in_a_row = 0 if is_same else self._drops_in_a_row + 1
+                if self._drops_in_a_row >= _MAX_CHANGES_IN_A_ROW:
+                    self._give_up_on_changes(before, settings)
             return settings
+
+    def note_call(self, before: Settings, after: Settings | None) -> None:
+        """Raises `Uncacheable` if too many calls in a row have changed the settings."""
+        has_changed = after and after.digest != before.digest
+        self._changes_in_a_row = self._changes_in_a_row + 1 if has_changed else 0
+        if after and self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW:
+            self._give_up_on_changes(before, after)
+
+    def _give_up_on_changes(self, before: Settings, after: Settings) -> NoReturn:
+        self._refusal = (
+            f"it changes all the time ({after.difference_from(before)}). Keep that state "
+            "elsewhere, or leave it out with a __potluck_fingerprint__ method that returns what "
+            "decides the results"
+        )
+        raise Uncacheable(self._refusal)
 
     def add(
         self, entry: Written, settings: Settings, subject: object, disk: Disk, call: bytes
@@ -154,18 +175,18 @@ class Identity:
         if settings.is_fully_watched and _thread._count():
             settings.is_fully_watched = self._fingerprint(subject, None) == found
         if before and (path := settings.file_changed_while_open(before)):
-            self.refusal = (
+            self._refusal = (
                 f"{path!r} has changed while the function held it open, so what it reads may be "
                 "old or new. Open the file again, and wrap the function anew"
             )
-            raise Uncacheable(self.refusal)
+            raise Uncacheable(self._refusal)
         return settings
 
     def _note_cost(self, nanoseconds: int) -> None:
         self.fingerprint_nanoseconds, self._unconfirmed_nanoseconds = nanoseconds, 0
         self._balance -= nanoseconds
         if -self._balance > max(_ALLOWED_NANOSECONDS, _ALLOWED_FINGERPRINTS * nanoseconds):
-            self.refusal = self.refusal or (
+            self._refusal = self._refusal or (
                 "checking its data for changes takes longer than computing its results. Cache a "
                 "function that takes what it needs as arguments, such as one path"
             )

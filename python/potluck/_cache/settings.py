@@ -11,7 +11,7 @@ import numpy as np
 
 from potluck import _draws, _files
 from potluck._cache import held_files
-from potluck._fingerprint import Fingerprint, StateWatch, Trace, aliases_in
+from potluck._fingerprint import Fingerprint, StateWatch, Trace, aliases_in, first_difference
 from potluck._loaded import is_instance
 from potluck._native import FileStamp, digest_bytes
 
@@ -75,6 +75,10 @@ class Settings:
         paths = {os.fsdecode(path) for path, _ in changed}
         still_open = (it.path for it in self.open_files if (id(it.holder), it.path) in kept)
         return next((path for path in still_open if path in paths), None)
+
+    def difference_from(self, before: "Settings") -> str:
+        outlines = before.fingerprint.outline, self.fingerprint.outline
+        return first_difference(*outlines) or "a file that it holds or names"
 
     def rows(self, index: object) -> bytes:
         """A call with an index most likely reads that row of each long table. Those rows go into

@@ -207,8 +207,8 @@ def _import(original: Function, /, *arguments: Any, **options: Any) -> Any:
             cover_new_modules()
 
 
-# Python 3.10's pathlib keeps the functions that it uses in this class.
-_PATH = "pathlib:_NormalAccessor"
+# pathlib keeps the functions that it uses in these classes, in Python 3.10 and from 3.13 on.
+_PATH, _GLOB = "pathlib:_NormalAccessor", "glob:_StringGlobber"
 READERS = Interception[Reads](
     {
         _open: [
@@ -220,8 +220,14 @@ READERS = Interception[Reads](
         ],
         _os_open: ["os:open"],
         _make_folder: ["os:mkdir"],
-        _test: ["os:stat", "os:lstat", "os:access", f"{_PATH}.stat"],
-        _list: ["os:listdir", "os:scandir", f"{_PATH}.listdir", f"{_PATH}.scandir"],
+        _test: ["os:stat", "os:lstat", "os:access", f"{_PATH}.stat", f"{_GLOB}.lstat"],
+        _list: [
+            "os:listdir",
+            "os:scandir",
+            f"{_PATH}.listdir",
+            f"{_PATH}.scandir",
+            f"{_GLOB}.scandir",
+        ],
         _read_whole: [
             "cv2:imread",
             "cv2:imreadmulti",

@@ -46,7 +46,8 @@ def _what_is_used(
 ) -> tuple[dict[str, object], list[Found]] | None:
     """The other methods that it calls and the data that they all read, or None if that is open."""
     cls = type(instance)
-    is_plain = inspect.getattr_static(cls, "__getattribute__") is object.__getattribute__
+    hooks = ("__getattribute__", "__setattr__")
+    is_plain = all(inspect.getattr_static(cls, it) is getattr(object, it) for it in hooks)
     if not is_plain or inspect.getattr_static(cls, "__potluck_fingerprint__", None):
         return None
     members: dict[str, object] = {}
@@ -90,7 +91,8 @@ def _functions_of(member: Any) -> list[Any] | None:
         return [member.__wrapped__]
     if kind is FunctionType:
         return [member]
-    return [] if kind in (staticmethod, classmethod) else None
+    # A class method may read any attribute of the class.
+    return [] if kind is staticmethod else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -226,6 +226,8 @@ class StateWatch:
             yield from self._content(value)
         elif issubclass(kind, _HOLDERS) or "functools._lru_cache_wrapper" in names:
             self._referents(value)
+        elif kind is bytearray:
+            self._add(functools.partial(bytes, value), len(value) // _BYTES_PER_COST)
         elif "tokenizers.Tokenizer" in names:
             self._add_sample(lambda: len(value.get_added_tokens_decoder()))
         elif libraries.has_outside_state(names) or (

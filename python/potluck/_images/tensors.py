@@ -85,7 +85,8 @@ def compose(original: scope.Function) -> scope.Function:
         if is_on and scope.thread.is_native and len(inputs) == 1 and type(self.transforms) is list:
             steps = _with_runs_joined(self.transforms)
             if self is unwritten.thread.transform and steps and type(steps[-1]) is _Run:
-                steps[-1].is_last = is_stock(self.__class__) and not _has_hooks(self)
+                cls: type = type(self)
+                steps[-1].is_last = is_stock(cls) and not _has_hooks(self)
             self = _Composed(self, steps)
         return original(self, *inputs, **options)
 
