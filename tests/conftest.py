@@ -64,7 +64,7 @@ def monai(monkeypatch):
 MARKED = {
     "slow": re.compile(
         r"cluster/|images/|shared_model/|test_real_pipelines"
-        r"|test_(cache_files|ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
+        r"|test_(cache_draws|cache_files|ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
     ),
     "lengthy": re.compile(
         r"test_(cache_loaders|cache_model|containers|environment|faults|stuck_workers|watching)\.py"

@@ -7,6 +7,7 @@ from anywhere. One that `potluck.vision` opens is found by its path, and its fil
 import copy
 import functools
 import io
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,13 @@ def in_rgb(limit: scope.Limit, file: str | bytes) -> Image.Image:
     return image
 
 
-@functools.cache
 def cached(decode: scope.Function, limit: scope.Limit) -> scope.Function:
+    return _wrapper(decode, limit, os.environ.get("POTLUCK_CACHE_DIR"))
+
+
+@functools.cache
+def _wrapper(decode: scope.Function, limit: scope.Limit, directory: object) -> scope.Function:
+    """`directory` is a part of the key, so that a script may still set the variable."""
     # Decoding depends on nothing but the file and these libraries, so it needs no rechecks.
     libraries = [features.version(name) for name in (*features.codecs, "libjpeg_turbo", "webp")]
     version = f"2 {PIL.__version__} {libraries}"
