@@ -5,14 +5,15 @@ the whole program for good. Here the originals are back as soon as nobody listen
 """
 
 import contextlib
-import functools
 import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from potluck._native import exchange
 
 Function = Callable[..., Any]
 """A library's function, which takes the user's arguments."""
@@ -57,6 +58,9 @@ class Replacement:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self.__wrapped__)  # type: ignore[arg-type]
+
     # `shutil` looks functions up in sets, such as `os.supports_dir_fd`.
     def __eq__(self, other: object) -> bool:
         return original_of(other) is self.__wrapped__
@@ -72,14 +76,8 @@ def original_of(value: Any) -> Any:
     return value.__wrapped__ if type(value) is Replacement else value
 
 
-class _Place(NamedTuple):
-    """Where a module or a class has a function."""
-
-    namespace: Mapping[str, Any]
-    key: str
-    assign: Callable[[str, Any], None]
-    name: str
-    """Its name in the table of handlers, or nothing for an alias."""
+Change = tuple[Any, str, object, object]
+"""A namespace or a class, a name in it, and the old and the new value."""
 
 
 class Interception(Generic[Listener]):
@@ -90,16 +88,23 @@ class Interception(Generic[Listener]):
         self._handlers = {name: handler for handler, names in handlers.items() for name in names}
         self._listeners: list[tuple[int, Listener]] = []
         self._replacements: dict[int, Replacement] = {}
-        self._places: list[_Place] = []
+        # These are worked out again only when a module has been imported or a function patched.
+        self._replacing: list[Change] = []
+        self._restoring: list[Change] = []
         self._modules = 0
-        self._replaced: list[tuple[_Place, Replacement]] = []
+        self._restoring_aliases: list[Change] = []
         _all.append(self)
 
     def add(self, listener: Listener, aliases: Iterable[Alias] = ()) -> None:
         with _lock:
+            is_first = not self._listeners
             self._listeners = [*self._listeners, (threading.get_ident(), listener)]
-            self._replace(self._current_places())
-            self._replace(_Place(space, name, space.__setitem__, "") for space, name in aliases)
+            if self._modules != len(sys.modules) or (is_first and not exchange(self._replacing)):
+                self._replace_anew()
+            for namespace, name in aliases:
+                if replacement := self._replacements.get(id(function := namespace.get(name))):
+                    namespace[name] = replacement
+                    self._restoring_aliases.append((namespace, name, replacement, function))
 
     def remove(self, listener: Listener) -> None:
         with _lock:
@@ -119,46 +124,33 @@ class Interception(Generic[Listener]):
 
     def function_ids(self) -> set[int]:
         """The ids of the functions that are intercepted, in the modules that are imported."""
-        with _lock:
-            places = self._current_places()
-            functions = (original_of(place.namespace.get(place.key)) for place in places)
-            return {id(function) for function in functions if callable(function)}
+        return {id(function) for *_, function in self._places()}
 
-    def _current_places(self) -> list[_Place]:
-        if self._modules != len(sys.modules):
-            self._modules = len(sys.modules)
-            self._places = [place for name in self._handlers if (place := _place_of(name))]
-        return self._places
+    def _places(self) -> Iterator[tuple[str, Any, str, Function]]:
+        """Each function's full name, its namespace or class, its name there, and the function."""
+        for name in self._handlers:
+            module, _, path = name.partition(":")
+            *steps, key = path.split(".")
+            owner = sys.modules.get(module)
+            for step in steps:
+                owner = getattr(owner, "__dict__", {}).get(step)
+            if callable(function := original_of(getattr(owner, "__dict__", {}).get(key))):
+                yield name, owner if isinstance(owner, type) else vars(owner), key, function
 
-    def _replace(self, places: Iterable[_Place]) -> None:
-        for place in places:
-            namespace, key, assign, name = place
-            function = namespace.get(key)
-            if (replacement := self._replacements.get(id(function))) is None:
-                if not name or type(function) is Replacement or not callable(function):
-                    continue
-                replacement = Replacement(function, self._handlers[name], name)
-                self._replacements[id(function)] = replacement
-            assign(key, replacement)
-            self._replaced.append((place, replacement))
+    def _replace_anew(self) -> None:
+        self._modules, self._replacing = len(sys.modules), []
+        for name, owner, key, function in self._places():
+            if id(function) not in self._replacements:
+                self._replacements[id(function)] = Replacement(function, self._handlers[name], name)
+            self._replacing.append((owner, key, function, self._replacements[id(function)]))
+        self._restoring = [(owner, key, new, old) for owner, key, old, new in self._replacing]
+        exchange(self._replacing)
 
     def _restore(self) -> None:
-        for (namespace, key, assign, _), replacement in self._replaced:
-            if namespace.get(key) is replacement:
-                assign(key, replacement.__wrapped__)
-        self._replaced.clear()
-
-
-def _place_of(name: str) -> _Place | None:
-    """Nothing is imported to find it."""
-    module, _, path = name.partition(":")
-    *steps, key = path.split(".")
-    owner = sys.modules.get(module)
-    for step in steps:
-        owner = getattr(owner, "__dict__", {}).get(step)
-    if isinstance(owner, type):
-        return _Place(vars(owner), key, functools.partial(setattr, owner), name)
-    return _Place(vars(owner), key, vars(owner).__setitem__, name) if owner else None
+        exchange(self._restoring)
+        if self._restoring_aliases:
+            exchange(self._restoring_aliases)
+            self._restoring_aliases = []
 
 
 def cover_new_modules() -> None:
@@ -166,8 +158,7 @@ def cover_new_modules() -> None:
     with _lock:
         for interception in _all:
             if interception._listeners:
-                interception._modules = 0
-                interception._replace(interception._current_places())
+                interception._replace_anew()
 
 
 def _after_fork() -> None:

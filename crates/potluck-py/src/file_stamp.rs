@@ -1,6 +1,6 @@
 //! The state of a file, by which the cache and a feed tell that it has changed.
 
-use potluck_cache::{FileState, Stamp, State};
+use potluck_cache::{FileState, ReadCounts, Stamp, State};
 use potluck_core::Error;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyType};
@@ -74,4 +74,11 @@ impl FileStamp {
 #[pyo3(signature = (path, is_listed = false))]
 pub fn stamp_file(py: Python<'_>, path: &[u8], is_listed: bool) -> Option<FileStamp> {
     py.detach(|| Stamp::take(path, is_listed)).map(FileStamp)
+}
+
+/// The bytes that this thread has read, and those that the others have read from files.
+#[pyfunction]
+pub fn read_counts(counts_others: bool) -> (i64, i64) {
+    let ReadCounts { by_this_thread, by_others } = ReadCounts::now(counts_others);
+    (by_this_thread, by_others)
 }

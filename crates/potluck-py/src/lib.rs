@@ -8,6 +8,7 @@ mod descriptor;
 mod digest;
 mod endpoint;
 mod errors;
+mod exchange;
 mod file_stamp;
 mod loop_stats;
 mod memory;

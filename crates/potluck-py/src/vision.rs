@@ -262,6 +262,12 @@ impl Pixels {
         })
     }
 
+    /// The bytes of one band after the other.
+    fn planar_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<u8>>> {
+        let bytes = py.detach(|| self.0.planes().map(|planes| Plane::concatenated(&planes)));
+        Ok(PyArray1::from_vec(py, bytes.or_raise()?))
+    }
+
     /// Writes the float of each byte, in planes, into a row of a column of `column_bytes`.
     fn widen_into(
         &self,

@@ -56,6 +56,11 @@ impl Plane {
         Self { bytes: Arc::new(vec![byte; width]), start: 0, stride: 0, width, height }
     }
 
+    /// The rows of one plane after the other.
+    pub fn concatenated(planes: &[Self]) -> Vec<u8> {
+        planes.iter().flat_map(Self::rows).collect::<Vec<_>>().concat()
+    }
+
     pub(crate) fn crop(&self, part: &Rectangle) -> Self {
         let start = self.start + part.y.start * self.stride + part.x.start;
         Self { start, width: part.x.len(), height: part.y.len(), ..self.clone() }

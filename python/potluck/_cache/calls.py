@@ -1,5 +1,6 @@
 """One call of a cached function: the lookup, the recheck, and the storing of a new result."""
 
+import contextlib
 import importlib
 import threading
 from collections.abc import Callable
@@ -8,23 +9,23 @@ from typing import Any, NoReturn
 
 from potluck import _draws, _files, _log
 from potluck._cache import arguments, job, values
-from potluck._cache.disk import HUGE_BYTES, Disk, Options, Written
+from potluck._cache.disk import HUGE_BYTES, Disk, Options
 from potluck._cache.identity import CONFIRMING_RATIO, Identity, confirm_all
 from potluck._cache.job import Counters, Event, Uncacheable
 from potluck._cache.observation import Call, Observation, files_of, settle_doubts
 from potluck._cache.settings import Settings
+from potluck._cache.storing import Result, Storing
 from potluck._cache.turns import Turns
 from potluck._native import CacheEntry, FileStamp
-from potluck._samples import monai, unwritten
+from potluck._samples import unwritten
 from potluck._samples.compare import Difference, differences
 from potluck.errors import InvalidArgument
 
 # The user is told if a call that took this long cannot be stored.
 _LONG_CALL_NANOSECONDS = 1_000_000_000
-# The caller of a miss gets a copy of a smaller result, which is quicker than mapping its entry.
-_MIN_REMAPPED_BYTES = 4 << 20
 _AUGMENT_AFTERWARDS = "Cache the deterministic steps alone, and augment what they return"
 _NOT_FOUND = object()
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -52,22 +53,29 @@ class Cache:
         self._counters = Counters(record)
         self._disk = Disk(names, options, self._counters)
         self._turns = Turns(self._disk)
+        self._storing = Storing(self._name, self._disk, self._counters)
+        self._watched_batch: object = None
 
     def call(
-        self, identity: Identity, subject: Any, given: tuple[Any, ...], run: Callable[[], Any]
+        self,
+        identity: Identity,
+        subject: Any,
+        given: tuple[Any, ...],
+        run: Callable[[], Any],
+        batch: unwritten.Accepted | None = None,
     ) -> Any:
         """`subject` is the function, the dataset or the `MethodCall` that `run` calls."""
         self.process.join_trainer()
-        if outer := _files.READERS.listeners():
-            # This is within another cached call or a feed's task, which must hear of the function's
-            # files and not of the cache's own.
-            with _files.Unheard():
-                value = self._cached(identity, subject, given, run, outer)
-        else:
-            value = self._cached(identity, subject, given, run, outer)
+        # Within another cached call or a feed's task, those must hear of the function's files and
+        # not of the cache's own.
+        outer = _files.READERS.listeners()
+        with _files.Unheard() if outer else _NOTHING:
+            call = self._begin(identity, subject, given, run, outer, batch)
+            value = self._cached(call) if call else _NOT_FOUND
         if value is _NOT_FOUND:
             self._counters.add(job.MISSES)
             return run()
+        self._watched_batch = batch
         return value
 
     def stats(self) -> CacheStats:
@@ -84,23 +92,29 @@ class Cache:
             limit_bytes=limit,
         )
 
-    def _cached(
+    def _begin(
         self,
         identity: Identity,
         subject: Any,
         given: tuple[Any, ...],
         run: Callable[[], Any],
         outer: list[_files.Reads],
-    ) -> Any:
-        """The result, or `_NOT_FOUND` if the function must be called without the cache."""
+        batch: unwritten.Accepted | None,
+    ) -> Call | None:
+        # Between two rows of a batch, no code has run that could have changed the dataset.
+        is_unchanged = batch is not None and batch is self._watched_batch
+        self._watched_batch = None
         try:
             digest, generators = arguments.digest(given)
-            settings = identity.settings(subject, self._disk, digest)
+            settings = identity.settings(subject, self._disk, digest, is_unchanged)
         except Uncacheable as cause:
             self._warn_uncached(cause)
-            return _NOT_FOUND
-        call = Call(identity, subject, given, run, digest, generators, settings, outer)
-        checks = self._counters.under(settings.digest)
+            return None
+        return Call(identity, subject, given, run, digest, generators, settings, outer, batch)
+
+    def _cached(self, call: Call) -> Any:
+        """The result, or `_NOT_FOUND` if the function must be called without the cache."""
+        checks = self._counters.under(call.settings.digest)
         if (events := checks.get(job.EVENTS)) & Event.RANDOM:
             self._refuse("its result changes with the seed")
         if events & Event.MISMATCH:
@@ -108,17 +122,26 @@ class Cache:
         key = call.key()
         if (value := self._hit(call, self._disk.get(key), checks)) is not _NOT_FOUND:
             return value
-        is_claimed, written = self._turns.claim(key, lambda: _confirm_early(identity)), None
+        is_claimed = self._turns.claim(key, lambda: self._before_waiting(call.identity))
+        stored_key = None
         try:
             # Another process may have stored it while this one waited for the claim.
             value = self._hit(call, self._disk.get(key), checks) if is_claimed else value
             if value is _NOT_FOUND:
-                value, written = self._miss(call, key, checks)
+                value, result = self._miss(call, key, checks)
+                if result:
+                    value, stored_key = self._storing.store(result), result.key
             return value
         finally:
-            is_pending = written and written.is_pending and written.key == key
-            if is_claimed and not is_pending and self.process is job.process:
+            if is_claimed and stored_key != key and self.process is job.process:
                 self._disk.release(key)
+
+    def _before_waiting(self, identity: Identity) -> int:
+        """Two processes must not wait for each other's entries. Says how long one may be held."""
+        self._storing.store_postponed()
+        identity.confirm()
+        held = 2 * CONFIRMING_RATIO * identity.fingerprint_nanoseconds
+        return held + self._storing.longest_delay()
 
     def _hit(self, call: Call, entry: CacheEntry | None, checks: Counters) -> Any:
         if entry is None:
@@ -163,7 +186,7 @@ class Cache:
         self._disk.count(1, 0, 0)
         key, seen = call.key(), Observation(call)
         call.identity.kept_files.after_call(seen.reads)
-        _, fresh = self._through_pickle(seen.value)
+        _, fresh = self._storing.through_pickle(seen.value)
         if not (found := _differences(fresh, stored)):
             return stored if is_mapped else fresh
         # A file or a setting that the cache does track may have changed just now.
@@ -179,7 +202,8 @@ class Cache:
             )
         return fresh
 
-    def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Written | None]:
+    def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Result | None]:
+        """The value, and what to store, if anything."""
         self._counters.add(job.MISSES)
         self._disk.count(0, 1, 0)
         seen = Observation(call)
@@ -206,7 +230,12 @@ class Cache:
         is_barred = seen.random_source or checks.get(job.EVENTS) & Event.MISMATCH
         if files is None or is_barred or not after or (has_changed and not seen.imports):
             return seen.value, None
-        return self._store(call, seen, files, after if has_changed else None)
+        value, generators = seen.value, seen.draws.aftermath()
+        if has_changed:
+            value = values.WithEffects(value, generators, seen.imports, after.digest)
+        elif generators:
+            value = values.WithEffects(value, generators, [], b"")
+        return seen.value, Result(call, call.key(), value, seen.nanoseconds, files)
 
     def _files_to_remember(
         self, call: Call, seen: Observation, has_changed: bool
@@ -218,44 +247,6 @@ class Cache:
             files = None
         call.tell_outer(files)
         return files
-
-    def _store(
-        self, call: Call, seen: Observation, files: list[FileStamp], after_imports: Settings | None
-    ) -> tuple[Any, Written | None]:
-        """The caller of a miss gets what the caller of a hit would, which is its own to change."""
-        value, generators = seen.value, seen.draws.aftermath()
-        if after_imports:
-            value = values.WithEffects(value, generators, seen.imports, after_imports.digest)
-        elif generators:
-            value = values.WithEffects(value, generators, [], b"")
-        parts, own = self._through_pickle(value)
-        if not parts:
-            return seen.value, None
-        key, outline = call.key(), None if after_imports else call.settings.fingerprint.outline
-        written = self._disk.put(key, outline, seen.nanoseconds, files, parts)
-        if written and after_imports:
-            # A hit checks the settings against those that were found after the call.
-            written.publish()
-        elif written:
-            call.identity.add(written, call.settings, call.subject, self._disk, call.digest)
-        if _is_large(parts):
-            entry = self._disk.get(key) if written and not written.is_pending else None
-            own = values.decode(entry.parts) if entry else values.decode_copy(parts)
-        return own.value if type(own) is values.WithEffects else own, written
-
-    def _through_pickle(self, value: Any) -> tuple[list[values.Part] | None, Any]:
-        """The parts, and the value as they give it back. A large one still views the original."""
-        try:
-            monai.forget_transform_ids(value)
-            parts = values.encode(value)
-            return parts, values.decode(parts) if _is_large(parts) else values.decode_copy(parts)
-        except Uncacheable as error:
-            cause = str(error)
-        except Exception as error:
-            cause = f"it cannot be pickled ({type(error).__name__}: {error!s:.200})"
-        message = f"a result of {self._name} is not cached, because {cause}"
-        self._counters.warn_once(Event.UNSTORABLE, message)
-        return None, value
 
     def _settings_now(self, call: Call, looks_again: bool = False) -> Settings | None:
         look = call.identity.look_again if looks_again else call.identity.settings
@@ -308,13 +299,3 @@ class Cache:
 
 def _differences(ours: Any, theirs: Any) -> list[Difference]:
     return differences(unwritten.written(ours), unwritten.written(theirs), "result")
-
-
-def _is_large(parts: list[values.Part]) -> bool:
-    return sum(map(len, parts)) >= _MIN_REMAPPED_BYTES
-
-
-def _confirm_early(identity: Identity) -> int:
-    """Two processes must not wait for each other's entries. Returns how long one may be held."""
-    identity.confirm()
-    return 2 * CONFIRMING_RATIO * identity.fingerprint_nanoseconds

@@ -65,14 +65,18 @@ class Identity:
         self._held: tuple[object, Disk] | None = None
         self.fingerprint_nanoseconds = self._unconfirmed_nanoseconds = self._balance = 0
 
-    def settings(self, subject: object, disk: Disk, call: bytes | None = None) -> Settings:
-        """The settings as they are now. `call` is the digest of the arguments, if any."""
+    def settings(
+        self, subject: object, disk: Disk, call: bytes | None = None, is_unchanged: bool = False
+    ) -> Settings:
+        """The settings as they are now. `call` is the digest of the arguments, if any.
+        `is_unchanged` spares the quick look."""
         if self._process is not job.process:
             self._begin_in_this_process()
         if self._refusal:
             raise Uncacheable(self._refusal)
         settings = self._settings
-        if not settings or self._is_outdated or call in self._asked or settings.may_have_changed():
+        is_due = self._is_outdated or call in self._asked
+        if not settings or is_due or (not is_unchanged and settings.may_have_changed()):
             if call in self._asked:
                 self._asked.clear()
             settings = self.look_again(subject, disk)
@@ -150,6 +154,10 @@ class Identity:
         if (held := self._held) and self._process is job.process:
             with contextlib.suppress(Uncacheable), _files.Unheard():
                 self.look_again(*held)
+
+    def note_new_pass(self) -> None:
+        """A pass may begin with calls that are new to this process, as on one of many ranks."""
+        self._is_outdated |= bool(self._asked)
 
     def note_worth(self, nanoseconds: int) -> None:
         """Counts what a call takes to compute against what the fingerprints cost."""

@@ -26,12 +26,14 @@ class KeptFiles:
         """Notes a call's files. Returns the earlier ones that count for it, and whether that is all
         of them."""
         # A later call that uses a file which an argument names has that argument too.
-        stamps = [stamp for stamp in reads.stamps() if stamp.path not in reads.named]
-        counts = collections.Counter(suffix_of(stamp.path) for stamp in stamps)
+        read = [(it, suffix_of(path)) for it in reads.stamps() if (path := it.path) not in reads.named]
+        counts: dict[bytes, int] = collections.defaultdict(int)
+        for _, suffix in read:
+            counts[suffix] += 1
         used = [group for group in list(self._groups) if group[1] > counts[group[0]]]
         earlier = [stamp for group in used for stamp in list(self._groups[group].values())]
-        for stamp in stamps:
-            group = (suffix := suffix_of(stamp.path)), counts[suffix]
+        for stamp, suffix in read:
+            group = suffix, counts[suffix]
             files = self._groups.setdefault(group, {})
             if len(files) < _MAX_PER_GROUP or stamp.path in files:
                 files[stamp.path] = stamp

@@ -18,6 +18,7 @@ from potluck._cache.settings import Settings
 from potluck._draws import Draws
 from potluck._fingerprint import is_library
 from potluck._native import FileStamp, stamp_file
+from potluck._samples.unwritten import Accepted
 
 # Libraries read files of the system's as they start. That is believed this often in a process.
 _MAX_START_UPS = 4
@@ -36,6 +37,8 @@ class Call:
     settings: Settings
     outer: list[_files.Reads]
     """Those of the cached calls, and of the feed's task, that this call is made in."""
+    batch: Accepted | None
+    """The batch of a worker's that this call is a row of, if the result goes straight to it."""
 
     def key(self) -> bytes:
         return self.settings.digest + self.digest + self.settings.rows(self.arguments[0])
@@ -68,7 +71,7 @@ class Observation:
         # These are stamped now, since it shows only afterwards whether they count.
         self.named_files = [stamp_file(path) for path in call.settings.named_files]
         modules = len(sys.modules)
-        with _files.noting(self.reads, call.settings.aliases, counts_bytes=True), self.draws:
+        with _files.Noting(self.reads, call.settings.aliases, counts_bytes=True), self.draws:
             began = time.perf_counter_ns()
             self.value = call.run()
             self.nanoseconds = time.perf_counter_ns() - began

@@ -157,8 +157,10 @@ class CachedDataset(Generic[R]):
         if isinstance(index, np.integer):
             index = int(index)
         run = functools.partial(_sample_of, dataset, index)
-        sample: R = state.cache().call(state.identity, dataset, (index,), run)
-        return sample if unwritten.thread.dataset is self else unwritten.written(sample)
+        accepted = unwritten.thread.accepted
+        batch = accepted if accepted and accepted.dataset is self else None
+        sample: R = state.cache().call(state.identity, dataset, (index,), run, batch)
+        return sample if batch else unwritten.written(sample)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)
@@ -192,11 +194,7 @@ class CachedDataset(Generic[R]):
 
 def _sample_of(dataset: Any, index: Any) -> Any:
     with unwritten.Accepted(dataset):
-        sample = dataset[index]
-    if image := unwritten.image_of(sample):
-        # This does the pixel work, which is a part of what the call takes.
-        image.pixels.split()
-    return sample
+        return dataset[index]
 
 
 def _subject(function: Any) -> object:

@@ -12,6 +12,7 @@ import numpy as np
 
 NOT_DATA = (b"/proc/", b"/sys/", b"/dev/null")
 _MAX_PATH = 4096
+_TEXTS = (str, bytes)
 # An object is searched for paths this far.
 _MAX_OBJECT_PARTS = 1000
 # A cache may lie inside a folder of data, and its own files change all the time.
@@ -19,9 +20,7 @@ _CACHE_FOLDER = re.compile(rb"/v\d+-%d(/|$)" % os.geteuid())
 
 
 def as_path(value: Any) -> bytes | None:
-    if not isinstance(value, str | bytes | os.PathLike):
-        return None
-    if isinstance(value, str | bytes) and len(value) >= _MAX_PATH:
+    if isinstance(value, _TEXTS) and len(value) >= _MAX_PATH:
         return None
     try:
         path = os.fsencode(value)
@@ -31,7 +30,8 @@ def as_path(value: Any) -> bytes | None:
 
 
 def suffix_of(path: bytes) -> bytes:
-    return os.path.splitext(path)[1]
+    _, dot, suffix = path.rpartition(b".")
+    return b"" if b"/" in suffix or not dot else suffix
 
 
 def paths_in(values: Iterable[Any]) -> Iterator[tuple[bytes, bool]]:

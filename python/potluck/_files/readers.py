@@ -4,31 +4,36 @@ import contextlib
 import io
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from potluck._files.counters import ReadCounter
 from potluck._files.named import as_path
 from potluck._files.reads import RAW_READS, Reads
-from potluck._interception import Alias, Function, Interception, cover_new_modules, muted, thread
+from potluck._interception import Alias, Function, Interception, cover_new_modules, thread
 
 # These are the keywords under which the libraries below take the file that they read.
 _SOURCE_KEYWORDS = ("args", "file", "filename", "input_file", "name", "path", "source")
 
 
-@contextlib.contextmanager
-def noting(
-    reads: Reads, aliases: Iterable[Alias] = (), *, counts_bytes: bool = False
-) -> Iterator[Reads]:
+class Noting:
     """Notes the files that the `with` block uses. `counts_bytes` is needed for `unseen_bytes`."""
-    READERS.add(reads, aliases)
-    try:
-        reads.counter = ReadCounter() if counts_bytes else None
-        with muted(False):
-            yield reads
-    finally:
-        reads.finish()
-        READERS.remove(reads)
+
+    def __init__(
+        self, reads: Reads, aliases: Iterable[Alias] = (), *, counts_bytes: bool = False
+    ) -> None:
+        self._reads, self._aliases, self._counts_bytes = reads, aliases, counts_bytes
+
+    def __enter__(self) -> Reads:
+        READERS.add(self._reads, self._aliases)
+        if self._counts_bytes:
+            self._reads.start_counting()
+        self._was_muted, thread.is_muted = thread.is_muted, False
+        return self._reads
+
+    def __exit__(self, *_: object) -> None:
+        thread.is_muted = self._was_muted
+        READERS.remove(self._reads)
+        self._reads.finish()
 
 
 class Unheard:
@@ -68,7 +73,7 @@ def _open(original: Function, /, file: Any, mode: Any = "r", *rest: Any, **optio
         if is_read:
             reads.note(path, is_counted=True)
     opened = original(file, mode, *rest, **options)
-    if is_read and (counting := [it for it in listeners if it.counter and it.covers(path)]):
+    if is_read and (counting := [it for it in listeners if it.is_counting and it.covers(path)]):
         _count_reads(opened, path, counting)
     return opened
 
@@ -233,6 +238,7 @@ READERS = Interception[Reads](
             "cv2:imreadmulti",
             "pyarrow.csv:read_csv",
             "pyarrow.feather:read_table",
+            "pyarrow.json:read_json",
             "pyarrow.parquet:read_table",
             "torch:from_file",
             "torchvision.io:read_file",
@@ -240,8 +246,12 @@ READERS = Interception[Reads](
         ],
         _from_file: ["numpy:fromfile"],
         _open_handle: [
+            "cv2:FileStorage",
+            "cv2:VideoCapture",
             "h5py._hl.files:make_fid",
             "nibabel.openers:Opener.__init__",
+            "PIL._imagingft:getfont",
+            "pyarrow:OSFile",
             "pyarrow:memory_map",
             "pyarrow.parquet:ParquetFile.__init__",
             "safetensors:safe_open",

@@ -1,14 +1,14 @@
 """The files that one call has opened, listed or tested for, and whether it has read any others."""
 
+import _thread
 import io
 import os
 import threading
 import time
 from collections.abc import Iterable
 
-from potluck._files.counters import ReadCounter
 from potluck._files.named import NOT_DATA
-from potluck._native import FileStamp, stamp_file
+from potluck._native import FileStamp, read_counts, stamp_file
 
 # A file's date may be this far behind the clock.
 TICK_NANOSECONDS = 10_000_000
@@ -16,7 +16,7 @@ RAW_READS = ("read", "readall", "readinto")
 
 
 class Reads:
-    """`readers.noting` fills this in."""
+    """`readers.Noting` fills this in."""
 
     def __init__(self, named: Iterable[tuple[bytes, bool]] = ()) -> None:
         """`named` has possible paths, each with whether it counts even if it names no file."""
@@ -29,9 +29,10 @@ class Reads:
         """The noted files that compiled code has open, of which it may read any amount."""
         self.named: set[bytes] = set()
         self.written: set[bytes] = set()
-        self.counter: ReadCounter | None = None
+        self.is_counting = self._counts_others = False
         self.counted_files: list[io.FileIO] = []
         self._stamps: dict[bytes, FileStamp] = {}
+        self._finished: list[FileStamp] | None = None
         self._created: set[bytes] = set()
         self._counted: set[bytes] = set()
         self._thread = threading.get_ident()
@@ -47,6 +48,8 @@ class Reads:
 
     def stamps(self) -> list[FileStamp]:
         """The call's own output, such as a log or a temporary file, is left out."""
+        if self._finished is not None:
+            return self._finished
         return [stamp for stamp in list(self._stamps.values()) if not self._is_output(stamp)]
 
     def unseen_bytes(self) -> int:
@@ -97,6 +100,12 @@ class Reads:
         else:
             self._other_bytes -= count
 
+    def start_counting(self) -> None:
+        # Libraries such as Arrow read in threads of their own. Those are counted too, unless the
+        # program has other Python threads, whose reads could not be told from theirs.
+        self.is_counting, self._counts_others = True, _thread._count() == 0
+        self._add_total(-1)
+
     def pause_counting(self) -> None:
         self._pauses += 1
         if self._pauses == 1:
@@ -108,18 +117,17 @@ class Reads:
             self._add_total(-1)
 
     def finish(self) -> None:
-        if self.counter:
-            self.pause_counting()
-            self.counter.close()
-            self.counter = None
+        self.pause_counting()
+        self.is_counting = False
+        self._finished = self.stamps()
         while self.counted_files:
             attributes = vars(self.counted_files.pop())
             for name in (*RAW_READS, "fileno"):
                 attributes.pop(name, None)
 
     def _add_total(self, sign: int) -> None:
-        if self.counter:
-            own, other = self.counter.total()
+        if self.is_counting:
+            own, other = read_counts(self._counts_others)
             self._own_bytes += sign * own
             self._other_bytes += sign * other
 

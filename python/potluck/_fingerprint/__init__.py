@@ -16,6 +16,7 @@ from potluck._fingerprint.outline import first_difference
 from potluck._fingerprint.parts import HeldFile, Trace, Versioned
 from potluck._fingerprint.seeders import only_seeds
 from potluck._fingerprint.tables import Tables
+from potluck._fingerprint.unlisted import reaches_unlisted_library
 from potluck._fingerprint.walk import Walk
 from potluck._fingerprint.watch import StateWatch
 
@@ -33,6 +34,7 @@ __all__ = [
     "held_generators",
     "is_library",
     "only_seeds",
+    "reaches_unlisted_library",
     "sample_digest",
     "search",
 ]

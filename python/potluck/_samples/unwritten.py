@@ -8,8 +8,9 @@ No code of the user's may get one. So only a dataset that is known to return wha
 returns, without looking at it, makes them: torchvision's `ImageFolder` and Potluck's.
 """
 
-import inspect
+import pickle
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,15 +38,14 @@ class Unwritten:
         return pickling.tensor_over(floats, pickling.tensor_dtype("float32"), self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        planes = bytearray().join(band.tobytes() for band in self.pixels.split())
-        return _from_planes, (np.frombuffer(planes, np.uint8), self.pixels.size, self._table)
+        planes, table = map(pickle.PickleBuffer, (self.pixels.planar_bytes(), self._table))  # type: ignore[arg-type]
+        return _from_planes, (planes, self.pixels.size, table)
 
 
-def _from_planes(
-    planes: NDArray[np.uint8], size: tuple[int, int], table: NDArray[np.float32]
-) -> Unwritten:
+def _from_planes(planes: Any, size: tuple[int, int], table: Any) -> Unwritten:
     """Entries of the cache name this function, so its arguments must keep their meaning."""
-    return Unwritten(Pixels.over(planes, size, True), table)
+    pixels = Pixels.over(np.frombuffer(planes, np.uint8), size, True)
+    return Unwritten(pixels, np.frombuffer(table, np.float32))
 
 
 def image_of(sample: Any) -> Unwritten | None:
@@ -59,26 +59,32 @@ def written(sample: Any) -> Any:
 
 
 class _Thread(threading.local):
-    dataset: object = None
-    """The dataset whose caller takes an `Unwritten`."""
+    accepted: "Accepted | None" = None
     transform: object = None
-    """That dataset's transform, if its result may be one."""
+    """The transform of the dataset in `accepted`, if its result may be an `Unwritten`."""
 
 
 thread = _Thread()
 
 
 class Accepted:
-    """In the `with` block, this dataset's samples may have an `Unwritten` for their image."""
+    """In the `with` block, this dataset's samples may have an `Unwritten` for their image. The
+    block runs no other code of the user's, and nothing uses the samples before it ends."""
 
     def __init__(self, dataset: Any) -> None:
-        method = inspect.getattr_static(type(dataset), "__getitem__", None)
-        is_folder = getattr(method, "__globals__", {}).get("__name__") in _FOLDER_MODULES
-        self._state = dataset, getattr(dataset, "transform", None) if is_folder else None
+        self.dataset, self._transform = dataset, None
+        self.at_end: list[Callable[[], None]] = []
+        for cls in type(dataset).__mro__:
+            if method := vars(cls).get("__getitem__"):
+                if getattr(method, "__globals__", {}).get("__name__") in _FOLDER_MODULES:
+                    self._transform = getattr(dataset, "transform", None)
+                break
 
     def __enter__(self) -> None:
-        self._before = thread.dataset, thread.transform
-        thread.dataset, thread.transform = self._state
+        self._before = thread.accepted, thread.transform
+        thread.accepted, thread.transform = self, self._transform
 
     def __exit__(self, *_: object) -> None:
-        thread.dataset, thread.transform = self._before
+        thread.accepted, thread.transform = self._before
+        for finish in self.at_end:
+            finish()

@@ -36,7 +36,7 @@ class FileNotes:
         reads = _files.Reads()
         self._since = self._since if self._stamps else time.time_ns()
         try:
-            with _files.noting(reads, self._aliases):
+            with _files.Noting(reads, self._aliases):
                 yield
         finally:
             self._stamps += reads.stamps() if reads.is_reliable else [*reads.stamps(), None]

@@ -150,12 +150,12 @@ def _prepare(
     changes = _Changes(recipe.dataset)
     # One sample is enough to show whether the dataset draws, and whether all is seeded.
     wanted = keys[:1] * (1 + recipe.fetches_batches)
-    with _files.noting(_files.Reads()) as first_reads:
+    with _files.Noting(_files.Reads()) as first_reads:
         samples = attempt(wanted)
     if objection := _transport_objection(samples, wanted):
         return pipe.send(Findings(keys, objection=objection))
     first, began = copied(samples[0]), time.monotonic()
-    with seeder.watching() as has_drawn, _files.noting(_files.Reads()) as second_reads:
+    with seeder.watching() as has_drawn, _files.Noting(_files.Reads()) as second_reads:
         second = attempt(wanted, None)[0]
     seconds = (time.monotonic() - began) / len(wanted)
     is_same = not differences(first, second)

@@ -1,0 +1,111 @@
+"""Turns the result of a miss into an entry."""
+
+import time
+from typing import Any, NamedTuple
+
+from potluck import _files
+from potluck._cache import values
+from potluck._cache.disk import Disk, Written
+from potluck._cache.job import Counters, Event, Uncacheable
+from potluck._cache.observation import Call
+from potluck._native import FileStamp
+from potluck._samples import monai, unwritten
+from potluck.errors import PotluckError
+
+# The caller of a miss gets a copy of a smaller result, which is quicker than mapping its entry.
+_MIN_REMAPPED_BYTES = 4 << 20
+# Other processes may be waiting for the images that are postponed, so there are only this many.
+_MAX_POSTPONED = 16
+
+
+class Result(NamedTuple):
+    call: Call
+    key: bytes
+    value: Any
+    nanoseconds: int
+    files: list[FileStamp]
+
+
+class Storing:
+    """Each result comes with its key's claim, which is released once the entry is published."""
+
+    def __init__(self, name: str, disk: Disk, counters: Counters) -> None:
+        self._name, self._disk, self._counters = name, disk, counters
+        self._postponed: list[Result] = []
+        self._has_postponed = False
+
+    def store(self, result: Result) -> Any:
+        """Returns what the caller of a hit would get, which is its own to change."""
+        if unwritten.image_of(result.value) and type(result.value[1]) is int:
+            # Nobody can change such a result. Its pixels would drive the code for the next call out
+            # of the CPU's cache, so several are worked out and written together.
+            self._postponed.append(result)
+            if not (batch := result.call.batch) or len(self._postponed) >= _MAX_POSTPONED:
+                self.store_postponed()
+            elif len(self._postponed) == 1:
+                self._has_postponed = True
+                batch.at_end.append(self.store_postponed)
+            return result.value
+        parts, own = self.through_pickle(result.value)
+        written = self._put(result, parts)
+        if parts and _is_large(parts):
+            entry = self._disk.get(result.key) if written and not written.is_pending else None
+            own = values.decode(entry.parts) if entry else values.decode_copy(parts)
+        return own.value if type(own) is values.WithEffects else own
+
+    def store_postponed(self) -> None:
+        results, self._postponed = self._postponed, []
+        with _files.Unheard():
+            for result, nanoseconds in [(it, _work_out(it.value[0])) for it in results]:
+                parts = None if nanoseconds is None else values.encode(result.value)
+                result.call.identity.note_worth(nanoseconds or 0)
+                self._put(result, parts, nanoseconds or 0)
+
+    def longest_delay(self) -> int:
+        """How many nanoseconds another process may take to store what it has postponed."""
+        return 2 * _MAX_POSTPONED * self._disk.compute_nanoseconds if self._has_postponed else 0
+
+    def through_pickle(self, value: Any) -> tuple[list[values.Part] | None, Any]:
+        """The parts, and the value as they give it back. A large one still views the original."""
+        try:
+            monai.forget_transform_ids(value)
+            parts = values.encode(value)
+            return parts, values.decode(parts) if _is_large(parts) else values.decode_copy(parts)
+        except Uncacheable as error:
+            cause = str(error)
+        except Exception as error:
+            cause = f"it cannot be pickled ({type(error).__name__}: {error!s:.200})"
+        message = f"a result of {self._name} is not cached, because {cause}"
+        self._counters.warn_once(Event.UNSTORABLE, message)
+        return None, value
+
+    def _put(
+        self, result: Result, parts: list[values.Part] | None, more_nanoseconds: int = 0
+    ) -> Written | None:
+        call, key, value, nanoseconds, files = result
+        has_imported = type(value) is values.WithEffects and value.imports
+        outline = None if has_imported else call.settings.fingerprint.outline
+        nanoseconds += more_nanoseconds
+        written = self._disk.put(key, outline, nanoseconds, files, parts) if parts else None
+        if not written:
+            self._disk.release(key)
+        elif has_imported:
+            # A hit checks the settings against those that were found after the call.
+            written.publish()
+        else:
+            call.identity.add(written, call.settings, call.subject, self._disk, call.digest)
+        return written
+
+
+def _work_out(image: unwritten.Unwritten) -> int | None:
+    """How long the pixels took. None if they fail, as they will again for whoever uses them."""
+    began = time.perf_counter_ns()
+    try:
+        image.pixels.split()
+    except PotluckError:
+        return None
+    return time.perf_counter_ns() - began
+
+
+def _is_large(parts: list[values.Part]) -> bool:
+    return sum(map(len, parts)) >= _MIN_REMAPPED_BYTES
