@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from compiled_readers import map_in_c
 from forked import noted, one_after_another, together
 from harness import feeds, hubs, wait_until
 from potluck import DataLoader
@@ -94,8 +95,13 @@ def read_by_alias(self, index):
         return int(file.read())
 
 
+def read_in_compiled_code(self, index):
+    return int(map_in_c(self.folder / f"{index}.txt"))
+
+
 open_by_alias = open
 READS = [read_each_time, read_once, read_mapped, fill_a_cache, read_if_present, read_by_alias]
+READS += [read_in_compiled_code]
 
 
 @pytest.mark.parametrize("read", READS)

@@ -67,6 +67,7 @@ class Draws:
         self._opencv.calls = []
         # This kind has no state to look at, so every call may have drawn from it.
         self._entropy_uses = sum(isinstance(it, random.SystemRandom) for it in held)
+        self._has_worker_seed = False
         self._unseeded: dict[int, tuple[random.Random, object]] = {}
 
     def __enter__(self) -> "Draws":
@@ -86,6 +87,8 @@ class Draws:
             return f"a {kind.__module__.partition('.')[0]}.{kind.__name__}"
         if self._opencv.has_drawn:
             return "OpenCV's generator"
+        if self._has_worker_seed:
+            return "the worker's seed"
         return "a generator without a seed" if self._entropy_uses or self._unseeded else None
 
     def can_try_seeds(self) -> bool:
@@ -227,6 +230,23 @@ def _numpy_seed(_: Function, /, bits: int) -> int:
     return seed
 
 
+class _WorkerInfo:
+    """Stands for a worker's info, whose seed is drawn anew for each epoch."""
+
+    def __init__(self, info: object) -> None:
+        self._info = info
+
+    def __getattr__(self, name: str) -> Any:
+        for draws in SEEDERS.listeners() if name == "seed" else ():
+            draws._has_worker_seed = True
+        return getattr(object.__getattribute__(self, "_info"), name)
+
+
+def _worker_info(original: Function, /) -> Any:
+    info = original()
+    return _WorkerInfo(info) if info is not None and SEEDERS.listeners() else info
+
+
 def _use_opencv(original: Function, /, *arguments: Any, **options: Any) -> Any:
     for listener in OPENCV.listeners():
         listener.note(original.__name__, arguments, options)
@@ -251,7 +271,8 @@ SEEDERS = Interception[Draws](
         ],
         _seed_instance: ["random:Random.seed"],
         _numpy_seed: ["numpy.random.bit_generator:randbits"],
-        # The seed of a loader's worker is drawn anew for each epoch.
+        _worker_info: ["potluck:get_worker_info", "torch.utils.data:get_worker_info"],
+        # In a worker, torch's initial seed is the worker's.
         _take_entropy: ["os:urandom", "random:_urandom", "torch:initial_seed", "torch:seed"],
     }
 )

@@ -1,7 +1,6 @@
 """What the cache's tests share. A new wrapper counts as a new job, so most need no process."""
 
 import contextlib
-import ctypes
 import os
 import subprocess
 import sys
@@ -44,13 +43,6 @@ class Ramps:
         return np.arange(self.width, dtype=np.float32) + index
 
 
-def trusted(cached, *arguments):
-    """Use up the first rechecks, which would hide a stale result. Returns the result."""
-    for _ in range(FIRST_CHECKS + 1):
-        result = cached(*arguments)
-    return result
-
-
 def packs(cache_dir):
     return sorted(cache_dir.glob("v2-*/*/*.pack"))
 
@@ -62,15 +54,6 @@ def entries(cache_dir):
         with contextlib.suppress(FileNotFoundError):
             indexes.append(path.read_bytes())
     return sum(len(index) // 12 - index.endswith(bytes(12)) for index in indexes)
-
-
-def read_in_c(path):
-    """Reads a file in a way that nothing in Python shows."""
-    libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(16)
-    descriptor = libc.open(os.fsencode(path), os.O_RDONLY)
-    libc.read(descriptor, buffer, 15)
-    libc.close(descriptor)
-    return buffer.value.decode()
 
 
 def disk_usage(folder):

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import importlib
 import os
 import shutil
 import sqlite3
@@ -19,11 +20,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import safetensors.numpy
-from cache_tools import entries, read_in_c
+from cache_tools import entries
 from cv2 import imread
 from PIL import Image
 
 import potluck
+from compiled_readers import exists_in_c, map_in_c, read_in_c
 
 
 def by_arguments(path):
@@ -33,6 +35,10 @@ def by_arguments(path):
         "named in a dict": (lambda row: read_in_c(row["image"][0]), {"image": [path]}),
         "named in an object": (lambda row: read_in_c(row.path), types.SimpleNamespace(path=path)),
         "in a named folder": (lambda folder: read_in_c(f"{folder}/sample.txt"), path.parent),
+        "mapped in a named folder": (
+            lambda at: {"o": "old", "n": "new"}[map_in_c(f"{at}/sample.txt")],
+            path.parent,
+        ),
         "opened": (lambda _: path.read_text(), 0),
         "opened by NumPy": (lambda _: np.fromfile(path, np.uint8).tobytes().decode(), 0),
         "opened by an inner call": (lambda _: inner(), 0),
@@ -65,6 +71,9 @@ def write_labels(root, labels):
         safetensors.numpy.save_file({"label": array[index:][:1]}, f"{root}/{index}.safetensors")
         pyarrow.parquet.write_table(pyarrow.table({"label": [label]}), f"{root}/{index}.parquet")
     np.save(root / "labels.npy", array)
+    if not (root / "constant.h5").exists():
+        with h5py.File(root / "constant.h5", "w") as file:
+            file["zero"] = 0
     with h5py.File(root / "draft.h5", "w") as file:
         file["labels"] = array
     (root / "draft.h5").replace(root / "labels.h5")
@@ -135,6 +144,11 @@ def beside_python(dataset, index):
     return read_in_c(f"{dataset.root}/{index}.txt")
 
 
+def beside_a_handle(dataset, index):
+    with h5py.File(f"{dataset.root}/constant.h5") as file:
+        return file["zero"][()] + int(read_in_c(f"{dataset.root}/{index}.txt"))
+
+
 LENGTH = 20
 READERS = {
     "a memory map": (lambda it, at: it.held[at], lambda root: np.load(root / "labels.npy", "r")),
@@ -165,6 +179,12 @@ READERS = {
     ),
     "unknown compiled code": (lambda it, at: read_in_c(f"{it.root}/{at}.txt"),),
     "compiled code beside Python": (beside_python,),
+    "a mapping in compiled code": (lambda it, at: map_in_c(f"{it.root}/{at}.txt"),),
+    "a test in compiled code": (lambda it, at: exists_in_c(f"{it.root}/{at}.flag"),),
+    "compiled code beside a handle": (beside_a_handle,),
+    "OpenCV's video reader": (
+        lambda it, at: cv2.VideoCapture(f"{it.root}/{at}.png", cv2.CAP_FFMPEG).read()[1][0, 0, 0],
+    ),
     "another program": (lambda it, at: subprocess.check_output(["cat", f"{it.root}/{at}.txt"]),),
     "a thread": (in_a_thread,),
     "a test for a file": (lambda it, at: os.path.exists(f"{it.root}/{at}.flag"),),
@@ -208,6 +228,31 @@ def test_only_the_entry_of_a_changed_file_is_computed_again(way, tmp_path):
         (tmp_path / f"7.{suffix}").touch()
     list(map(cached.__getitem__, range(LENGTH)))
     assert cached.stats().misses == LENGTH + 1
+
+
+def test_files_that_an_unknown_library_keeps_in_its_globals_count(tmp_path_factory, monkeypatch):
+    packages, root = (
+        tmp_path_factory.mktemp("site-packages", False),
+        tmp_path_factory.mktemp("data"),
+    )
+    (packages / "keeper.py").write_text(
+        "kept = {}\n"
+        "def label(root, index):\n"
+        "    from pathlib import Path\n"
+        "    if not kept:\n"
+        "        kept.update({it.stem: it.read_text() for it in sorted(Path(root).iterdir())})\n"
+        "    return kept[str(index)]\n"
+    )
+    monkeypatch.syspath_prepend(packages)
+    keeper = importlib.import_module("keeper")
+    for index in range(40):
+        (root / f"{index}.txt").write_text("0")
+    for label in (0, 1):
+        (root / "9.txt").write_text(str(label))
+        keeper.kept.clear()
+        cached = potluck.cache(Labels(root, lambda it, at: keeper.label(it.root, at)), version="1")
+        assert [cached[0], cached[9], cached[9]] == [0, label, label]
+        assert cached.stats().hits == 1
 
 
 def test_writes_through_a_mapping_show_in_a_running_job(tmp_path):

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -53,6 +54,28 @@ def test_a_worker_sees_a_new_epoch_and_refuses_randomness(make_loader, tally):
         assert {batch.shape[1] for batch in loader} == {cached.width}
     with pytest.raises(ValueError, match="Noisy is random"):
         list(make_loader(potluck.cache(Noisy(cached)), 10, num_workers=1))
+
+
+class ByWorker:
+    def __init__(self, field):
+        self.field = field
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        number = getattr(torch.utils.data.get_worker_info(), self.field)
+        return np.random.default_rng(number).random()
+
+
+@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
+@pytest.mark.parametrize(("field", "values"), [("seed", 2), ("num_workers", 1)])
+def test_a_generator_with_the_workers_seed_is_not_frozen(make_loader, field, values):
+    warnings.filterwarnings("ignore", ".* takes random numbers from the worker's seed")
+    cached = potluck.cache(ByWorker(field), version="1")
+    loader = make_loader(cached, 4, num_workers=1)
+    assert len({batch[0].item() for _ in range(2) for batch in loader}) == values
+    assert cached.stats().hits == 4 * (2 - values)
 
 
 def test_a_spawned_worker_finds_the_trainers_entries_and_counters(tmp_path):

@@ -8,9 +8,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from cache_tools import read_in_c
 
 import potluck
+from compiled_readers import read_in_c
 from forked import together
 from potluck._fingerprint import StateWatch, Trace, fingerprint
 

@@ -14,7 +14,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from cache_tools import FIRST_CHECKS, Ramps, entries, run, trusted
+from cache_tools import FIRST_CHECKS, Ramps, entries, run
 
 import potluck
 
@@ -47,13 +47,19 @@ class Settings:
         ways = [STRENGTH, CONFIG["augment"]["strength"], settings().strength]
         ways += [number_from("STRENGTH"), self.shared, self.own, self.options.strength]
         ways += [self.labels[-1], self.array[-1], self.tensor[-1], self.rows[-1]["strength"]]
-        return int([*ways, self.order[0], self.pixels[0, 0], self.method()][index])
+        return int([*ways, self.order[0], self.pixels[0, 0], self.method()][index % 100])
 
     def method(self):
         return 1
 
 
-def test_a_setting_that_changes_between_two_calls_is_seen_at_once(monkeypatch):
+@pytest.fixture
+def without_rechecks(monkeypatch):
+    """They would hide a stale result."""
+    monkeypatch.setattr("potluck._cache.job.is_checked", lambda number: False)
+
+
+def test_a_setting_that_changes_between_two_calls_is_seen_at_once(monkeypatch, without_rechecks):
     monkeypatch.setenv("STRENGTH", "1")
     dataset = Settings()
     changes = [
@@ -72,9 +78,11 @@ def test_a_setting_that_changes_between_two_calls_is_seen_at_once(monkeypatch):
         lambda: np.add(dataset.pixels, 1, out=dataset.pixels),
         lambda: monkeypatch.setattr(Settings, "method", lambda self: 2),
     ]
-    cached = potluck.cache(dataset)
     for way, change in enumerate(changes):
-        assert trusted(cached.__getitem__, way) == 1
+        # No call is repeated, since that would take the fingerprint again.
+        earlier, cached = potluck.cache(dataset), potluck.cache(dataset)
+        assert [earlier[way], earlier[way + 100]] == [1, 1]
+        assert (cached[way + 100], cached.stats().hits) == (1, 1)
         change()
         assert cached[way] == 2, way
 
@@ -120,7 +128,7 @@ def test_a_job_gets_the_entries_of_its_own_settings_and_no_others(tmp_path):
         assert warnings.count("only under other settings") == 4 * (strength == 2)
 
 
-def test_a_lazily_imported_setting_may_change_later(tmp_path, monkeypatch):
+def test_a_lazily_imported_setting_may_change_later(tmp_path, monkeypatch, without_rechecks):
     (tmp_path / "late_settings.py").write_text("STRENGTH = 1")
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -130,7 +138,7 @@ def test_a_lazily_imported_setting_may_change_later(tmp_path, monkeypatch):
 
         return late_settings.STRENGTH
 
-    assert trusted(strength) == 1
+    assert strength() == strength() == 1
     importlib.import_module("late_settings").STRENGTH = 2
     assert strength() == 2
     del sys.modules["late_settings"]
@@ -167,6 +175,30 @@ def test_a_change_deep_in_a_large_array_shows_in_the_next_epoch_and_leaves_no_wr
     assert sum(map(cached, range(200))) == 200
     labels[:] = 0
     assert sum(map(potluck.cache(label, version="1"), range(200))) == 0
+
+
+def test_a_deep_change_shows_in_a_pass_that_repeats_no_call():
+    labels = np.zeros(10**6)
+
+    class Labels:
+        def __getitem__(self, index):
+            return labels[-1 - index]
+
+    assert sum(map(potluck.cache(Labels(), version="1").__getitem__, range(20))) == 0
+    cached = potluck.cache(Labels(), version="1")
+    assert sum(potluck.DataLoader(cached, sampler=range(10))) == 0 and cached.stats().hits == 10
+    labels[-20:] = 1
+    assert sum(potluck.DataLoader(cached, sampler=range(10, 20))) == 10
+
+
+def test_weights_that_are_swapped_in_and_out_leave_no_wrong_entry():
+    weights = torch.nn.Parameter(torch.zeros(10**6))
+    cached = potluck.cache(lambda index: weights[-1 - index].item(), version="1")
+    assert cached(0) == 0
+    weights.data.fill_(1)
+    assert cached(1) == 1
+    weights.data.fill_(0)
+    assert cached(1) == 0
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor], ids=["list", "array", "tensor"])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import pytest
 import timm.data
 import torch
@@ -168,6 +169,23 @@ def test_a_cached_folder_stores_bytes_and_a_subclass_gets_real_tensors(photos):
     [(images, _)] = potluck.DataLoader(cached, 12, num_workers=1)
     [doubled] = potluck.DataLoader(Doubled(photos, recipe), 12, num_workers=1)
     assert doubled.equal(2 * images) and 0 < cached.stats().size_bytes < images.nbytes / 3
+
+
+def test_a_cached_folder_stores_every_good_image_of_a_batch(tmp_path):
+    (tmp_path / "a").mkdir()
+    noise = np.random.default_rng(0).integers(0, 256, (40, 64, 64, 3), np.uint8)
+    for index, pixels in enumerate(noise):
+        Image.fromarray(pixels).save(tmp_path / f"a/{index:02}.jpg")
+    (tmp_path / "a/20.jpg").write_bytes((tmp_path / "a/20.jpg").read_bytes()[:1500])
+    folder = datasets.ImageFolder(tmp_path, transforms.Compose([transforms.Resize(32), *TENSOR]))
+    cached, good = potluck.cache(folder, version="1"), [*range(20), *range(21, 40)]
+    with pytest.raises(OSError, match="truncated"):
+        list(potluck.DataLoader(cached, 40, num_workers=1))
+    assert entries_of_each_function() == [20]
+    for _ in range(2):
+        [(images, _)] = potluck.DataLoader(cached, 39, sampler=good, num_workers=1)
+        assert images.equal(torch.stack([folder[index][0] for index in good]))
+    assert cached.stats().hits == 20 + 39
 
 
 def entries_of_each_function():

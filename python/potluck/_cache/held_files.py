@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 from collections.abc import Collection, Iterable
-from pathlib import PurePath
 
 from potluck import _files
 from potluck._cache.job import Uncacheable
@@ -31,7 +30,7 @@ def stamp_named(trace: Trace, written: Collection[bytes]) -> list[FileStamp]:
 
     `written` has the real paths of the function's own output.
     """
-    named = _files.named_paths([*trace.strings, *filter(_is_data, trace.values)])
+    named = _files.named_paths(trace.data())
     if trace.has_hidden_memory and not named:
         # An object that cannot be read, such as a database connection, may hold any open file.
         named.update(_files.open_files(os.O_RDONLY, os.O_RDWR))
@@ -60,10 +59,3 @@ def stamp_all(paths: Iterable[bytes], is_listed: bool = False) -> list[FileStamp
             raise Uncacheable(f"{os.fsdecode(path)!r} has only just been written")
         stamps.append(stamp)
     return stamps
-
-
-def _is_data(value: object) -> bool:
-    """The walk takes other objects apart, and has met only those of their parts that count."""
-    kind = type(value)
-    is_array = str(kind.__module__).startswith(("numpy", "pandas")) and hasattr(value, "shape")
-    return is_array or issubclass(kind, str | bytes | PurePath | list | tuple | dict | set)

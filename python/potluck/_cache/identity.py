@@ -16,7 +16,7 @@ import time
 import weakref
 from typing import NamedTuple, NoReturn
 
-from potluck import _files
+from potluck import _files, _worker_info
 from potluck._cache import job
 from potluck._cache.disk import Disk, Written
 from potluck._cache.job import Uncacheable
@@ -60,6 +60,7 @@ class Identity:
         self._process, self._lock, self._tables = job.process, threading.RLock(), Tables()
         self._is_outdated = True
         self._asked: set[bytes] = set()
+        self._passes = _worker_info.passes
         self._unconfirmed: list[Written] = []
         # The function and its store are held only while they are needed to confirm entries.
         self._held: tuple[object, Disk] | None = None
@@ -75,9 +76,11 @@ class Identity:
         if self._refusal:
             raise Uncacheable(self._refusal)
         settings = self._settings
-        is_due = self._is_outdated or call in self._asked
+        # A pass may begin with calls that are new to this process, as on one of many ranks.
+        is_next_epoch = call in self._asked or (self._asked and self._passes != _worker_info.passes)
+        is_due, self._passes = self._is_outdated or is_next_epoch, _worker_info.passes
         if not settings or is_due or (not is_unchanged and settings.may_have_changed()):
-            if call in self._asked:
+            if is_next_epoch:
                 self._asked.clear()
             settings = self.look_again(subject, disk)
         if call and not settings.is_fully_watched:
@@ -154,10 +157,6 @@ class Identity:
         if (held := self._held) and self._process is job.process:
             with contextlib.suppress(Uncacheable), _files.Unheard():
                 self.look_again(*held)
-
-    def note_new_pass(self) -> None:
-        """A pass may begin with calls that are new to this process, as on one of many ranks."""
-        self._is_outdated |= bool(self._asked)
 
     def note_worth(self, nanoseconds: int) -> None:
         """Counts what a call takes to compute against what the fingerprints cost."""

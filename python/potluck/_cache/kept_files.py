@@ -26,7 +26,9 @@ class KeptFiles:
         """Notes a call's files. Returns the earlier ones that count for it, and whether that is all
         of them."""
         # A later call that uses a file which an argument names has that argument too.
-        read = [(it, suffix_of(path)) for it in reads.stamps() if (path := it.path) not in reads.named]
+        read = [
+            (it, suffix_of(path)) for it in reads.stamps() if (path := it.path) not in reads.named
+        ]
         counts: dict[bytes, int] = collections.defaultdict(int)
         for _, suffix in read:
             counts[suffix] += 1

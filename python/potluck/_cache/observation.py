@@ -47,7 +47,7 @@ class Call:
         """They depend on this call's files, even when it hits. None means that they are unknown."""
         for reads in self.outer:
             reads.note_inner_call(files or ())
-            reads.has_unseen_inner_reads |= files is None or self.settings.expects_unseen_reads
+            reads.has_unseen_inner_reads |= files is None or bool(self.settings.named)
 
     def all_generators(self) -> list[Any]:
         return [*self.settings.generators, *self.generators]
@@ -63,7 +63,7 @@ class Observation:
     def __init__(self, call: Call) -> None:
         _start_libraries("torch" in sys.modules, "cv2" in sys.modules)
         self.reads = _files.Reads(_files.paths_in(call.arguments))
-        if call.settings.expects_unseen_reads:
+        if call.settings.expects_unseen_reads or call.settings.has_unlisted_library:
             with contextlib.suppress(Uncacheable):
                 for path in _in_named_folders(self.reads):
                     self.reads.note(path, is_listed=True, is_counted=True)
@@ -82,7 +82,9 @@ class Observation:
         self.random_source = self.draws.source()
         if call.settings.holds_random_source:
             self.random_source = self.random_source or "a function that it holds"
-        has_handle = self.reads.handles or call.settings.open_files
+        # What is read beside a handle is taken to come from it, unless it may be another library's.
+        has_handle = bool(self.reads.handles or call.settings.open_files)
+        has_handle = has_handle and not call.settings.has_unlisted_library
         self.has_unseen_reads = bool(
             self.reads.has_run_program
             or self.reads.has_unseen_inner_reads
@@ -127,38 +129,45 @@ def files_of(
         kept.start_ups += 1
         return None
     may_keep_unseen = call.settings.has_hidden_memory and (kept.start_ups or not has_all)
-    if (seen.has_unseen_reads or may_keep_unseen) and not call.settings.expects_unseen_reads:
-        written = set(map(os.path.realpath, reads.written))
-        disk.note_unseen_reads(call.settings.fingerprint.digest, written)
-        before, call.settings = call.settings, call.identity.look_again(call.subject, disk)
-        is_same = before.fingerprint == call.settings.fingerprint
-        if not is_same or any(map(reads.may_be_new, call.settings.named)):
-            return None
-    more: list[bytes] = []
+    may_read_unseen = seen.has_unseen_reads or call.settings.has_unlisted_library
+    if (may_read_unseen or may_keep_unseen) and not _count_named_files(call, reads, disk):
+        return None
+    more = _in_named_folders(reads) if may_read_unseen else []
+    has_file = any(stamp.kind == "file" for stamp in stamps)
     if seen.has_unseen_reads:
-        more = _in_named_folders(reads)
-        has_program_input = reads.has_run_program and any(it.kind == "file" for it in stamps)
-        if not (call.settings.named or more or has_program_input):
+        if not (call.settings.named or more or (reads.has_run_program and has_file)):
             raise Uncacheable(
                 "compiled code or another program reads files that the cache cannot name. "
                 f"{held_files.OPEN_IN_PYTHON}, or let the function read their folder's path from "
                 "an attribute or a global"
             )
-    elif not has_all and call.settings.has_hidden_memory and not call.settings.named:
+    elif not (has_all or call.settings.named) and (may_keep_unseen or may_read_unseen):
         raise Uncacheable(
             "it keeps many files in memory, and the cache cannot name them. Cache the function "
             "that reads one file instead"
         )
-    elif kept.start_ups or not any(it.kind == "file" for it in stamps):
+    elif kept.start_ups or not has_file:
         # Code that maps a file, or keeps it in memory, reads nothing that would show.
         if None in seen.named_files:
             return None
         earlier += [it for it in seen.named_files if it and it.path not in reads.written]
-    later = held_files.stamp_all(set(more) - _listed(stamps), is_listed=True)
+    later = held_files.stamp_all(set(more) - _listed(stamps), is_listed=True) if more else []
     is_sound = reads.is_reliable and not (
         seen.has_new_generators or any(map(reads.may_be_new, later))
     )
     return [*stamps, *earlier, *later] if is_sound else None
+
+
+def _count_named_files(call: Call, reads: _files.Reads, disk: Disk) -> bool:
+    """Makes all files that the function's strings name a part of its settings, for every job.
+    Returns whether they are as the call found them."""
+    if call.settings.expects_unseen_reads:
+        return True
+    written = set(map(os.path.realpath, reads.written))
+    disk.note_unseen_reads(call.settings.fingerprint.digest, written)
+    before, call.settings = call.settings, call.identity.look_again(call.subject, disk)
+    is_same = before.fingerprint == call.settings.fingerprint
+    return is_same and not any(map(reads.may_be_new, call.settings.named))
 
 
 def _in_named_folders(reads: _files.Reads) -> list[bytes]:

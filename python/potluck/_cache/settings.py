@@ -11,7 +11,14 @@ import numpy as np
 
 from potluck import _draws, _files
 from potluck._cache import held_files
-from potluck._fingerprint import Fingerprint, StateWatch, Trace, aliases_in, first_difference
+from potluck._fingerprint import (
+    Fingerprint,
+    StateWatch,
+    Trace,
+    aliases_in,
+    first_difference,
+    reaches_unlisted_library,
+)
 from potluck._loaded import is_instance
 from potluck._native import FileStamp, digest_bytes
 
@@ -31,6 +38,7 @@ class Settings:
         It then has the files that the function writes."""
         self.fingerprint, self.generators = found, trace.generators
         self.has_hidden_memory = trace.has_hidden_memory
+        self.has_unlisted_library = reaches_unlisted_library(trace)
         self.expects_unseen_reads = unseen_reads is not None
         self.open_files = [file for file in trace.files if not file.is_mapped]
         self.named = [] if unseen_reads is None else held_files.stamp_named(trace, unseen_reads)

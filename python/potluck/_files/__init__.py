@@ -12,7 +12,6 @@ __all__ = [
     "Unheard",
     "files_under",
     "named_paths",
-    
     "open_files",
     "paths_in",
     "suffix_of",

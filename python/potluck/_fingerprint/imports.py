@@ -91,6 +91,14 @@ def imported_parts(context: Context, imported: Imported) -> Parts:
         yield f" -> {parent}", _imported(context, parent, None)
 
 
+def is_users_source(name: str) -> bool:
+    """Whether a module, which need not be imported yet, is missing or is the user's Python."""
+    if module := sys.modules.get(name):
+        return not (origins.is_library(name) or str(vars(module).get("__file__")).endswith(".so"))
+    spec = _find(name)
+    return spec is None or not (_is_library(spec) or str(spec.origin).endswith(".so"))
+
+
 def public_names(namespace: Mapping[str, object]) -> list[str]:
     return [name for name in list(namespace) if not name.startswith("__") or name == "__getattr__"]
 

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -71,6 +72,16 @@ class Trace:
     """Whether a module that is not imported yet counts by its source."""
     has_hidden_memory: bool = False
     """Whether some object has state that was passed over, in which it may keep what it reads."""
+
+    def data(self) -> list[Any]:
+        """The texts, containers and arrays. Other objects are here only by the parts that count."""
+        return [*self.strings, *filter(_is_data, self.values)]
+
+
+def _is_data(value: object) -> bool:
+    kind = type(value)
+    is_array = str(kind.__module__).startswith(("numpy", "pandas")) and hasattr(value, "shape")
+    return is_array or issubclass(kind, str | bytes | PurePath | list | tuple | dict | set)
 
 
 UNREADABLE = Opaque("whose state cannot be read")

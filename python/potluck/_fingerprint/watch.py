@@ -43,6 +43,7 @@ _MAX_SETTINGS = 64
 # Of what is too large only this many items are watched, which shows a shuffle or a rescaling.
 _SAMPLED_ITEMS = 32
 _MAX_SAMPLED_OBJECTS = 256
+_MAX_SAMPLED_TENSORS = 4
 _SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
 # Instances of these hold nothing that can change, or only objects that the walk has met anyway.
 _IMMUTABLE = (
@@ -77,7 +78,7 @@ class StateWatch:
             {id(it.holder) for it in trace.files},
         )
         self._sources: list[Any] = [vars(os.environ)["_data"], environment.process_state]
-        self._cost = self._sampled = 0
+        self._cost = self._sampled = self._sampled_tensors = 0
         for owner, key in {(id(owner), key): (owner, key) for owner, key in trace.lookups}.values():
             self._sources += _lookups(owner, key)
         small, large = collections.deque(trace.values), collections.deque[Any]()
@@ -198,9 +199,7 @@ class StateWatch:
         elif self._add(array.tobytes, _COST_OF_A_CALL + array.nbytes // _BYTES_PER_COST):
             return array.ravel().tolist() if array.dtype.hasobject else ()
         elif not array.dtype.hasobject:
-            # The step is odd, so that the items do not all lie in one column or at one edge.
-            step = array.size // _SAMPLED_ITEMS | 1
-            self._add_sample(lambda: array.flat[step // 2 :: step].tobytes())
+            self._add_sample(functools.partial(_some_items, array))
         return ()
 
     def _tensor(self, tensor: Any) -> None:
@@ -210,11 +209,16 @@ class StateWatch:
 
         try:
             cost = _COST_OF_A_TENSOR + np.from_dlpack(tensor.detach()).nbytes // _BYTES_PER_COST
+            is_readable = True
         except (BufferError, RuntimeError, TypeError):
-            cost = self._max_cost + 1
+            cost, is_readable = self._max_cost + 1, False
         if not self._add(content, cost):
             # torch counts the changes that it makes in place, but not those made through NumPy.
             self._add_sample(functools.partial(getattr, tensor, "_version", None))
+            # Nor does it count those made through `.data`, as when averaged weights are swapped in.
+            if is_readable and self._sampled_tensors < _MAX_SAMPLED_TENSORS:
+                self._sampled_tensors += 1
+                self._add_sample(lambda: _some_items(np.from_dlpack(tensor.detach())))
 
     def _instance(self, value: Any, names: list[str]) -> Iterator[Any]:
         kind = type(value)
@@ -260,6 +264,12 @@ class StateWatch:
         else:
             self._entries(state)
         yield from (item for name, item in list(state.items()) if name not in uncounted)
+
+
+def _some_items(array: Any) -> bytes:
+    # The step is odd, so that the items do not all lie in one column or at one edge.
+    step = array.size // _SAMPLED_ITEMS | 1
+    return bytes(array.flat[step // 2 :: step].tobytes())
 
 
 def _size_of(value: Any) -> int:

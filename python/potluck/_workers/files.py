@@ -6,6 +6,7 @@ The hub keeps the notes, and has a job's own worker check them when that job beg
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import os
 import time
@@ -13,18 +14,24 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from potluck import _files
-from potluck._fingerprint import aliases_in, search
+from potluck._fingerprint import aliases_in, reaches_unlisted_library, search
 from potluck._native import FileStamp, stamp_file
 
 # A worker may hold any file in memory that it has read. This many of each suffix are taken for
 # such, and so are all of a suffix that the probe saw the dataset keep. Any others are read anew
 # for each sample, and checking them all would take as long as an epoch on a network file system.
 _KEPT_PER_SUFFIX = 256
+_MAX_NAMED_FILES = 4096
 
 
 class FileNotes:
     def __init__(self, dataset: object, kept_suffixes: Collection[bytes]) -> None:
-        self._aliases, _ = aliases_in(search(dataset), _files.READERS.function_ids())
+        trace = search(dataset)
+        self._aliases, _ = aliases_in(trace, _files.READERS.function_ids())
+        # What such a library reads does not show, so all that the dataset's texts name counts.
+        named = _files.named_paths(trace.data()) if reaches_unlisted_library(trace) else ()
+        files = itertools.islice(_files.files_under(named), _MAX_NAMED_FILES)
+        self._named = list(map(stamp_file, files))
         self._kept_suffixes = kept_suffixes
         self._kept: dict[bytes, set[bytes]] = collections.defaultdict(set)
         self._stamps: list[FileStamp | None] = []
@@ -40,13 +47,18 @@ class FileNotes:
                 yield
         finally:
             self._stamps += reads.stamps() if reads.is_reliable else [*reads.stamps(), None]
+            if self._named and (output := set(map(os.path.realpath, reads.written))):
+                self._named = [
+                    it for it in self._named if not it or os.path.realpath(it.path) not in output
+                ]
 
     def take(self) -> tuple[bytes, bytes]:
         """Since the last call: the files that only rows depend on, and the newly kept ones."""
         if not self._has_listed_descriptors:
             self._has_listed_descriptors = True
             self._stamps += map(stamp_file, _files.open_files(os.O_RDONLY))
-        of_rows, kept = [], []
+        of_rows: list[FileStamp | None] = []
+        kept, self._named = self._named, []
         for stamp in self._stamps:
             suffix = _files.suffix_of(stamp.path) if stamp else b""
             known = self._kept[suffix]
