@@ -15,8 +15,6 @@ class WorkerInfo:
 
 _info: WorkerInfo | None = None
 
-passes = 0
-"""How many passes this process has begun in which it calls the dataset itself."""
 is_probing = False
 """Whether samples must repeat bit for bit. A shared model then gives each call its own batch."""
 has_called_model = False

@@ -249,3 +249,9 @@ class Stream(torch.utils.data.IterableDataset):
 def test_bad_arguments_are_named(subject, options, message):
     with pytest.raises(InvalidArgument, match=message):
         potluck.cache(subject, **options)
+
+
+def test_the_default_directory_is_that_of_the_first_use(tmp_path, monkeypatch):
+    cached = potluck.cache(lambda number: number + 1)
+    monkeypatch.setenv("POTLUCK_CACHE_DIR", str(tmp_path))
+    assert cached(1) == 2 and entries(tmp_path) == 1

@@ -304,6 +304,28 @@ def test_reads_that_nothing_names_are_not_cached_and_the_advice_mends_that(tmp_p
         assert mended(0) == mended(0) == "old" and mended.stats().hits == 1
 
 
+def test_too_many_files_that_may_be_read_are_not_cached_and_the_advice_mends_that(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("potluck._cache.held_files.MAX_NAMED_FILES", 3)
+    for index in range(4):
+        (tmp_path / f"{index}.txt").write_text("1")
+    cached = potluck.cache(lambda index: map_in_c(tmp_path / f"{index}.txt"), version="1")
+    with pytest.warns(UserWarning, match="over 3 files.*path as an argument"):
+        assert cached(0) == cached(0) == "1" and cached.stats().hits == 0
+    mended = potluck.cache(map_in_c, version="1")
+    assert mended(tmp_path / "0.txt") == mended(tmp_path / "0.txt") and mended.stats().hits == 1
+
+
+def test_a_large_folder_is_not_searched_for_each_of_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("potluck._cache.identity._ALLOWED_NANOSECONDS", 0)
+    for index in range(1000):
+        (tmp_path / f"{index}.txt").write_text("1")
+    cached = potluck.cache(lambda root, index: map_in_c(root / f"{index}.txt"), version="1")
+    with pytest.warns(UserWarning, match="takes longer than computing.*one path"):
+        assert {cached(tmp_path, index) for index in range(1000)} == {"1"}
+
+
 def test_a_file_that_appears_is_a_change(tmp_path):
     listing = potluck.cache(lambda: sorted(path.name for path in tmp_path.glob("*")), version="1")
     exists = potluck.cache(os.path.exists, version="1")

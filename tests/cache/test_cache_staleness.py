@@ -177,7 +177,8 @@ def test_a_change_deep_in_a_large_array_shows_in_the_next_epoch_and_leaves_no_wr
     assert sum(map(potluck.cache(label, version="1"), range(200))) == 0
 
 
-def test_a_deep_change_shows_in_a_pass_that_repeats_no_call():
+@pytest.mark.parametrize("make_loader", [torch.utils.data.DataLoader, potluck.DataLoader])
+def test_a_deep_change_shows_in_a_pass_that_repeats_no_call(make_loader):
     labels = np.zeros(10**6)
 
     class Labels:
@@ -186,9 +187,9 @@ def test_a_deep_change_shows_in_a_pass_that_repeats_no_call():
 
     assert sum(map(potluck.cache(Labels(), version="1").__getitem__, range(20))) == 0
     cached = potluck.cache(Labels(), version="1")
-    assert sum(potluck.DataLoader(cached, sampler=range(10))) == 0 and cached.stats().hits == 10
+    assert sum(make_loader(cached, sampler=range(10))) == 0 and cached.stats().hits == 10
     labels[-20:] = 1
-    assert sum(potluck.DataLoader(cached, sampler=range(10, 20))) == 10
+    assert sum(make_loader(cached, sampler=range(10, 20))) == 10
 
 
 def test_weights_that_are_swapped_in_and_out_leave_no_wrong_entry():

@@ -108,7 +108,7 @@ def _wrap(options: Options, subject: Any) -> Any:
 
 def _directory(directory: object) -> str:
     if directory is None:
-        return _native.default_cache_directory()
+        return ""
     path = os.fsdecode(directory) if isinstance(directory, str | bytes | os.PathLike) else ""
     if not path or "\0" in path:
         raise InvalidArgument(f"directory must be a path, not {directory!r:.100}")

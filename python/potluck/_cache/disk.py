@@ -27,6 +27,8 @@ _ORIGIN = "where it is defined"
 
 class Options(NamedTuple):
     directory: str
+    """Empty for the default, until the function is first used. A script may set the variable for it
+    after importing the module that has the function."""
     limit: int | None
     version: str | None
     is_read_only: bool = False

@@ -12,7 +12,6 @@ from potluck._native import FileStamp, stamp_file
 
 # Stamping more would take seconds in every worker and epoch.
 MAX_NAMED_FILES = 500_000
-OPEN_IN_PYTHON = "Open each file with Python's open(), and hand the library its bytes"
 
 
 def stamps_of(files: list[HeldFile]) -> list[FileStamp]:
@@ -46,8 +45,8 @@ def files_under(paths: Iterable[bytes]) -> list[bytes]:
     files = list(itertools.islice(_files.files_under(paths), MAX_NAMED_FILES + 1))
     if len(files) > MAX_NAMED_FILES:
         raise Uncacheable(
-            f"compiled code reads files, and any of over {MAX_NAMED_FILES:,} could be among them. "
-            + OPEN_IN_PYTHON
+            f"it may read any of over {MAX_NAMED_FILES:,} files unseen. Cache a function that "
+            "takes one file's path as an argument, and holds no path of a folder"
         )
     return files
 

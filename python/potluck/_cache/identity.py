@@ -16,13 +16,14 @@ import time
 import weakref
 from typing import NamedTuple, NoReturn
 
-from potluck import _files, _worker_info
+from potluck import _files
 from potluck._cache import job
 from potluck._cache.disk import Disk, Written
 from potluck._cache.job import Uncacheable
 from potluck._cache.kept_files import KeptFiles
 from potluck._cache.settings import Settings
 from potluck._fingerprint import Fingerprint, Tables, Trace, Versioned, fingerprint
+from potluck._frameworks.callers import reading_iterator
 
 # New entries are confirmed once they have taken this many times as long as a fingerprint does.
 CONFIRMING_RATIO = 10
@@ -60,7 +61,7 @@ class Identity:
         self._process, self._lock, self._tables = job.process, threading.RLock(), Tables()
         self._is_outdated = True
         self._asked: set[bytes] = set()
-        self._passes = _worker_info.passes
+        self._iterators = weakref.WeakSet[object]()
         self._unconfirmed: list[Written] = []
         # The function and its store are held only while they are needed to confirm entries.
         self._held: tuple[object, Disk] | None = None
@@ -76,9 +77,8 @@ class Identity:
         if self._refusal:
             raise Uncacheable(self._refusal)
         settings = self._settings
-        # A pass may begin with calls that are new to this process, as on one of many ranks.
-        is_next_epoch = call in self._asked or (self._asked and self._passes != _worker_info.passes)
-        is_due, self._passes = self._is_outdated or is_next_epoch, _worker_info.passes
+        is_next_epoch = (not is_unchanged and self._is_new_pass()) or call in self._asked
+        is_due = self._is_outdated or is_next_epoch
         if not settings or is_due or (not is_unchanged and settings.may_have_changed()):
             if is_next_epoch:
                 self._asked.clear()
@@ -93,6 +93,15 @@ class Identity:
                 "method that returns what decides the results"
             )
         return settings
+
+    def _is_new_pass(self) -> bool:
+        """A pass may begin with calls that are new to this process, as on one of many ranks."""
+        if self._settings and self._settings.is_fully_watched:
+            return False
+        if (iterator := reading_iterator()) is None or iterator in self._iterators:
+            return False
+        self._iterators.add(iterator)
+        return True
 
     def look_again(self, subject: object, disk: Disk) -> Settings:
         """Takes the fingerprint, and publishes or drops the entries that wait for it."""
@@ -110,7 +119,9 @@ class Identity:
                 is_same = not self._is_outdated and before and before.digest == settings.digest
                 for entry in unconfirmed:
                     entry.publish() if is_same else entry.drop()
-                self._note_cost(time.thread_time_ns() - began)
+                self.fingerprint_nanoseconds = time.thread_time_ns() - began
+                self._unconfirmed_nanoseconds = 0
+                self.note_cost(self.fingerprint_nanoseconds)
             if before and unconfirmed:
                 self._drops_in_a_row = 0 if is_same else self._drops_in_a_row + 1
                 if self._drops_in_a_row >= _MAX_CHANGES_IN_A_ROW:
@@ -189,8 +200,8 @@ class Identity:
             raise Uncacheable(self._refusal)
         return settings
 
-    def _note_cost(self, nanoseconds: int) -> None:
-        self.fingerprint_nanoseconds, self._unconfirmed_nanoseconds = nanoseconds, 0
+    def note_cost(self, nanoseconds: int) -> None:
+        """Counts one look at all of the function's data, or at the folders of a call."""
         self._balance -= nanoseconds
         if -self._balance > max(_ALLOWED_NANOSECONDS, _ALLOWED_FINGERPRINTS * nanoseconds):
             self._refusal = self._refusal or (

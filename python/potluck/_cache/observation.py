@@ -64,9 +64,12 @@ class Observation:
         _start_libraries("torch" in sys.modules, "cv2" in sys.modules)
         self.reads = _files.Reads(_files.paths_in(call.arguments))
         if call.settings.expects_unseen_reads or call.settings.has_unlisted_library:
+            began = time.thread_time_ns()
             with contextlib.suppress(Uncacheable):
                 for path in _in_named_folders(self.reads):
                     self.reads.note(path, is_listed=True, is_counted=True)
+            # If every call names one large folder, this would take time in the square of its size.
+            call.identity.note_cost(time.thread_time_ns() - began)
         self.draws = Draws(call.all_generators(), call.settings.aliases)
         # These are stamped now, since it shows only afterwards whether they count.
         self.named_files = [stamp_file(path) for path in call.settings.named_files]
@@ -138,16 +141,16 @@ def files_of(
         if not (call.settings.named or more or (reads.has_run_program and has_file)):
             raise Uncacheable(
                 "compiled code or another program reads files that the cache cannot name. "
-                f"{held_files.OPEN_IN_PYTHON}, or let the function read their folder's path from "
-                "an attribute or a global"
+                "Open each file with Python's open() and hand the library its bytes, or let the "
+                "function read their folder's path from an attribute or a global"
             )
     elif not (has_all or call.settings.named) and (may_keep_unseen or may_read_unseen):
         raise Uncacheable(
             "it keeps many files in memory, and the cache cannot name them. Cache the function "
             "that reads one file instead"
         )
-    elif kept.start_ups or not has_file:
-        # Code that maps a file, or keeps it in memory, reads nothing that would show.
+    elif kept.start_ups or not has_file or reads.handles or call.settings.open_files:
+        # Nothing shows of a file that is mapped, kept in memory, or read beside a handle.
         if None in seen.named_files:
             return None
         earlier += [it for it in seen.named_files if it and it.path not in reads.written]

@@ -37,14 +37,11 @@ class Storing:
     def store(self, result: Result) -> Any:
         """Returns what the caller of a hit would get, which is its own to change."""
         if unwritten.image_of(result.value) and type(result.value[1]) is int:
-            # Nobody can change such a result. Its pixels would drive the code for the next call out
-            # of the CPU's cache, so several are worked out and written together.
-            self._postponed.append(result)
-            if not (batch := result.call.batch) or len(self._postponed) >= _MAX_POSTPONED:
-                self.store_postponed()
-            elif len(self._postponed) == 1:
-                self._has_postponed = True
-                batch.at_end.append(self.store_postponed)
+            # Nobody can change such a result, so it needs no copy and can be stored later.
+            if result.call.batch:
+                self._postpone(result, result.call.batch)
+            else:
+                self._put_images([result])
             return result.value
         parts, own = self.through_pickle(result.value)
         written = self._put(result, parts)
@@ -56,10 +53,7 @@ class Storing:
     def store_postponed(self) -> None:
         results, self._postponed = self._postponed, []
         with _files.Unheard():
-            for result, nanoseconds in [(it, _work_out(it.value[0])) for it in results]:
-                parts = None if nanoseconds is None else values.encode(result.value)
-                result.call.identity.note_worth(nanoseconds or 0)
-                self._put(result, parts, nanoseconds or 0)
+            self._put_images(results)
 
     def longest_delay(self) -> int:
         """How many nanoseconds another process may take to store what it has postponed."""
@@ -78,6 +72,21 @@ class Storing:
         message = f"a result of {self._name} is not cached, because {cause}"
         self._counters.warn_once(Event.UNSTORABLE, message)
         return None, value
+
+    def _postpone(self, result: Result, batch: unwritten.Accepted) -> None:
+        """An image's pixels would drive the code for the next call out of the CPU's cache."""
+        if not self._postponed:
+            self._has_postponed = True
+            batch.at_end.append(self.store_postponed)
+        self._postponed.append(result)
+        if len(self._postponed) >= _MAX_POSTPONED:
+            self.store_postponed()
+
+    def _put_images(self, results: list[Result]) -> None:
+        for result, nanoseconds in [(it, _work_out(it.value[0])) for it in results]:
+            parts = None if nanoseconds is None else values.encode(result.value)
+            result.call.identity.note_worth(nanoseconds or 0)
+            self._put(result, parts, nanoseconds or 0)
 
     def _put(
         self, result: Result, parts: list[values.Part] | None, more_nanoseconds: int = 0

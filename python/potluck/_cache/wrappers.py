@@ -16,7 +16,7 @@ from potluck._cache.disk import Options
 from potluck._cache.identity import Identity, Inheritance
 from potluck._cache.names import full_name, short_name
 from potluck._fingerprint import MethodCall, Versioned
-from potluck._native import digest_bytes
+from potluck._native import default_cache_directory, digest_bytes
 from potluck._samples import unwritten
 
 P = ParamSpec("P")
@@ -60,6 +60,8 @@ class _State:
 
     def cache(self) -> Cache:
         if self._cache is None or self._cache.process is not job.process:
+            directory = self._options.directory or default_cache_directory()
+            self._options = self._options._replace(directory=directory)
             self._cache = Cache(self._names, self._options, self._record)
         return self._cache
 

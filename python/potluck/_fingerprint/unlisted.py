@@ -16,7 +16,7 @@ from potluck._fingerprint.parts import Trace
 _LISTED = (sys.stdlib_module_names - {"ctypes", "_ctypes"}) | {
     *("PIL", "albumentations", "cv2", "einops", "h5py", "kornia", "monai", "nibabel", "numpy"),
     *("pandas", "potluck", "pyarrow", "regex", "safetensors", "scipy", "skimage", "soundfile"),
-    *("timm", "tokenizers", "torch", "torchaudio", "torchvision", "tqdm", "transformers"),
+    *("timm", "tokenizers", "torch", "torchvision", "tqdm", "transformers"),
     *("datasets", "gymnasium", "lightning", "pytorch_lightning", "sklearn", "webdataset"),
     *("attr", "ml_collections", "omegaconf", "pydantic", "typing_extensions", "wandb", "yaml"),
 }

@@ -16,6 +16,9 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+_ITERATOR_MODULES = ("torch.utils.data.dataloader", "potluck._loader.batches")
+
+
 def caller_of(loader: object) -> FrameType:
     """The nearest frame outside the loader's methods, those of subclasses included."""
     frame = sys._getframe(1)
@@ -44,3 +47,13 @@ class NotForCopying:
 
     def __set__(self, loader: object, value: Any) -> None:
         vars(loader)[self._name] = value
+
+
+def reading_iterator() -> object:
+    """The iterator of torch's loader or of Potluck's whose `next()` this is called in, if any."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "__next__" and module_of(frame) in _ITERATOR_MODULES:
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None

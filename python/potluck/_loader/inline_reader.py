@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck import _images, _native, _worker_info
+from potluck import _images, _native
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.skipping import Skipper
 from potluck._messages import Origin
@@ -23,7 +23,6 @@ from potluck._workers.recipe import Recipe, describe
 class InlineReader:
     def __init__(self, current: Pass) -> None:
         plan = current.plan
-        _worker_info.passes += 1
         self._pass, self._recipe = current, plan.recipe(is_shared=False)
         self._output = OUTPUTS[plan.output]
         # Without a seed, the dataset draws from the trainer's generators, as in torch.
