@@ -14,7 +14,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::AsFd;
 
 use potluck_shm::Uninherited;
-use rustix::fs::{FallocateFlags, FlockOperation, OFlags};
+use rustix::fs::{FlockOperation, OFlags};
 
 use crate::directory::{BLOCK, PackName, Root, timestamps};
 use crate::entry::Encoded;
@@ -142,12 +142,7 @@ impl Writer {
         rustix::fs::ftruncate(&self.pack, length)?;
         let outcome = is_allowed();
         match outcome {
-            Ok(true) => {
-                // This only makes the writes quicker, so it may fail.
-                let (start, flags) = (self.reserved, FallocateFlags::KEEP_SIZE);
-                let _ = rustix::fs::fallocate(&self.pack, flags, start, length - start);
-                self.reserved = length;
-            }
+            Ok(true) => self.reserved = length,
             _ => rustix::fs::ftruncate(&self.pack, self.reserved)?,
         }
         outcome
