@@ -60,7 +60,7 @@ class Draws:
         self.consumed: list[Generator] = []
         """The generators whose numbers the block has used, from the state that it found them in."""
         self.generators = _all_generators(held)
-        self._aliases = aliases
+        self._held, self._aliases = held, aliases
         self._signatures = {place: it.signature() for place, it in self.generators.items()}
         self._seeded: set[Place] = set()
         self._opencv = OpenCvDraws()
@@ -79,6 +79,10 @@ class Draws:
         OPENCV.remove(self._opencv)
         SEEDERS.remove(self)
         self._note_consumption()
+
+    def is_for(self, held: list[Any], aliases: Iterable[Alias]) -> bool:
+        """If so, and it has seen no draw and no seed, it can watch the very next block too."""
+        return aliases is self._aliases and list(map(id, held)) == list(map(id, self._held))
 
     def source(self) -> str | None:
         """What the block took random numbers from, if anything."""

@@ -23,6 +23,7 @@ Listener = TypeVar("Listener")
 
 _lock = threading.RLock()
 _all: list["Interception[Any]"] = []
+_are_kept = False
 
 
 class _Thread(threading.local):
@@ -91,13 +92,13 @@ class Interception(Generic[Listener]):
         # These are worked out again only when a module has been imported or a function patched.
         self._replacing: list[Change] = []
         self._restoring: list[Change] = []
-        self._modules = 0
+        self._modules, self._is_in_place = 0, False
         self._restoring_aliases: list[Change] = []
         _all.append(self)
 
     def add(self, listener: Listener, aliases: Iterable[Alias] = ()) -> None:
         with _lock:
-            is_first = not self._listeners
+            is_first, self._is_in_place = not self._is_in_place, True
             self._listeners = [*self._listeners, (threading.get_ident(), listener)]
             if self._modules != len(sys.modules) or (is_first and not exchange(self._replacing)):
                 self._replace_anew()
@@ -109,8 +110,7 @@ class Interception(Generic[Listener]):
     def remove(self, listener: Listener) -> None:
         with _lock:
             self._listeners = [it for it in self._listeners if it[1] is not listener]
-            if not self._listeners:
-                self._restore()
+            self._restore_if_unused()
 
     def listeners(self) -> list[Listener]:
         """A thread without a listener of its own may be working for any, as in a thread pool."""
@@ -146,18 +146,40 @@ class Interception(Generic[Listener]):
         self._restoring = [(owner, key, new, old) for owner, key, old, new in self._replacing]
         exchange(self._replacing)
 
-    def _restore(self) -> None:
-        exchange(self._restoring)
+    def _restore_if_unused(self) -> None:
+        if self._listeners:
+            return
+        if self._is_in_place and not _are_kept:
+            exchange(self._restoring)
+            self._is_in_place = False
         if self._restoring_aliases:
             exchange(self._restoring_aliases)
             self._restoring_aliases = []
+
+
+def keep_replacements() -> bool:
+    """Leaves them in place until `restore_originals`, which saves time between calls that follow
+    each other with no code of the user's in between. Returns whether that is a change."""
+    global _are_kept
+    was_kept, _are_kept = _are_kept, True
+    return not was_kept
+
+
+def restore_originals() -> bool:
+    """Returns whether the replacements were being kept."""
+    global _are_kept
+    with _lock:
+        was_kept, _are_kept = _are_kept, False
+        for interception in _all:
+            interception._restore_if_unused()
+    return was_kept
 
 
 def cover_new_modules() -> None:
     """Call this after an import, since the importing code may go on to use the new module."""
     with _lock:
         for interception in _all:
-            if interception._listeners:
+            if interception._is_in_place:
                 interception._replace_anew()
 
 
@@ -166,7 +188,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     for interception in _all:
         interception._listeners = []
-        interception._restore()
+    restore_originals()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -87,6 +87,31 @@ def test_a_setting_that_changes_between_two_calls_is_seen_at_once(monkeypatch, w
         assert cached[way] == 2, way
 
 
+class Scaled:
+    def __init__(self):
+        self.scale = 1
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.scale
+
+
+class Doubled(Scaled):
+    def __getitem__(self, index):
+        return 2 * self.scale
+
+
+@pytest.mark.parametrize(("name", "new"), [("__class__", Doubled), ("__dict__", {"scale": 2})])
+def test_a_new_class_or_namespace_is_seen_at_once(name, new, without_rechecks):
+    dataset = Scaled()
+    cached = potluck.cache(dataset)
+    assert [potluck.cache(dataset)[1], cached[0]] == [1, 1]
+    setattr(dataset, name, new)
+    assert cached[1] == 2
+
+
 JOB = """
     import functools, types
     @functools.lru_cache

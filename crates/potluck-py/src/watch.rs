@@ -3,14 +3,14 @@
 use std::ptr::null_mut;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyWeakrefReference};
 use pyo3::{PyTraverseError, PyVisit, ffi};
 
 /// Tuples that lie deeper than this in a watched value count as changed.
 const MAX_DEPTH: u32 = 8;
 
-/// Watches dicts and lists for the objects that they hold, and anything else through a function
-/// without arguments that reads it.
+/// Watches dicts and lists for the objects that they hold, a weak reference for its object's class
+/// and `__dict__`, and anything else through a function without arguments that reads it.
 #[pyclass(frozen, module = "potluck._native")]
 pub struct Watch {
     /// Each source, with what it held when the watch was made. Holding those objects keeps their
@@ -74,6 +74,16 @@ fn each_item<'py>(
             }
         }
         true
+    } else if let Ok(reference) = source.cast::<PyWeakrefReference>() {
+        reference.upgrade().is_none_or(|object| {
+            // SAFETY: the object is alive, and the call gives a new reference or sets an error.
+            let state = unsafe {
+                let state = ffi::PyObject_GenericGetDict(object.as_ptr(), null_mut());
+                Bound::from_owned_ptr_or_err(py, state)
+            };
+            visit(object.get_type().as_any().as_borrowed())
+                && state.map_or(true, |state| visit(state.as_borrowed()))
+        })
     } else {
         // An attribute or a variable that has no value holds nothing.
         source.call0().map_or(true, |item| visit(item.as_borrowed()))

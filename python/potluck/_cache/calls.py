@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from potluck import _draws, _files, _log
+from potluck import _draws, _files, _interception, _log
 from potluck._cache import arguments, job, values
 from potluck._cache.disk import HUGE_BYTES, Disk, Options
 from potluck._cache.identity import CONFIRMING_RATIO, Identity, confirm_all
@@ -55,6 +55,7 @@ class Cache:
         self._turns = Turns(self._disk)
         self._storing = Storing(self._name, self._disk, self._counters)
         self._watched_batch: object = None
+        self._last_draws: _draws.Draws | None = None
 
     def call(
         self,
@@ -103,14 +104,17 @@ class Cache:
     ) -> Call | None:
         # Between two rows of a batch, no code has run that could have changed the dataset.
         is_unchanged = batch is not None and batch is self._watched_batch
-        self._watched_batch = None
+        draws = self._last_draws if is_unchanged else None
+        self._watched_batch = self._last_draws = None
         try:
             digest, generators = arguments.digest(given)
             settings = identity.settings(subject, self._disk, digest, is_unchanged)
         except Uncacheable as cause:
             self._warn_uncached(cause)
             return None
-        return Call(identity, subject, given, run, digest, generators, settings, outer, batch)
+        return Call(
+            identity, subject, given, run, digest, generators, settings, outer, batch, draws
+        )
 
     def _cached(self, call: Call) -> Any:
         """The result, or `_NOT_FOUND` if the function must be called without the cache."""
@@ -120,13 +124,16 @@ class Cache:
         if events & Event.MISMATCH:
             return _NOT_FOUND
         key = call.key()
-        if (value := self._hit(call, self._disk.get(key), checks)) is not _NOT_FOUND:
+        # A row that follows a miss most likely misses too, so it is only looked up once claimed.
+        value = _NOT_FOUND if call.unused_draws else self._hit(call, self._disk.get(key), checks)
+        if value is not _NOT_FOUND:
             return value
         is_claimed = self._turns.claim(key, lambda: self._before_waiting(call.identity))
         stored_key = None
         try:
             # Another process may have stored it while this one waited for the claim.
-            value = self._hit(call, self._disk.get(key), checks) if is_claimed else value
+            if is_claimed or call.unused_draws:
+                value = self._hit(call, self._disk.get(key), checks)
             if value is _NOT_FOUND:
                 value, result = self._miss(call, key, checks)
                 if result:
@@ -164,7 +171,7 @@ class Cache:
         if is_rechecked:
             return self._recheck(call, value, entry.is_mapped, checks)
         self._counters.add(job.SAVED_NANOSECONDS, entry.compute_time)
-        self._disk.count(1, 0, entry.compute_time)
+        self._disk.count(1, 0, entry.compute_time, call.batch)
         if call.outer:
             call.tell_outer(entry.files)
         return value
@@ -183,7 +190,7 @@ class Cache:
 
     def _recheck(self, call: Call, stored: Any, is_mapped: bool, checks: Counters) -> Any:
         self._counters.add(job.RECHECKS)
-        self._disk.count(1, 0, 0)
+        self._disk.count(1, 0, 0, call.batch)
         key, seen = call.key(), Observation(call)
         call.identity.kept_files.after_call(seen.reads)
         _, fresh = self._storing.through_pickle(seen.value)
@@ -205,7 +212,9 @@ class Cache:
     def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Result | None]:
         """The value, and what to store, if anything."""
         self._counters.add(job.MISSES)
-        self._disk.count(0, 1, 0)
+        self._disk.count(0, 1, 0, call.batch)
+        if call.batch and _interception.keep_replacements():
+            call.batch.at_end.append(_interception.restore_originals)
         seen = Observation(call)
         after = self._settings_now(call)
         if after and after.digest == call.settings.digest and not seen.random_source:
@@ -231,6 +240,8 @@ class Cache:
         if files is None or is_barred or not after or (has_changed and not seen.imports):
             return seen.value, None
         value, generators = seen.value, seen.draws.aftermath()
+        if call.batch and not (has_changed or generators or call.batch.seeds_each_row):
+            self._last_draws = seen.draws
         if has_changed:
             value = values.WithEffects(value, generators, seen.imports, after.digest)
         elif generators:

@@ -14,6 +14,7 @@ from potluck._cache.job import Counters, Event
 from potluck._cache.values import Part
 from potluck._fingerprint import first_difference
 from potluck._native import CacheEntry, CacheLabel, CacheStore, FileStamp, digest_bytes
+from potluck._samples.unwritten import Accepted
 
 _REOPEN_SECONDS = 30
 # Each set of settings has a folder, but a method on very many instances must not make as many.
@@ -73,6 +74,7 @@ class Disk:
         self._unseen_reads: dict[bytes, list[bytes]] = {}
         self._store: CacheStore | None = None
         self._next_opening = 0.0
+        self._counts: list[tuple[int, int, int]] = []
         self.is_admitting = True
         self.compute_nanoseconds = 0
         """What the last entry that was found or stored took."""
@@ -167,10 +169,18 @@ class Disk:
                 self._store.clear(self._own(key))
                 self._store.clear(self._common(key))
 
-    def count(self, hits: int, misses: int, saved_nanoseconds: int) -> None:
-        """Add to the directory's counters, which `potluck top` shows."""
-        if self._store:
-            self._store.count(hits, misses, saved_nanoseconds)
+    def count(self, hits: int, misses: int, saved_nanoseconds: int, batch: Accepted | None) -> None:
+        """Adds to the directory's counters, which `potluck top` shows, once for a whole batch."""
+        self._counts.append((hits, misses, saved_nanoseconds))
+        if not batch:
+            self._write_counts()
+        elif self._write_counts not in batch.at_end:
+            batch.at_end.append(self._write_counts)
+
+    def _write_counts(self) -> None:
+        counts, self._counts = self._counts, []
+        if self._store and counts:
+            self._store.count(*map(sum, zip(*counts, strict=True)))
 
     def size_and_limit(self) -> tuple[int, int]:
         self._reopen()

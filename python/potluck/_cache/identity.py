@@ -16,7 +16,7 @@ import time
 import weakref
 from typing import NamedTuple, NoReturn
 
-from potluck import _files
+from potluck import _files, _interception
 from potluck._cache import job
 from potluck._cache.disk import Disk, Written
 from potluck._cache.job import Uncacheable
@@ -184,6 +184,7 @@ class Identity:
         return fingerprint(root, self._name, self._tables, audited=True, trace=trace)
 
     def _measure(self, subject: object, disk: Disk, before: Settings | None) -> Settings:
+        _interception.restore_originals()
         found = self._fingerprint(subject, trace := Trace())
         unseen_reads = disk.unseen_reads(found.digest)
         if before and before.is_like(found, trace, unseen_reads):

@@ -39,6 +39,8 @@ class Call:
     """Those of the cached calls, and of the feed's task, that this call is made in."""
     batch: Accepted | None
     """The batch of a worker's that this call is a row of, if the result goes straight to it."""
+    unused_draws: Draws | None
+    """Those of the row before, if it missed and the generators are still as that row found them."""
 
     def key(self) -> bytes:
         return self.settings.digest + self.digest + self.settings.rows(self.arguments[0])
@@ -70,7 +72,9 @@ class Observation:
                     self.reads.note(path, is_listed=True, is_counted=True)
             # If every call names one large folder, this would take time in the square of its size.
             call.identity.note_cost(time.thread_time_ns() - began)
-        self.draws = Draws(call.all_generators(), call.settings.aliases)
+        unused, call.unused_draws = call.unused_draws, None
+        watched = call.all_generators(), call.settings.aliases
+        self.draws = unused if unused and unused.is_for(*watched) else Draws(*watched)
         # These are stamped now, since it shows only afterwards whether they count.
         self.named_files = [stamp_file(path) for path in call.settings.named_files]
         modules = len(sys.modules)

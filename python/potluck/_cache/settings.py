@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck import _draws, _files
+from potluck import _draws, _files, _interception
 from potluck._cache import held_files
 from potluck._fingerprint import (
     Fingerprint,
@@ -62,7 +62,11 @@ class Settings:
         self.holds_random_source = not nameless.isdisjoint(sources)
 
     def may_have_changed(self) -> bool:
-        return self._watch.has_changed() or not all(map(FileStamp.is_current, self._watched_files))
+        # The change may only be that a function which the watch covers is still replaced.
+        has_changed = self._watch.has_changed
+        if has_changed() and (not _interception.restore_originals() or has_changed()):
+            return True
+        return not all(map(FileStamp.is_current, self._watched_files))
 
     def is_like(self, found: Fingerprint, trace: Trace, unseen_reads: object) -> bool:
         """Whether new settings would be no different, which saves making their watch."""

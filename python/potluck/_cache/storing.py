@@ -15,7 +15,9 @@ from potluck.errors import PotluckError
 # The caller of a miss gets a copy of a smaller result, which is quicker than mapping its entry.
 _MIN_REMAPPED_BYTES = 4 << 20
 # Other processes may be waiting for the images that are postponed, so there are only this many.
-_MAX_POSTPONED = 16
+_MAX_POSTPONED = 64
+# The pixels of this many are still in the CPU's cache when they are written.
+_STORED_TOGETHER = 8
 
 
 class Result(NamedTuple):
@@ -53,7 +55,8 @@ class Storing:
     def store_postponed(self) -> None:
         results, self._postponed = self._postponed, []
         with _files.Unheard():
-            self._put_images(results)
+            for first in range(0, len(results), _STORED_TOGETHER):
+                self._put_images(results[first : first + _STORED_TOGETHER])
 
     def longest_delay(self) -> int:
         """How many nanoseconds another process may take to store what it has postponed."""

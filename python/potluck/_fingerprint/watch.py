@@ -256,7 +256,10 @@ class StateWatch:
         if not kind.__dictoffset__:
             return
         state = object.__getattribute__(value, "__dict__")
-        self._add(_reading(value, lambda it: (type(it), object.__getattribute__(it, "__dict__"))))
+        try:
+            self._add(weakref.ref(value))
+        except TypeError:
+            self._add(lambda: (type(value), object.__getattribute__(value, "__dict__")))
         if uncounted := libraries.uncounted(kind):
             self._add(state.__len__)
             for name in state.keys() - uncounted:

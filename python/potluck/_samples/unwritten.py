@@ -71,9 +71,9 @@ class Accepted:
     """In the `with` block, this dataset's samples may have an `Unwritten` for their image. The
     block runs no other code of the user's, and nothing uses the samples before it ends."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset, self._transform = dataset, None
-        self.at_end: list[Callable[[], None]] = []
+    def __init__(self, dataset: Any, seeds_each_row: bool = False) -> None:
+        self.dataset, self.seeds_each_row, self._transform = dataset, seeds_each_row, None
+        self.at_end: list[Callable[[], object]] = []
         for cls in type(dataset).__mro__:
             if method := vars(cls).get("__getitem__"):
                 if getattr(method, "__globals__", {}).get("__name__") in _FOLDER_MODULES:
