@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cache_tools import Ramps
 
+import harness
 import potluck
 from potluck._cache.identity import Identity
 from potluck._samples.unwritten import Accepted
@@ -64,6 +65,7 @@ def test_the_loaders_own_seeding_is_no_draw(tally, options):
     with potluck.DataLoader(cached, 10, num_workers=1, **options) as loader:
         assert len([*loader, *loader]) == 8
     assert tally.take() == cached.stats().hits == 40
+    assert "40 hits, 40 misses" in harness.potluck("cache")
 
 
 class FailsLate(Rows):

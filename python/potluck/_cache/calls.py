@@ -171,7 +171,7 @@ class Cache:
         if is_rechecked:
             return self._recheck(call, value, entry.is_mapped, checks)
         self._counters.add(job.SAVED_NANOSECONDS, entry.compute_time)
-        self._disk.count(1, 0, entry.compute_time, call.batch)
+        self._disk.count(1, 0, entry.compute_time)
         if call.outer:
             call.tell_outer(entry.files)
         return value
@@ -190,7 +190,7 @@ class Cache:
 
     def _recheck(self, call: Call, stored: Any, is_mapped: bool, checks: Counters) -> Any:
         self._counters.add(job.RECHECKS)
-        self._disk.count(1, 0, 0, call.batch)
+        self._disk.count(1, 0, 0)
         key, seen = call.key(), Observation(call)
         call.identity.kept_files.after_call(seen.reads)
         _, fresh = self._storing.through_pickle(seen.value)
@@ -212,7 +212,7 @@ class Cache:
     def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Result | None]:
         """The value, and what to store, if anything."""
         self._counters.add(job.MISSES)
-        self._disk.count(0, 1, 0, call.batch)
+        self._disk.count(0, 1, 0)
         if call.batch and _interception.keep_replacements():
             call.batch.at_end.append(_interception.restore_originals)
         seen = Observation(call)

@@ -14,7 +14,7 @@ from potluck._cache.job import Counters, Event
 from potluck._cache.values import Part
 from potluck._fingerprint import first_difference
 from potluck._native import CacheEntry, CacheLabel, CacheStore, FileStamp, digest_bytes
-from potluck._samples.unwritten import Accepted
+from potluck._samples import unwritten
 
 _REOPEN_SECONDS = 30
 # Each set of settings has a folder, but a method on very many instances must not make as many.
@@ -24,6 +24,7 @@ _MAX_HELD_CLAIMS = 256
 HUGE_BYTES = 32 << 20
 """An entry of this size is worth a fingerprint of its own, and is too large to compute twice."""
 _ORIGIN = "where it is defined"
+_NO_COUNTS = 0, 0, 0
 
 
 class Options(NamedTuple):
@@ -74,7 +75,7 @@ class Disk:
         self._unseen_reads: dict[bytes, list[bytes]] = {}
         self._store: CacheStore | None = None
         self._next_opening = 0.0
-        self._counts: list[tuple[int, int, int]] = []
+        self._unwritten_counts = _NO_COUNTS
         self.is_admitting = True
         self.compute_nanoseconds = 0
         """What the last entry that was found or stored took."""
@@ -169,18 +170,23 @@ class Disk:
                 self._store.clear(self._own(key))
                 self._store.clear(self._common(key))
 
-    def count(self, hits: int, misses: int, saved_nanoseconds: int, batch: Accepted | None) -> None:
+    def count(self, hits: int, misses: int, saved_nanoseconds: int) -> None:
         """Adds to the directory's counters, which `potluck top` shows, once for a whole batch."""
-        self._counts.append((hits, misses, saved_nanoseconds))
-        if not batch:
+        earlier = self._unwritten_counts
+        self._unwritten_counts = (
+            earlier[0] + hits,
+            earlier[1] + misses,
+            earlier[2] + saved_nanoseconds,
+        )
+        if not (batch := unwritten.thread.accepted):
             self._write_counts()
         elif self._write_counts not in batch.at_end:
             batch.at_end.append(self._write_counts)
 
     def _write_counts(self) -> None:
-        counts, self._counts = self._counts, []
-        if self._store and counts:
-            self._store.count(*map(sum, zip(*counts, strict=True)))
+        counts, self._unwritten_counts = self._unwritten_counts, _NO_COUNTS
+        if self._store:
+            self._store.count(*counts)
 
     def size_and_limit(self) -> tuple[int, int]:
         self._reopen()
