@@ -1,7 +1,8 @@
 """Replaces some of the libraries' functions for a while, to see how the user's code calls them.
 
 Python's audit hooks would show some of the same calls. But a hook can never be removed, and slows
-the whole program for good. Here the originals are back as soon as nobody listens.
+the whole program for good. Here the originals are back as soon as nobody listens, or at the end of
+the batch if a worker reads a cached dataset directly.
 """
 
 import contextlib
@@ -157,12 +158,11 @@ class Interception(Generic[Listener]):
             self._restoring_aliases = []
 
 
-def keep_replacements() -> bool:
+def keep_replacements() -> None:
     """Leaves them in place until `restore_originals`, which saves time between calls that follow
-    each other with no code of the user's in between. Returns whether that is a change."""
+    each other with no code of the user's in between."""
     global _are_kept
-    was_kept, _are_kept = _are_kept, True
-    return not was_kept
+    _are_kept = True
 
 
 def restore_originals() -> bool:

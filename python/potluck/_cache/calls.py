@@ -213,8 +213,9 @@ class Cache:
         """The value, and what to store, if anything."""
         self._counters.add(job.MISSES)
         self._disk.count(0, 1, 0)
-        if call.batch and _interception.keep_replacements():
-            call.batch.at_end.append(_interception.restore_originals)
+        if call.batch:
+            _interception.keep_replacements()
+            call.batch.call_at_end(_interception.restore_originals)
         seen = Observation(call)
         after = self._settings_now(call)
         if after and after.digest == call.settings.digest and not seen.random_source:

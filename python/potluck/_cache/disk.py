@@ -178,10 +178,10 @@ class Disk:
             earlier[1] + misses,
             earlier[2] + saved_nanoseconds,
         )
-        if not (batch := unwritten.thread.accepted):
+        if batch := unwritten.thread.accepted:
+            batch.call_at_end(self._write_counts)
+        else:
             self._write_counts()
-        elif self._write_counts not in batch.at_end:
-            batch.at_end.append(self._write_counts)
 
     def _write_counts(self) -> None:
         counts, self._unwritten_counts = self._unwritten_counts, _NO_COUNTS

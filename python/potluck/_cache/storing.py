@@ -78,9 +78,8 @@ class Storing:
 
     def _postpone(self, result: Result, batch: unwritten.Accepted) -> None:
         """An image's pixels would drive the code for the next call out of the CPU's cache."""
-        if not self._postponed:
-            self._has_postponed = True
-            batch.at_end.append(self.store_postponed)
+        self._has_postponed = True
+        batch.call_at_end(self.store_postponed)
         self._postponed.append(result)
         if len(self._postponed) >= _MAX_POSTPONED:
             self.store_postponed()

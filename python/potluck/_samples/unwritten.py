@@ -71,14 +71,20 @@ class Accepted:
     """In the `with` block, this dataset's samples may have an `Unwritten` for their image. The
     block runs no other code of the user's, and nothing uses the samples before it ends."""
 
-    def __init__(self, dataset: Any, seeds_each_row: bool = False) -> None:
+    def __init__(self, dataset: Any, *, seeds_each_row: bool = False) -> None:
+        """`seeds_each_row` says that the loader may change the generators between two rows."""
         self.dataset, self.seeds_each_row, self._transform = dataset, seeds_each_row, None
-        self.at_end: list[Callable[[], object]] = []
+        self._at_end: list[Callable[[], object]] = []
         for cls in type(dataset).__mro__:
             if method := vars(cls).get("__getitem__"):
                 if getattr(method, "__globals__", {}).get("__name__") in _FOLDER_MODULES:
                     self._transform = getattr(dataset, "transform", None)
                 break
+
+    def call_at_end(self, finish: Callable[[], object]) -> None:
+        """It is called once, however often it is given."""
+        if finish not in self._at_end:
+            self._at_end.append(finish)
 
     def __enter__(self) -> None:
         self._before = thread.accepted, thread.transform
@@ -86,5 +92,5 @@ class Accepted:
 
     def __exit__(self, *_: object) -> None:
         thread.accepted, thread.transform = self._before
-        for finish in self.at_end:
+        for finish in self._at_end:
             finish()

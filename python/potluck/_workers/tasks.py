@@ -125,7 +125,8 @@ class Tasks:
             self._doing = f"the batch of {describe_some(task.origin.keys, _NAMED_KEYS)}"
         # A dataset that fetches batches itself could look at the samples.
         is_seen = task.collate_seed is not None or task.one_by_one or self._recipe.fetches_batches
-        with unwritten.Accepted(None if is_seen else self._recipe.dataset, not is_laned):
+        accepted = None if is_seen else self._recipe.dataset
+        with unwritten.Accepted(accepted, seeds_each_row=not is_laned):
             if is_laned:
                 samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
             else:
