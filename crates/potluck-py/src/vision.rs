@@ -138,6 +138,12 @@ impl Pixels {
         compute(py, || self.0.crop(Rectangle { x: left..right, y: top..bottom }))
     }
 
+    /// A crop that is about to be resized.
+    fn view(&self, edges: [usize; 4]) -> PyResult<Self> {
+        let [left, top, right, bottom] = edges;
+        Ok(Self(self.0.view(Rectangle { x: left..right, y: top..bottom }).or_raise()?))
+    }
+
     /// `filter` is Pillow's number for it.
     fn resize(
         &self,

@@ -97,7 +97,7 @@ pub fn with_weights(pixels: &Pixels, weights: [&[f64]; 2]) -> Result<Pixels> {
 vectorized!(
     fn slide(weights: &[i32], line: &[Block], out: &mut [Block]) {
         for (block, neighbours) in out.iter_mut().zip(line.windows(weights.len())) {
-            *block = blocks::weighted_sum(neighbours, weights);
+            *block = blocks::weighted_sum(neighbours.iter().copied(), weights);
         }
     }
 );

@@ -93,10 +93,22 @@ impl Image {
 
     /// The part must lie within the image, and not be empty.
     pub fn crop(&self, part: Rectangle) -> Result<Self> {
-        if part.x.end > self.size.0 || part.y.end > self.size.1 {
-            return Err(Error::invalid(format!("{part:?} is not within the image")));
-        }
+        self.check_within(&part)?;
         self.then(part.size(), self.bands, Step::Crop(part))
+    }
+
+    /// A crop that is put off however much it keeps alive. It is for a caller that takes another
+    /// step at once, which then decides whether both are worked out.
+    pub fn view(&self, part: Rectangle) -> Result<Self> {
+        self.check_within(&part)?;
+        Ok(Self::new(part.size(), self.bands, Recipe::After(self.clone(), Step::Crop(part))))
+    }
+
+    fn check_within(&self, part: &Rectangle) -> Result<()> {
+        if part.x.end > self.size.0 || part.y.end > self.size.1 || !is_usable(part.size()) {
+            return Err(Error::invalid(format!("{part:?} is empty or not within the image")));
+        }
+        Ok(())
     }
 
     pub fn resize(&self, resize: Resize) -> Result<Self> {

@@ -146,7 +146,7 @@ pub fn map_blocks<const IN: usize, const OUT: usize>(
             }
         }
     }
-    outs.map(|blocks| Canvas { blocks, row_blocks, width }.finish())
+    outs.map(|blocks| Canvas::of_blocks(blocks, width).finish())
 }
 
 /// A plane that is being written. Its rows are whole blocks.
@@ -158,8 +158,11 @@ pub struct Canvas {
 
 impl Canvas {
     pub fn new(width: usize, height: usize) -> Self {
-        let row_blocks = width.div_ceil(LANES);
-        Self { blocks: bytemuck::zeroed_vec(row_blocks * height), row_blocks, width }
+        Self::of_blocks(bytemuck::zeroed_vec(width.div_ceil(LANES) * height), width)
+    }
+
+    pub fn of_blocks(blocks: Vec<Block>, width: usize) -> Self {
+        Self { blocks, row_blocks: width.div_ceil(LANES), width }
     }
 
     #[inline(always)]

@@ -6,10 +6,10 @@ use std::f64::consts::PI;
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::blocks::{Block, WEIGHT_BITS, vectorized};
+use crate::blocks::{Block, LANES, WEIGHT_BITS, vectorized};
 use crate::lines;
 use crate::pixels::Pixels;
-use crate::plane::Rectangle;
+use crate::plane::{Canvas, Plane, Rectangle};
 
 /// Random crops come in a few hundred widths and heights, so their weights are worth keeping.
 const KEPT_WEIGHTS: usize = 2048;
@@ -85,9 +85,9 @@ impl Resize {
         let x = Weights::remembered(&self.x, self.filter, part.x.clone());
         let y = Weights::remembered(&self.y, self.filter, part.y.clone());
         let pixels = source(&Rectangle { x: x.reach.clone(), y: y.reach.clone() })?;
-        let (width, height) = part.size();
+        let width = part.x.len();
         let across = |it: &Pixels| lines::across(it, width, &mut |line, out| weigh(&x, line, out));
-        let down = |it: &Pixels| lines::down(it, height, &mut |line, out| weigh(&y, line, out));
+        let down = |it: &Pixels| it.map(|plane| weigh_rows(&y, plane));
         Ok(if self.goes_down_first { across(&down(&pixels)) } else { down(&across(&pixels)) })
     }
 }
@@ -158,7 +158,22 @@ vectorized!(
     fn weigh(weights: &Weights, line: &[Block], out: &mut [Block]) {
         let each = weights.starts.iter().zip(weights.values.chunks_exact(weights.count));
         for (block, (start, values)) in out.iter_mut().zip(each) {
-            *block = blocks::weighted_sum(&line[*start..][..values.len()], values);
+            *block = blocks::weighted_sum(line[*start..][..values.len()].iter().copied(), values);
         }
+    }
+);
+
+vectorized!(
+    /// Makes each new row from the old rows where they lie, which needs no copy of a column.
+    fn weigh_rows(weights: &Weights, plane: &Plane) -> Plane {
+        let (view, row_blocks) = (plane.view(), plane.width.div_ceil(LANES));
+        let mut out = Vec::with_capacity(row_blocks * weights.starts.len());
+        for (start, values) in weights.starts.iter().zip(weights.values.chunks_exact(weights.count))
+        {
+            for x in (0..plane.width).step_by(LANES) {
+                out.push(blocks::weighted_sum((*start..).map(|y| view.block(x, y)), values));
+            }
+        }
+        Canvas::of_blocks(out, plane.width).finish()
     }
 );

@@ -85,11 +85,7 @@ class Core(Deferral):
 
     @_kernel("resize")
     def resize(self, size: tuple[int, int], filter: int, edges: Sequence[float]) -> "Core":
-        if filter not in (_LANCZOS, _BILINEAR, _BICUBIC):
-            raise ValueError(filter)
-        narrower, lower = self.size[0] - size[0], self.size[1] - size[1]
-        goes_down_first = lower > max(0, 2 * narrower) and checks.may_resize_down_first()
-        return Core(self.mode, self.pixels.resize(size, filter, edges, goes_down_first))
+        return Core(self.mode, resized(self.pixels, size, filter, edges))
 
     @_kernel("bands")
     def convert(self, mode: str, dither: int = 0) -> "Core":
@@ -131,6 +127,15 @@ class Core(Deferral):
         if self.mode == "HSV":
             raise ValueError(self.mode)
         return self.pixels
+
+
+def resized(pixels: Pixels, size: tuple[int, int], filter: int, edges: Sequence[float]) -> Pixels:
+    if filter not in (_LANCZOS, _BILINEAR, _BICUBIC):
+        raise ValueError(filter)
+    width, height = pixels.size
+    narrower, lower = width - size[0], height - size[1]
+    goes_down_first = lower > max(0, 2 * narrower) and checks.may_resize_down_first()
+    return pixels.resize(size, filter, edges, goes_down_first)
 
 
 def _pair(radii: Sequence[float] | float) -> Sequence[float]:

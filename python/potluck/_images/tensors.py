@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from potluck._images import deferred, scope
+from potluck._images import crops, deferred, scope
 from potluck._native import Pixels
 from potluck._samples import unwritten
 
@@ -65,7 +65,10 @@ def is_pointwise(step: object) -> bool:
 
 def _has_hooks(step: object) -> bool:
     own = vars(step)
-    return bool(own.get("_forward_hooks") or own.get("_forward_pre_hooks") or "forward" in own)
+    if own.get("_forward_hooks") or own.get("_forward_pre_hooks") or "forward" in own:
+        return True
+    modules = sys.modules["torch.nn.modules.module"]
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
 
 
 class _Composed:
@@ -83,7 +86,7 @@ def compose(original: scope.Function) -> scope.Function:
 
     def call(self: Any, /, *inputs: Any, **options: Any) -> Any:
         if is_on and scope.thread.is_native and len(inputs) == 1 and type(self.transforms) is list:
-            steps = _with_runs_joined(self.transforms)
+            steps = _quicker_steps(self.transforms)
             if self is unwritten.thread.transform and steps and type(steps[-1]) is _Run:
                 cls: type = type(self)
                 steps[-1].is_last = is_stock(cls) and not _has_hooks(self)
@@ -93,11 +96,14 @@ def compose(original: scope.Function) -> scope.Function:
     return call
 
 
-def _with_runs_joined(steps: list[Any]) -> list[Any]:
+def _quicker_steps(steps: list[Any]) -> list[Any]:
     # The steps are read anew for each image, because scripts change them between epochs.
     joined: list[Any] = []
     for step in steps:
-        if not is_pointwise(step):
+        shortcut = crops.SHORTCUTS.get(type(step).__name__)
+        if shortcut and shortcut.is_usable(type(step)) and not _has_hooks(step):
+            joined.append(functools.partial(shortcut.run, step))
+        elif not is_pointwise(step):
             joined.append(step)
         elif joined and type(joined[-1]) is _Run:
             joined[-1].append(step)

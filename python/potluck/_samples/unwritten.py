@@ -30,8 +30,10 @@ class Unwritten:
         self.shape = pixels.bands, *pixels.size[::-1]
 
     def write(self, into: NDArray[np.uint8], column_bytes: int) -> None:
-        """`into` is its row of a column of that size."""
+        """`into` is its row of a column of that size. Nothing may use the tensor afterwards."""
         self.pixels.widen_into(self._table, into, column_bytes)
+        # The next row then gets this memory while it is still in the CPU's cache.
+        del self.pixels
 
     def tensor(self) -> Any:
         floats = np.asarray(self.pixels.widen(self._table, True))

@@ -47,10 +47,10 @@ pub fn whole_bytes(values: Floats) -> Block {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn weighted_sum(terms: &[Block], weights: &[i32]) -> Block {
+pub fn weighted_sum(terms: impl Iterator<Item = Block>, weights: &[i32]) -> Block {
     let mut sums = [_mm256_set1_epi32(1 << (WEIGHT_BITS - 1)); 4];
-    for (term, weight) in terms.iter().zip(weights) {
-        for (sum, values) in sums.iter_mut().zip(spread(*term)) {
+    for (weight, term) in weights.iter().zip(terms) {
+        for (sum, values) in sums.iter_mut().zip(spread(term)) {
             *sum = _mm256_add_epi32(*sum, _mm256_mullo_epi32(values, _mm256_set1_epi32(*weight)));
         }
     }

@@ -59,7 +59,7 @@ mod tests {
 
     vectorized!(
         fn weighted_sum(terms: &[Block], weights: &[i32]) -> Block {
-            blocks::weighted_sum(terms, weights)
+            blocks::weighted_sum(terms.iter().copied(), weights)
         }
     );
 
@@ -89,7 +89,7 @@ mod tests {
         ) {
             prop_assert_eq!(
                 weighted_sum(&square, &weights),
-                portable::weighted_sum(&square, &weights)
+                portable::weighted_sum(square.into_iter(), &weights)
             );
             let expected = portable::integers(square[0]).map(|value| value * 3 - 99);
             prop_assert_eq!(stretched(square[0]), [portable::bytes(expected); 2]);

@@ -26,11 +26,11 @@ pub fn whole_bytes(values: Floats) -> Block {
 
 /// In each lane, the sum of `terms` times `weights`, rounded and held to a byte.
 #[inline(always)]
-pub fn weighted_sum(terms: &[Block], weights: &[i32]) -> Block {
+pub fn weighted_sum(terms: impl Iterator<Item = Block>, weights: &[i32]) -> Block {
     let mut sums = [1_i32 << (WEIGHT_BITS - 1); LANES];
-    for (term, weight) in terms.iter().zip(weights) {
+    for (weight, term) in weights.iter().zip(terms) {
         for (sum, byte) in sums.iter_mut().zip(term) {
-            *sum = sum.wrapping_add(i32::from(*byte).wrapping_mul(*weight));
+            *sum = sum.wrapping_add(i32::from(byte).wrapping_mul(*weight));
         }
     }
     bytes(sums.map(|sum| sum >> WEIGHT_BITS))
