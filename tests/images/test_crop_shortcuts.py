@@ -27,7 +27,7 @@ def seen(steps, image, seed):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result, _ = outcome(lambda: transforms.Compose(steps)(image))
-    return result, [str(it.message) for it in caught], torch.rand(1).item()
+    return result, [str(it.message) for it in caught], torch.rand(1, device="cpu").item()
 
 
 def assert_as_torchvision(steps, image, seed=0):
@@ -53,11 +53,9 @@ def random_steps(rng, image):
     return [crop, transforms.RandomHorizontalFlip(rng.choice([0.5, 0.5, 0.3, 1]))]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_random_settings_give_torchvisions_images_errors_and_draws(dtype):
+def test_random_settings_give_torchvisions_images_errors_and_draws():
     def job():
-        torch.set_default_dtype(dtype)
-        for seed in range(1200):
+        for seed in range(3000):
             rng = random.Random(seed)
             size = (2, 400) if seed % 50 == 0 else random_size(rng)
             image = picture(seed, *size, rng.choice(["RGB", "L", "HSV"]))
@@ -80,6 +78,17 @@ def test_the_stock_steps_do_not_run(monkeypatch):
         return len(calls)
 
     assert alone(job) == 0
+
+
+def test_a_first_use_in_inference_mode_does_not_spoil_later_ones():
+    def job():
+        crops._numbers.cache_clear()
+        steps = [transforms.RandomResizedCrop(8), transforms.RandomHorizontalFlip()]
+        with torch.inference_mode():
+            assert_as_torchvision(steps, picture(1, 40, 30))
+        assert_as_torchvision(steps, picture(1, 40, 30))
+
+    alone(job)
 
 
 def upside_down(original):
@@ -108,6 +117,8 @@ EDITS = {
     "a global hook": lambda _: torch.nn.modules.module.register_module_forward_hook(turned),
     "the ratio": lambda steps: setattr(steps[0], "ratio", [2, 3]),
     "the limit": lambda _: setattr(Image, "MAX_IMAGE_PIXELS", 200),
+    "the dtype": lambda _: torch.set_default_dtype(torch.float64),
+    "the device": lambda _: torch.set_default_device("meta"),
     "v2": lambda steps: steps.insert(0, v2.RandomResizedCrop(20)),
 }
 

@@ -12,6 +12,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 use potluck_core::{Error, Result};
 use rustix::fs::{MemfdFlags, SealFlags};
 
+use crate::bulk::copy_cold_part;
 use crate::{Doing, Region, Uninherited, copy_part};
 
 const SMALLEST_MAPPING: u64 = 16 << 20;
@@ -148,7 +149,7 @@ impl View {
         // SAFETY: `pointer` checked the range against the region, and `Arena::view` the
         // region against a file that cannot shrink. No slice points into a mapping, so
         // the two do not overlap.
-        unsafe { copy_part(from, into.as_mut_ptr(), into.len(), whole) };
+        unsafe { copy_cold_part(from, into.as_mut_ptr(), into.len(), whole) };
         Ok(())
     }
 

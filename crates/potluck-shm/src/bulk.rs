@@ -13,10 +13,31 @@ pub const BULK_BYTES: usize = 2 << 20;
 ///
 /// As for [`std::ptr::copy_nonoverlapping`].
 pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { copy_stretches::<1>(from, to, len, whole) }
+}
+
+/// Like [`copy_part`], for a source that is in no cache. The CPU fetches only so far ahead of one
+/// sequence of reads, so copying both halves in turns takes a fifth less time.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub(crate) unsafe fn copy_cold_part(from: *const u8, to: *mut u8, len: usize, whole: usize) {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { copy_stretches::<2>(from, to, len, whole) }
+}
+
+unsafe fn copy_stretches<const STRETCHES: usize>(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    whole: usize,
+) {
     #[cfg(target_arch = "x86_64")]
     if whole >= BULK_BYTES && len >= x86::LEAST_BYTES && is_x86_feature_detected!("avx") {
         // SAFETY: the CPU has AVX, and the caller vouches for the ranges.
-        return unsafe { x86::stream(from, to, len) };
+        return unsafe { x86::stream::<STRETCHES>(from, to, len) };
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = whole;
@@ -31,16 +52,12 @@ mod x86 {
     /// Below this the fence costs more than streaming saves.
     pub const LEAST_BYTES: usize = 16 << 10;
     const LINE: usize = 64;
-    /// The CPU fetches only so far ahead of one sequence of reads. Copying this many stretches in
-    /// turns keeps more reads under way, and takes a fifth less time. Four would compete for the
-    /// same lines of the cache when their distance is a multiple of a page.
-    const STRETCHES: usize = 2;
 
     /// # Safety
     ///
     /// As for [`copy_part`](super::copy_part), on a CPU with AVX.
     #[target_feature(enable = "avx")]
-    pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    pub unsafe fn stream<const STRETCHES: usize>(from: *const u8, to: *mut u8, len: usize) {
         let first = to.align_offset(LINE).min(len);
         let stretch = (len - first) / (STRETCHES * LINE) * LINE;
         let last = first + STRETCHES * stretch;

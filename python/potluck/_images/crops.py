@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from potluck._images import checks, core, deferred, methods, scope
@@ -51,7 +52,7 @@ class Shortcut:
             return False
         if functions != self._compared:
             # The comparison rewinds the generator, which would make another thread repeat draws.
-            if threading.active_count() > 1 or not sys.modules["torch"].empty(0).is_cpu:
+            if threading.active_count() > 1 or not _numbers().are_like_new_tensors():
                 return False
             self._agrees = all(map(_is_stock, functions)) and self._compare(cls)
             self._compared = functions
@@ -84,8 +85,48 @@ def _is_stock(function: object) -> bool:
     return module.partition(".")[0] in ("torch", "torchvision", "potluck")
 
 
+class _Numbers(threading.local):
+    """Draws into tensors that are kept, since making one costs more than the draw does."""
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._real, self._whole = np.empty(1, np.float32), np.empty(1, np.int64)
+        with self._torch.inference_mode(False):
+            self._reals, self._wholes = map(self._torch.from_numpy, (self._real, self._whole))
+
+    def are_like_new_tensors(self) -> bool:
+        """False if the script has changed torch's default dtype or device."""
+        torch = self._torch
+        return (
+            torch.get_default_dtype() is torch.float32
+            and getattr(torch._C, "_get_default_device", str)() == "cpu"
+            and not torch.overrides.has_torch_function_unary(self._reals)
+        )
+
+    def uniform(self, low: float, high: float) -> float:
+        self._reals.uniform_(low, high)
+        return self._real.item()
+
+    def log_uniform(self, low: float, high: float) -> float:
+        self._reals.uniform_(*_logarithms(low, high)).exp_()
+        return self._real.item()
+
+    def below(self, end: int) -> int:
+        self._wholes.random_(end)
+        return self._whole.item()
+
+
+_numbers = functools.cache(_Numbers)
+
+
+@functools.lru_cache
+def _logarithms(*values: float) -> list[float]:
+    return list(sys.modules["torch"].tensor(values).log().tolist())
+
+
 def _native_pixels(image: Any) -> Pixels | None:
-    return deferred.native_pixels(image) if type(image) is Image.Image else None
+    is_known = type(image) is Image.Image and _numbers().are_like_new_tensors()
+    return deferred.native_pixels(image) if is_known else None
 
 
 def _resized_crop(step: Any, image: Any) -> Any:
@@ -94,6 +135,7 @@ def _resized_crop(step: Any, image: Any) -> Any:
     is_known = (
         type(size) in (tuple, list)
         and list(map(type, size)) == [int, int]
+        and len(step.ratio) == 2
         and {int, float}.issuperset(map(type, step.ratio))
         and filter is not None
         and step.antialias is not False
@@ -112,16 +154,14 @@ def _resized_crop(step: Any, image: Any) -> Any:
 
 
 def _drawn_box(step: Any, full_width: int, full_height: int) -> Box | None:
-    torch = sys.modules["torch"]
-    number = torch.empty(1)
-    log_ratio = _logarithms(tuple(step.ratio), number.dtype, number.device)
+    numbers = _numbers()
     for _ in range(_ATTEMPTS):
-        area = full_width * full_height * number.uniform_(step.scale[0], step.scale[1]).item()
-        ratio = number.uniform_(log_ratio[0], log_ratio[1]).exp_().item()
+        area = full_width * full_height * numbers.uniform(step.scale[0], step.scale[1])
+        ratio = numbers.log_uniform(*step.ratio)
         width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < width <= full_width and 0 < height <= full_height:
-            top = torch.randint(full_height - height + 1, ()).item()
-            return torch.randint(full_width - width + 1, ()).item(), top, width, height
+            top = numbers.below(full_height - height + 1)
+            return numbers.below(full_width - width + 1), top, width, height
     return None
 
 
@@ -135,17 +175,11 @@ def _central_box(step: Any, full_width: int, full_height: int) -> Box:
     return (full_width - width) // 2, (full_height - height) // 2, width, height
 
 
-@functools.lru_cache
-def _logarithms(values: tuple[float, ...], dtype: object, device: object) -> list[float]:
-    """torch's default dtype and device decide how they round, so those are a part of the key."""
-    return list(sys.modules["torch"].tensor(values).log().tolist())
-
-
 def _flip(step: Any, image: Any) -> Any:
     # torch would round another probability to its own precision before comparing.
     if not (pixels := type(step.p) is float and step.p == 0.5 and _native_pixels(image)):
         return step(image)
-    if sys.modules["torch"].rand(1).item() < 0.5:
+    if _numbers().uniform(0, 1) < 0.5:
         return methods.like(image, image.mode, pixels.turn(True, False, False))
     return image
 
