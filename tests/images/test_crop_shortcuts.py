@@ -113,6 +113,7 @@ EDITS = {
     "a function": lambda _: setattr(functional, "resize", upside_down(functional.resize)),
     "the flip": lambda _: setattr(functional, "hflip", upside_down(functional.hflip)),
     "Pillow": lambda _: setattr(Image.Image, "crop", upside_down(Image.Image.crop)),
+    "torch": lambda _: setattr(torch, "randint", lambda *_, **__: torch.zeros(1, dtype=int)),
     "a hook": lambda steps: steps[0].register_forward_hook(turned),
     "a global hook": lambda _: torch.nn.modules.module.register_module_forward_hook(turned),
     "the ratio": lambda steps: setattr(steps[0], "ratio", [2, 3]),

@@ -13,6 +13,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,8 @@ class Shortcut:
 def _is_stock(function: object) -> bool:
     # Unlike `__module__`, this is not copied by `functools.wraps`.
     module = getattr(function, "__globals__", {}).get("__name__", "")
-    return module.partition(".")[0] in ("torch", "torchvision", "potluck")
+    is_compiled = type(function) is BuiltinFunctionType
+    return is_compiled or module.partition(".")[0] in ("torch", "torchvision", "potluck")
 
 
 class _Numbers(threading.local):
@@ -189,14 +191,14 @@ SHORTCUTS = {
         _resized_crop,
         lambda cls: cls((5, 7)),
         *(f"RandomResizedCrop.{name}" for name in ("__call__", "forward", "get_params")),
-        *("F.get_dimensions", "F.resized_crop", "F.crop", "F.resize"),
+        *("torch.randint", "F.get_dimensions", "F.resized_crop", "F.crop", "F.resize"),
         *("F.F_pil.crop", "F.F_pil.resize", "F.Image.Image.crop", "F.Image.Image.resize"),
     ),
     "RandomHorizontalFlip": Shortcut(
         _flip,
         lambda cls: cls(),
         *("RandomHorizontalFlip.__call__", "RandomHorizontalFlip.forward"),
-        *("F.hflip", "F.F_pil.hflip", "F.Image.Image.transpose"),
+        *("torch.rand", "F.hflip", "F.F_pil.hflip", "F.Image.Image.transpose"),
     ),
 }
 """By the name of the step's class."""
