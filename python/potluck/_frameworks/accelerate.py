@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+    prepare_data_loader,
+)
 from accelerate.state import GradientState
 from accelerate.utils import (
     broadcast_object_list,
@@ -22,7 +27,6 @@ from potluck._loaded import is_instance
 from potluck._loader import base
 from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
-from potluck._loader.keys import draw_seed
 from potluck._loader.plan import Plan
 from potluck._seeding import mix
 from potluck.errors import InvalidArgument
@@ -84,7 +88,7 @@ class Prepared:
         elif accelerator.num_processes > 1 and not config.use_seedable_sampler:
             if getattr(sampler, "generator", False) is None:
                 sampler = copy.copy(sampler)
-                sampler.generator = torch.Generator().manual_seed(draw_seed(None))
+                sampler.generator = _stock_generator(accelerator)
             self._common_generator = getattr(sampler, "generator", None)
         if self._sampler is self._whole:
             self._whole = sampler
@@ -230,6 +234,14 @@ def _check_supported(plan: Plan, accelerator: Any) -> None:
             "Potluck does not send batches from one rank to the others. Set "
             "DataLoaderConfiguration(dispatch_batches=False), and each rank keeps its own part"
         )
+
+
+def _stock_generator(accelerator: Any) -> Any:
+    """The generator that Accelerate gives a sampler without one. Only newer versions seed it."""
+    indices: Any = range(accelerator.num_processes)
+    stock = torch.utils.data.DataLoader(indices, sampler=(sampler := base.RandomSampler(indices)))
+    prepare_data_loader(stock, num_processes=len(indices), process_index=accelerator.process_index)
+    return sampler.generator
 
 
 def _agreed_seed(plan: Plan, accelerator: Any) -> int:
