@@ -201,9 +201,10 @@ ImageFile.ImageFile.load_end = lambda image: print("decoded", file=sys.stderr)
 torch.manual_seed(0)
 recipe = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
 dataset = datasets.ImageFolder("photos", recipe)
-for workers in (2, 0):
-    loader = torch.utils.data.DataLoader(dataset, 4, True, num_workers=workers)
-    print([images.tolist() for images, _ in loader])
+if __name__ == "__main__":
+    for workers in (2, 0):
+        loader = torch.utils.data.DataLoader(dataset, 4, True, num_workers=workers)
+        print([images.tolist() for images, _ in loader])
 """
 
 
