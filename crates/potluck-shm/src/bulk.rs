@@ -28,6 +28,11 @@ pub(crate) unsafe fn copy_cold_part(from: *const u8, to: *mut u8, len: usize, wh
     unsafe { copy_stretches::<2>(from, to, len, whole) }
 }
 
+/// Copies that many equal stretches of the bytes in turns.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
 unsafe fn copy_stretches<const STRETCHES: usize>(
     from: *const u8,
     to: *mut u8,

@@ -13,12 +13,7 @@ pub type Filter<'a> = &'a mut dyn FnMut(&[Block], &mut [Block]);
 
 /// Filters each column into one of `height` pixels.
 pub fn down(pixels: &Pixels, height: usize, filter: Filter) -> Pixels {
-    match pixels {
-        Pixels::Packed(plane) => Pixels::Packed(down_plane(plane, height, filter)),
-        Pixels::Planar(planes) => {
-            Pixels::Planar(planes.iter().map(|plane| down_plane(plane, height, filter)).collect())
-        }
-    }
+    pixels.map(|plane| down_plane(plane, height, filter))
 }
 
 /// Filters each row into one of `width` pixels.

@@ -59,7 +59,7 @@ impl Pixels {
     }
 
     /// Applies a step that treats all columns of bytes alike.
-    pub(crate) fn map(&self, step: impl Fn(&Plane) -> Plane) -> Self {
+    pub(crate) fn map(&self, mut step: impl FnMut(&Plane) -> Plane) -> Self {
         match self {
             Self::Packed(plane) => Self::Packed(step(plane)),
             Self::Planar(planes) => Self::Planar(planes.iter().map(step).collect()),
