@@ -9,7 +9,7 @@ import copy
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from os import urandom
 from typing import Any, NamedTuple
 
@@ -140,15 +140,19 @@ def replay(aftermath: Aftermath, held: list[Any]) -> bool:
     return True
 
 
-def depends_on_seed(held: list[Any], differs: Callable[[], str | None]) -> str | None:
-    """Calls `differs` under several seeds, and returns the first difference that it reports.
-
-    The generators are left as they were.
-    """
+@contextlib.contextmanager
+def undone(held: list[Any]) -> Iterator[Iterable[Generator]]:
+    """Gives the generators, and afterwards puts them back as they were."""
     generators = _all_generators(held).values()
     with contextlib.ExitStack() as restore:
         for generator in generators:
             restore.callback(generator.set_state, generator.get_state())
+        yield generators
+
+
+def depends_on_seed(held: list[Any], differs: Callable[[], str | None]) -> str | None:
+    """Calls `differs` under several seeds, and returns the first difference that it reports."""
+    with undone(held) as generators:
         for seed in range(_TRIED_SEEDS):
             for generator in generators:
                 generator.seed(seed)

@@ -1,16 +1,17 @@
 """One call of a cached function: the lookup, the recheck, and the storing of a new result."""
 
+import _thread
 import contextlib
+import functools
 import importlib
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from potluck import _draws, _files, _interception, _log
 from potluck._cache import arguments, job, values
 from potluck._cache.disk import HUGE_BYTES, Disk, Options
-from potluck._cache.identity import CONFIRMING_RATIO, Identity, confirm_all
+from potluck._cache.identity import Identity, confirm_all
 from potluck._cache.job import Counters, Event, Uncacheable
 from potluck._cache.observation import Call, Observation, files_of, settle_doubts
 from potluck._cache.settings import Settings
@@ -62,10 +63,12 @@ class Cache:
         identity: Identity,
         subject: Any,
         given: tuple[Any, ...],
-        run: Callable[[], Any],
+        run: "functools.partial[Any]",
         batch: unwritten.Accepted | None = None,
     ) -> Any:
-        """`subject` is the function, the dataset or the `MethodCall` that `run` calls."""
+        """`subject` is the function, the dataset or the `MethodCall` that `run` calls. The
+        arguments of `run` do not include a dataset or an instance, which its function is bound to.
+        """
         self.process.join_trainer()
         # Within another cached call or a feed's task, those must hear of the function's files and
         # not of the cache's own.
@@ -73,6 +76,9 @@ class Cache:
         with _files.Unheard() if outer else _NOTHING:
             call = self._begin(identity, subject, given, run, outer, batch)
             value = self._cached(call) if call else _NOT_FOUND
+            if call and identity.reruns.is_due:
+                self._run_again(call)
+                batch = None
         if value is _NOT_FOUND:
             self._counters.add(job.MISSES)
             return run()
@@ -98,7 +104,7 @@ class Cache:
         identity: Identity,
         subject: Any,
         given: tuple[Any, ...],
-        run: Callable[[], Any],
+        run: "functools.partial[Any]",
         outer: list[_files.Reads],
         batch: unwritten.Accepted | None,
     ) -> Call | None:
@@ -135,6 +141,8 @@ class Cache:
             if is_claimed or call.unused_draws:
                 value = self._hit(call, self._disk.get(key), checks)
             if value is _NOT_FOUND:
+                self._counters.add(job.MISSES)
+                self._disk.count(0, 1, 0)
                 value, result = self._miss(call, key, checks)
                 if result:
                     value, stored_key = self._storing.store(result), result.key
@@ -147,8 +155,43 @@ class Cache:
         """Two processes must not wait for each other's entries. Says how long one may be held."""
         self._storing.store_postponed()
         identity.confirm()
-        held = 2 * CONFIRMING_RATIO * identity.fingerprint_nanoseconds
-        return held + self._storing.longest_delay()
+        return 2 * identity.longest_delay() + self._storing.longest_delay()
+
+    def _run_again(self, last: Call) -> None:
+        """Computes and stores the calls that were too cheap for a check, as one batch."""
+        identity, settings = last.identity, last.settings
+        reruns = identity.reruns.take(settings.digest)
+        if not identity.has_same_data(last.subject, settings):
+            self._settings_now(last, looks_again=True)
+            return
+        # Putting the generators back would also take back the draws of other threads.
+        may_undo = any(it.seeds_itself for it in reruns) or not _thread._count()
+        draws = _draws.undone(settings.generators) if may_undo else _NOTHING
+        # The script has not asked for these calls now, so an error only ends them.
+        with draws, contextlib.suppress(Exception), unwritten.Accepted(None) as batch:
+            model = replace(last, generators=[], outer=[], batch=batch, unused_draws=None)
+            for it in reruns:
+                run = functools.partial(last.run.func, *it.positional, **it.named)
+                call = replace(
+                    model, arguments=it.arguments, digest=it.digest, run=run, is_rerun=True
+                )
+                if not self._store_rerun(call):
+                    break
+        identity.reruns.forgive_debt()
+
+    def _store_rerun(self, call: Call) -> bool:
+        """Returns whether there is any use in going on."""
+        key, stored_key = call.key(), None
+        if not call.can_run_again() or self._disk.get(key) or self._disk.claim(key) is not None:
+            return True
+        try:
+            if result := self._miss(call, key, self._counters.under(call.settings.digest))[1]:
+                self._storing.store(result)
+                stored_key = result.key
+        finally:
+            if stored_key != key:
+                self._disk.release(key)
+        return stored_key == key and self._disk.is_admitting
 
     def _hit(self, call: Call, entry: CacheEntry | None, checks: Counters) -> Any:
         if entry is None:
@@ -211,8 +254,6 @@ class Cache:
 
     def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Result | None]:
         """The value, and what to store, if anything."""
-        self._counters.add(job.MISSES)
-        self._disk.count(0, 1, 0)
         if call.batch:
             _interception.keep_replacements()
             call.batch.call_at_end(_interception.restore_originals)

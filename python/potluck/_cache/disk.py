@@ -96,6 +96,7 @@ class Disk:
     ) -> Written | None:
         """An entry without an outline is not worth a folder for its settings."""
         if (store := self._store) is None:
+            self.is_admitting = False
             return None
         self.compute_nanoseconds, settings = nanoseconds, key[:16]
         if outline and settings not in self._labels and len(self._labels) < _MAX_FOLDERS:

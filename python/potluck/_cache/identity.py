@@ -3,8 +3,11 @@
 The fingerprint alone says whether the function has changed, whoever changed it. Each call takes a
 quick look first. For a small function that look covers everything, so nothing more is needed. For a
 large one the fingerprint is taken again before a call is repeated, which is once an epoch. Its new
-entries are published only when a later fingerprint has shown that they were made under the same
-settings.
+entries need two more things before they are published:
+
+- a *check* of all its data before the script runs again, since the script could undo an edit;
+- a *confirmation* of its files, if the quick look covers only some. That can come later, since a
+  file's stamp shows even an edit that was undone.
 """
 
 import _thread
@@ -21,12 +24,12 @@ from potluck._cache import job
 from potluck._cache.disk import Disk, Written
 from potluck._cache.job import Uncacheable
 from potluck._cache.kept_files import KeptFiles
+from potluck._cache.reruns import CALLS_PER_CHECK, Reruns
 from potluck._cache.settings import Settings
 from potluck._fingerprint import Fingerprint, Tables, Trace, Versioned, fingerprint
 from potluck._frameworks.callers import reading_iterator
+from potluck._samples.unwritten import Accepted
 
-# New entries are confirmed once they have taken this many times as long as a fingerprint does.
-CONFIRMING_RATIO = 10
 # Fingerprints may cost this much, or as much as some of them, beyond what the calls are worth.
 _ALLOWED_NANOSECONDS = 10_000_000_000
 _ALLOWED_FINGERPRINTS = 16
@@ -65,7 +68,9 @@ class Identity:
         self._unconfirmed: list[Written] = []
         # The function and its store are held only while they are needed to confirm entries.
         self._held: tuple[object, Disk] | None = None
-        self.fingerprint_nanoseconds = self._unconfirmed_nanoseconds = self._balance = 0
+        self._fingerprint_nanoseconds = self._balance = 0
+        self._unchecked_nanoseconds = self._unconfirmed_nanoseconds = 0
+        self.reruns = Reruns()
 
     def settings(
         self, subject: object, disk: Disk, call: bytes | None = None, is_unchanged: bool = False
@@ -119,9 +124,9 @@ class Identity:
                 is_same = not self._is_outdated and before and before.digest == settings.digest
                 for entry in unconfirmed:
                     entry.publish() if is_same else entry.drop()
-                self.fingerprint_nanoseconds = time.thread_time_ns() - began
-                self._unconfirmed_nanoseconds = 0
-                self.note_cost(self.fingerprint_nanoseconds)
+                self._fingerprint_nanoseconds = time.thread_time_ns() - began
+                self._unchecked_nanoseconds = self._unconfirmed_nanoseconds = 0
+                self.note_cost(self._fingerprint_nanoseconds)
             if before and unconfirmed:
                 self._drops_in_a_row = 0 if is_same else self._drops_in_a_row + 1
                 if self._drops_in_a_row >= _MAX_CHANGES_IN_A_ROW:
@@ -144,7 +149,12 @@ class Identity:
         raise Uncacheable(self._refusal)
 
     def add(
-        self, entry: Written, settings: Settings, subject: object, disk: Disk, call: bytes
+        self,
+        entry: Written,
+        settings: Settings,
+        held: tuple[object, Disk],
+        call: bytes,
+        batch: Accepted | None,
     ) -> None:
         """`settings` are those of the entry's key. The quick look has just seen no change."""
         with self._lock:
@@ -152,17 +162,55 @@ class Identity:
                 return entry.drop()
             if self._settings.is_fully_watched:
                 return entry.publish()
-            entry.hold_claim(len(self._unconfirmed))
             self._unconfirmed.append(entry)
             self._asked.add(call)
-            self._held = subject, disk
-            _confirm_at_exit(self)
+            self._held = held
+            self._unchecked_nanoseconds += entry.nanoseconds
             self._unconfirmed_nanoseconds += entry.nanoseconds
-            is_due = (
-                self._unconfirmed_nanoseconds >= CONFIRMING_RATIO * self.fingerprint_nanoseconds
-            )
-            if is_due or entry.is_huge:
+            # Other processes may be waiting, so a long batch is checked on the way too.
+            is_due = self._unchecked_nanoseconds >= CALLS_PER_CHECK * self.reruns.check_nanoseconds
+            if entry.is_huge:
                 self.confirm()
+            elif batch and not is_due:
+                batch.call_at_end(self._check)
+            else:
+                self._check()
+            if entry.is_pending:
+                entry.hold_claim(len(self._unconfirmed))
+                _confirm_at_exit(self)
+
+    def has_same_data(self, subject: object, settings: Settings) -> bool:
+        """Checks all that the fingerprint covers, apart from files."""
+        is_same, nanoseconds = settings.check_data(lambda it: self._fingerprint(subject, it))
+        self.reruns.note_check(nanoseconds)
+        self.note_cost(nanoseconds)
+        return is_same
+
+    def _check(self) -> None:
+        with self._lock, _files.Unheard():
+            if (
+                not (self._held and (settings := self._settings))
+                or self._process is not job.process
+            ):
+                return
+            self._unchecked_nanoseconds = 0
+            if not self.has_same_data(self._held[0], settings):
+                self.confirm()
+            elif settings.watches_all_files:
+                checked, self._unconfirmed, self._held = self._unconfirmed, [], None
+                self._drops_in_a_row = 0
+                for entry in checked:
+                    entry.publish()
+            elif self._unconfirmed_nanoseconds >= self.longest_delay():
+                self.confirm()
+
+    def may_change_itself(self) -> bool:
+        """Whether the data was found changed after the latest calls."""
+        return self._drops_in_a_row > 0
+
+    def longest_delay(self) -> int:
+        """How many nanoseconds of calls an entry may have to wait for until it is published."""
+        return CALLS_PER_CHECK * self._fingerprint_nanoseconds
 
     def confirm(self) -> None:
         if (held := self._held) and self._process is job.process:
@@ -180,11 +228,11 @@ class Identity:
         return Inheritance(found.digest if is_readable else None, self.kept_files)
 
     def _fingerprint(self, subject: object, trace: Trace | None) -> Fingerprint:
+        _interception.restore_originals()
         root = Versioned(self._version, subject) if self._version else subject
         return fingerprint(root, self._name, self._tables, audited=True, trace=trace)
 
     def _measure(self, subject: object, disk: Disk, before: Settings | None) -> Settings:
-        _interception.restore_originals()
         found = self._fingerprint(subject, trace := Trace())
         unseen_reads = disk.unseen_reads(found.digest)
         if before and before.is_like(found, trace, unseen_reads):

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +28,7 @@ class Call:
     identity: Identity
     subject: Any
     arguments: tuple[Any, ...]
-    run: Callable[[], Any]
+    run: "functools.partial[Any]"
     digest: bytes
     """That of the arguments."""
     generators: list[Any]
@@ -41,6 +40,7 @@ class Call:
     """The batch of a worker's that this call is a row of, if the result goes straight to it."""
     unused_draws: Draws | None
     """Those of the row before, if it missed and the generators are still as that row found them."""
+    is_rerun: bool = False
 
     def key(self) -> bytes:
         return self.settings.digest + self.digest + self.settings.rows(self.arguments[0])

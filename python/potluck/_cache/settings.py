@@ -3,7 +3,8 @@
 import functools
 import marshal
 import os
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from pathlib import PurePath
 from typing import Any
 
@@ -28,6 +29,10 @@ _MAX_TABLES = 8
 _MIN_TABLE_ROWS = 256
 _MAX_ROW_BYTES = 4096
 _MAX_LISTED_TEXTS = 64
+# A watch of all the data is several times quicker than a fingerprint, but slow to make. So it is
+# made at this check, and only for up to about four million items or 128 MiB of arrays.
+_CHECK_THAT_MAKES_WATCH = 8
+_MAX_FULL_WATCH_COST = 1 << 22
 
 
 class Settings:
@@ -48,9 +53,11 @@ class Settings:
         self.digest = digest_bytes(marshal.dumps((found.digest, states, unseen_reads is None), 2))
         self._watch, self._watched_files = StateWatch(trace), self.stamps[:MAX_WATCHED_FILES]
         # A file may appear in a named folder at any time.
-        has_all_files = len(self.stamps) <= MAX_WATCHED_FILES and not self.named
-        self.is_fully_watched = self._watch.is_complete and has_all_files
+        self.watches_all_files = len(self.stamps) <= MAX_WATCHED_FILES and not self.named
+        self.is_fully_watched = self._watch.is_complete and self.watches_all_files
         """Whether `may_have_changed` sees every change that the fingerprint would."""
+        self._full_watch: StateWatch | None = None
+        self._checks = 0
         self._tables = [table for table in map(_as_table, trace.values) if table is not None]
         del self._tables[_MAX_TABLES:]
         self._texts = [*trace.strings, *filter(_is_short_data, trace.values)]
@@ -62,11 +69,28 @@ class Settings:
         self.holds_random_source = not nameless.isdisjoint(sources)
 
     def may_have_changed(self) -> bool:
-        # The change may only be that a function which the watch covers is still replaced.
-        has_changed = self._watch.has_changed
-        if has_changed() and (not _interception.restore_originals() or has_changed()):
-            return True
-        return not all(map(FileStamp.is_current, self._watched_files))
+        return _has_changed(self._watch) or not all(map(FileStamp.is_current, self._watched_files))
+
+    def check_data(self, fingerprint: Callable[[Trace | None], Fingerprint]) -> tuple[bool, int]:
+        """Whether all the data is as it was, and how many nanoseconds it takes to tell."""
+        self._checks += 1
+        watch, self._full_watch = self._full_watch, None
+        began = time.thread_time_ns()
+        if watch and not _has_changed(watch):
+            self._full_watch = watch
+            return True, time.thread_time_ns() - began
+        if self._checks == _CHECK_THAT_MAKES_WATCH:
+            fingerprint(trace := Trace())
+            watch = StateWatch(trace, _MAX_FULL_WATCH_COST)
+        elif watch:
+            # Its objects may only have been replaced by equal ones.
+            watch, self._checks = None, 0
+        # This comes after the watch is made, since another thread may make a change meanwhile.
+        began = time.thread_time_ns()
+        is_same = fingerprint(None) == self.fingerprint
+        if is_same and watch and watch.is_complete:
+            self._full_watch = watch
+        return is_same, time.thread_time_ns() - began
 
     def is_like(self, found: Fingerprint, trace: Trace, unseen_reads: object) -> bool:
         """Whether new settings would be no different, which saves making their watch."""
@@ -104,6 +128,11 @@ class Settings:
         """The first few files, and no folders, that the function's own short texts name."""
         paths = {path for path, _ in _files.paths_in(self._texts)}
         return sorted(filter(os.path.isfile, paths))[:MAX_WATCHED_FILES]
+
+
+def _has_changed(watch: StateWatch) -> bool:
+    # The change may only be that a function which the watch covers is still replaced.
+    return watch.has_changed() and (not _interception.restore_originals() or watch.has_changed())
 
 
 def _is_short_data(value: Any) -> bool:

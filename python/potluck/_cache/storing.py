@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from potluck import _files
 from potluck._cache import values
-from potluck._cache.disk import Disk, Written
+from potluck._cache.disk import HUGE_BYTES, Disk, Written
 from potluck._cache.job import Counters, Event, Uncacheable
 from potluck._cache.observation import Call
+from potluck._cache.reruns import Rerun
 from potluck._native import FileStamp
 from potluck._samples import monai, unwritten
 from potluck.errors import PotluckError
@@ -97,15 +98,42 @@ class Storing:
         has_imported = type(value) is values.WithEffects and value.imports
         outline = None if has_imported else call.settings.fingerprint.outline
         nanoseconds += more_nanoseconds
-        written = self._disk.put(key, outline, nanoseconds, files, parts) if parts else None
+        written = None
+        if parts and not self._leave_for_rerun(result, parts, nanoseconds):
+            written = self._disk.put(key, outline, nanoseconds, files, parts)
         if not written:
             self._disk.release(key)
         elif has_imported:
             # A hit checks the settings against those that were found after the call.
             written.publish()
         else:
-            call.identity.add(written, call.settings, call.subject, self._disk, call.digest)
+            held = call.subject, self._disk
+            call.identity.add(written, call.settings, held, call.digest, call.batch)
         return written
+
+    def _leave_for_rerun(self, result: Result, parts: list[values.Part], nanoseconds: int) -> bool:
+        """Returns whether it did so, in which case this result must not be stored."""
+        call, reruns = result.call, result.call.identity.reruns
+        effects = result.value if type(result.value) is values.WithEffects else None
+        if (
+            call.is_rerun
+            or call.settings.is_fully_watched
+            or not self._disk.is_admitting
+            or sum(map(len, parts)) >= HUGE_BYTES
+            or reruns.pays_for_check(nanoseconds)
+            or not _is_repeatable(call, effects)
+        ):
+            return False
+        given = call.arguments, call.run.args, call.run.keywords
+        reruns.add(Rerun(call.settings.digest, call.digest, *given, bool(effects)), nanoseconds)
+        return True
+
+
+def _is_repeatable(call: Call, effects: values.WithEffects | None) -> bool:
+    """Whether a second run would leave nothing behind that the script could notice."""
+    if effects and (effects.imports or (effects.generators and effects.generators.opencv_calls)):
+        return False
+    return not (call.generators or call.identity.may_change_itself()) and call.can_run_again()
 
 
 def _work_out(image: unwritten.Unwritten) -> int | None:

@@ -87,12 +87,13 @@ class CachedFunction(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         function, state = self.__wrapped__, self._state
-        run = functools.partial(function, *args, **kwargs)
         positional, named = _bind(function, args, kwargs) if kwargs else (args, None)
         call = state.cache().call
         if self._is_method and args and (identity := state.identity_of(args[0])):
+            run = functools.partial(MethodType(function, args[0]), *args[1:], **kwargs)
             result: R = call(identity, MethodCall(function, args[0]), (*positional[1:], named), run)
         else:
+            run = functools.partial(function, *args, **kwargs)
             result = call(state.identity, _subject(function), (*positional, named), run)
         return result
 
@@ -158,7 +159,7 @@ class CachedDataset(Generic[R]):
         dataset, state = self.__wrapped__, self._state
         if isinstance(index, np.integer):
             index = int(index)
-        run = functools.partial(_sample_of, dataset, index)
+        run = functools.partial(MethodType(_sample_of, dataset), index)
         accepted = unwritten.thread.accepted
         batch = accepted if accepted and accepted.dataset is self else None
         sample: R = state.cache().call(state.identity, dataset, (index,), run, batch)

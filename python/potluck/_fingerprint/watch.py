@@ -31,13 +31,16 @@ from potluck._fingerprint.objects import has_hidden_state, slots
 from potluck._fingerprint.parts import Trace, Versioned, is_generator, lineage, loaded
 from potluck._fingerprint.variables import MISSING
 from potluck._interception import Replacement
-from potluck._native import Watch
+from potluck._native import Watch, digest_array
 
 # What a check may cost, in comparisons of an address. Each takes a few nanoseconds.
 _MAX_COST = 16_384
 _COST_OF_A_CALL = 8
 _COST_OF_A_TENSOR = 512
 _BYTES_PER_COST = 32
+# Whatever a check may cost, the watch itself must not take much memory.
+_MAX_SOURCES = 1 << 16
+_MAX_COPIED_BYTES = 1 << 16
 # The parts of a longer container are more likely samples than settings, so they come last.
 _MAX_SETTINGS = 64
 # Of what is too large only this many items are watched, which shows a shuffle or a rescaling.
@@ -130,7 +133,7 @@ class StateWatch:
         return self._instance(value, names)
 
     def _add(self, source: object, cost: int = _COST_OF_A_CALL) -> bool:
-        has_room = self._cost + cost <= self._max_cost
+        has_room = self._cost + cost <= self._max_cost and len(self._sources) < _MAX_SOURCES
         if has_room:
             self._sources.append(source)
             self._cost += cost
@@ -196,7 +199,7 @@ class StateWatch:
             return ()
         if array.dtype.kind == "T":
             self.is_complete = False
-        elif self._add(array.tobytes, _COST_OF_A_CALL + array.nbytes // _BYTES_PER_COST):
+        elif self._add(lambda: _all_items(array), _COST_OF_A_CALL + _size_of(array)):
             return array.ravel().tolist() if array.dtype.hasobject else ()
         elif not array.dtype.hasobject:
             self._add_sample(functools.partial(_some_items, array))
@@ -205,7 +208,7 @@ class StateWatch:
     def _tensor(self, tensor: Any) -> None:
         def content() -> object:
             array = np.from_dlpack(tensor.detach())
-            return array.dtype, array.shape, array.tobytes()
+            return array.dtype, array.shape, array.strides, _all_items(array)
 
         try:
             cost = _COST_OF_A_TENSOR + np.from_dlpack(tensor.detach()).nbytes // _BYTES_PER_COST
@@ -267,6 +270,12 @@ class StateWatch:
         else:
             self._entries(state)
         yield from (item for name, item in list(state.items()) if name not in uncounted)
+
+
+def _all_items(array: Any) -> bytes:
+    if array.nbytes <= _MAX_COPIED_BYTES or array.dtype.hasobject:
+        return bytes(array.tobytes())
+    return digest_array(array.ravel("K").view(np.uint8))
 
 
 def _some_items(array: Any) -> bytes:

@@ -84,15 +84,16 @@ class Accepted:
                 break
 
     def call_at_end(self, finish: Callable[[], object]) -> None:
-        """It is called once, however often it is given."""
+        """It is called once, however often it is given before then."""
         if finish not in self._at_end:
             self._at_end.append(finish)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> "Accepted":
         self._before = thread.accepted, thread.transform
         thread.accepted, thread.transform = self, self._transform
+        return self
 
     def __exit__(self, *_: object) -> None:
         thread.accepted, thread.transform = self._before
-        for finish in self._at_end:
-            finish()
+        while self._at_end:
+            self._at_end.pop(0)()
