@@ -1,6 +1,6 @@
 """`potluck.cache` beside no cache, MONAI's `PersistentDataset`, joblib's `Memory` and diskcache.
 
-    python benchmarks/cache.py [decodes] [validation] [volumes] [hit]
+    python benchmarks/cache.py [decodes] [validation] [tables] [volumes] [hit]
 
 The contenders of each figure take turns, and a ratio is the median of the turns' own ratios.
 Every cache is read from the page cache.
@@ -17,6 +17,7 @@ from pathlib import Path
 import diskcache
 import joblib
 import numpy as np
+import pandas as pd
 import torch
 from parts import chosen
 from torchvision import datasets, transforms
@@ -29,6 +30,7 @@ TURNS = 3
 WORKERS = 2
 SAMPLES = 20_000
 IMAGES = 2048
+ROWS, ROWS_READ = 100_000, 10_000
 VOLUMES = 12
 HITS = 200
 
@@ -132,6 +134,28 @@ def validation(scratch):
     yield "the cold epoch, images/s", rate(cold), peer, f"{share:.2f}", "0.75", share >= 0.75
 
 
+def tables(scratch):
+    """First calls of a millisecond, by a function that holds a table which must be checked."""
+    rows = [(f"{index}.wav", index % 10) for index in range(ROWS)]
+    for name, held in [("a list", rows), ("a data frame", pd.DataFrame(rows))]:
+
+        def spectrum(index, held=held):
+            return abs(np.fft.rfft(np.sin(np.arange(40_000) * index / len(held))))[:500]
+
+        def seconds_of(function):
+            return timed(lambda: [function(index) for index in range(ROWS_READ)])
+
+        uncached, cold = [], []
+        for _ in range(TURNS):
+            uncached.append(seconds_of(spectrum))
+            cold.append(
+                seconds_of(potluck.cache(spectrum, directory=tempfile.mkdtemp(dir=scratch)))
+            )
+        ours, peer = (f"{1e6 * statistics.median(it) / ROWS_READ:,.0f}" for it in (cold, uncached))
+        work = f"a miss beside {name} of {ROWS:,} rows, µs"
+        yield work, ours, f"no cache {peer}", f"{ratio(cold, uncached):.2f}", "", None
+
+
 def volumes(scratch):
     """Volumes that are loaded, resampled to 128 by 128 by 96, and scaled."""
     # MONAI 1.6 decorates a class with this at import, and torch 2.16 no longer has it.
@@ -204,14 +228,14 @@ def per_hit(contenders, keys, calls):
 
 
 def main():
-    parts = chosen(__doc__, decodes, validation, volumes, hit)
+    parts = chosen(__doc__, decodes, validation, tables, volumes, hit)
     torch.set_num_threads(1)
     os.environ.pop("POTLUCK_CACHE_LIMIT", None)
     rows = [("work", "Potluck", "peer", "speed over the peer", "goal", "")]
     for part in parts:
         with tempfile.TemporaryDirectory() as scratch:
             for *cells, is_met in part(Path(scratch)):
-                rows.append((*cells, "met" if is_met else "**missed**"))
+                rows.append((*cells, {True: "met", False: "**missed**", None: ""}[is_met]))
     print(table(rows))
 
 

@@ -12,6 +12,7 @@ import torch
 import potluck
 from compiled_readers import read_in_c
 from forked import together
+from potluck._cache.reruns import Reruns
 from potluck._fingerprint import StateWatch, Trace, fingerprint
 
 LENGTH, SCALE = 6, 1
@@ -123,11 +124,47 @@ def test_no_result_differs_from_the_plain_functions(seed, root):
     assert sum(together(job, jobs)) > jobs * rounds
 
 
-def test_a_complete_watch_sees_whatever_changes_the_fingerprint(root):
-    draw, dataset, changes = random.Random(0), Samples(root, LENGTH), 0
+@pytest.mark.parametrize("seed", range(6))
+def test_no_edit_at_any_moment_gives_another_job_a_wrong_entry(seed, root, monkeypatch):
+    """The first job edits large data between any two calls, and so undoes many of its edits."""
+    draw, dataset = random.Random(seed), Samples(root, 20_000)
+    add = Reruns.add
+
+    def add_and_toss(self, rerun, nanoseconds):
+        add(self, rerun, nanoseconds)
+        self.is_due = draw.random() < 0.4
+
+    # Chance decides what the clock would, so each seed takes its own mix of the two paths.
+    monkeypatch.setattr(Reruns, "pays_for_check", lambda *_: draw.random() < seed / 5)
+    monkeypatch.setattr(Reruns, "add", add_and_toss)
+
+    def total(number):
+        return sum(table[~(number % LENGTH)].item() for table in (dataset.array, dataset.tensor))
+
+    states, tables = [], (dataset.array, dataset.tensor.numpy())
+    cached = potluck.cache(total, version="1")
+    for number in range(300):
+        if draw.random() < 0.2:
+            draw.choice(tables)[~draw.randrange(2)] = draw.randrange(2)
+        assert cached(number) == total(number)
+        states.append(tuple(table[-2:].tobytes() for table in tables))
+    hits = 0
+    for state in set(states):
+        for table, items in zip(tables, state, strict=True):
+            table[-2:] = np.frombuffer(items, table.dtype)
+        later = potluck.cache(total, version="1")
+        numbers = [it for it in range(300) if it % LENGTH < 2]
+        assert list(map(later, numbers)) == list(map(total, numbers))
+        hits += later.stats().hits
+    assert hits > 20
+
+
+@pytest.mark.parametrize("size", [LENGTH, 20_000])
+def test_a_complete_watch_sees_whatever_changes_the_fingerprint(root, size):
+    draw, dataset, changes = random.Random(0), Samples(root, size), 0
     for _ in range(200):
         before = fingerprint(dataset, trace=(trace := Trace()))
-        watch = StateWatch(trace)
+        watch = StateWatch(trace) if size == LENGTH else StateWatch(trace, 1 << 22)
         assert watch.is_complete and not watch.has_changed()
         edit_memory(dataset, draw)
         has_changed = fingerprint(dataset) != before

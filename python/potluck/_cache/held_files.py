@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from potluck import _files
 from potluck._cache.job import Uncacheable
@@ -24,8 +25,10 @@ def stamps_of(files: list[HeldFile]) -> list[FileStamp]:
     return stamps
 
 
-def stamp_named(trace: Trace, written: Collection[bytes]) -> list[FileStamp]:
-    """The states of all files that compiled code may have been told to read.
+def stamp_named(
+    trace: Trace, written: Collection[bytes]
+) -> tuple[list[FileStamp], list[FileStamp]]:
+    """The states of all files that compiled code may have been told to read, and of their folders.
 
     `written` has the real paths of the function's own output.
     """
@@ -34,15 +37,19 @@ def stamp_named(trace: Trace, written: Collection[bytes]) -> list[FileStamp]:
         # An object that cannot be read, such as a database connection, may hold any open file.
         named.update(_files.open_files(os.O_RDONLY, os.O_RDWR))
     names = {os.path.basename(path) for path in written}
-    return stamp_all(
+    folders: list[bytes] = []
+    files = stamp_all(
         path
-        for path in files_under(named)
+        for path in files_under(named, folders)
         if os.path.basename(path) not in names or os.path.realpath(path) not in written
     )
+    outputs = {parent for path in written for parent in Path(os.fsdecode(path)).parents}
+    inputs = (it for it in folders if Path(os.fsdecode(it)).resolve() not in outputs)
+    return files, stamp_all(inputs, is_listed=True)
 
 
-def files_under(paths: Iterable[bytes]) -> list[bytes]:
-    files = list(itertools.islice(_files.files_under(paths), MAX_NAMED_FILES + 1))
+def files_under(paths: Iterable[bytes], walked: list[bytes] | None = None) -> list[bytes]:
+    files = list(itertools.islice(_files.files_under(paths, walked), MAX_NAMED_FILES + 1))
     if len(files) > MAX_NAMED_FILES:
         raise Uncacheable(
             f"it may read any of over {MAX_NAMED_FILES:,} files unseen. Cache a function that "

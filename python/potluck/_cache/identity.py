@@ -6,8 +6,8 @@ large one the fingerprint is taken again before a call is repeated, which is onc
 entries need two more things before they are published:
 
 - a *check* of all its data before the script runs again, since the script could undo an edit;
-- a *confirmation* of its files, if the quick look covers only some. That can come later, since a
-  file's stamp shows even an edit that was undone.
+- a *confirmation* of its files, if the quick look covers only some. That can come later, since
+  the times of files and folders show even an edit that was undone.
 """
 
 import _thread
@@ -122,6 +122,7 @@ class Identity:
                 self._is_outdated = False
             finally:
                 is_same = not self._is_outdated and before and before.digest == settings.digest
+                is_same = is_same and before and (not unconfirmed or before.has_same_folders())
                 for entry in unconfirmed:
                     entry.publish() if is_same else entry.drop()
                 self._fingerprint_nanoseconds = time.thread_time_ns() - began

@@ -46,14 +46,22 @@ class Settings:
         self.has_unlisted_library = reaches_unlisted_library(trace)
         self.expects_unseen_reads = unseen_reads is not None
         self.open_files = [file for file in trace.files if not file.is_mapped]
-        self.named = [] if unseen_reads is None else held_files.stamp_named(trace, unseen_reads)
+        self.named: list[FileStamp] = []
         """Every file that such code may read."""
-        self.stamps = [*held_files.stamps_of(trace.files), *self.named]
+        self._named_folders: list[FileStamp] = []
+        if unseen_reads is not None:
+            self.named, self._named_folders = held_files.stamp_named(trace, unseen_reads)
+        held = held_files.stamps_of(trace.files)
+        self.stamps = [*held, *self.named]
         states = [(stamp.path, stamp.state) for stamp in self.stamps]
         self.digest = digest_bytes(marshal.dumps((found.digest, states, unseen_reads is None), 2))
-        self._watch, self._watched_files = StateWatch(trace), self.stamps[:MAX_WATCHED_FILES]
+        self._watch = StateWatch(trace)
+        # Files from all over the list show best that a folder has been swapped for another.
+        spread = self.named[:: max(1, len(self.named) // MAX_WATCHED_FILES)]
+        self._watched_files = [*held, *spread][:MAX_WATCHED_FILES]
         # A file may appear in a named folder at any time.
-        self.watches_all_files = len(self.stamps) <= MAX_WATCHED_FILES and not self.named
+        has_named = self.named or self._named_folders
+        self.watches_all_files = len(self.stamps) <= MAX_WATCHED_FILES and not has_named
         self.is_fully_watched = self._watch.is_complete and self.watches_all_files
         """Whether `may_have_changed` sees every change that the fingerprint would."""
         self._full_watch: StateWatch | None = None
@@ -91,6 +99,10 @@ class Settings:
         if is_same and watch and watch.is_complete:
             self._full_watch = watch
         return is_same, time.thread_time_ns() - began
+
+    def has_same_folders(self) -> bool:
+        """A file that has come and gone shows in its folder's state, which is not in the digest."""
+        return all(map(FileStamp.is_current, self._named_folders))
 
     def is_like(self, found: Fingerprint, trace: Trace, unseen_reads: object) -> bool:
         """Whether new settings would be no different, which saves making their watch."""

@@ -83,8 +83,9 @@ def named_paths(values: Iterable[Any]) -> set[bytes]:
     return found
 
 
-def files_under(paths: Iterable[bytes]) -> Iterator[bytes]:
-    """Those of the paths that are files, and every file in those that are folders."""
+def files_under(paths: Iterable[bytes], walked: list[bytes] | None = None) -> Iterator[bytes]:
+    """Those of the paths that are files, and every file in those that are folders. `walked` gets
+    each folder that is looked into."""
     seen = set()
     for top in sorted(paths):
         if os.path.isfile(top):
@@ -95,6 +96,8 @@ def files_under(paths: Iterable[bytes]) -> Iterator[bytes]:
                 folders.clear()
                 continue
             seen.add(real)
+            if walked is not None:
+                walked.append(folder)
             folders.sort()
             yield from (os.path.join(folder, name) for name in sorted(names))
 

@@ -1,0 +1,213 @@
+"""An edit that the script takes back leaves no wrong entry, however large the function's data."""
+
+import gc
+import random
+import weakref
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from cache_tools import entries
+
+import potluck
+from compiled_readers import exists_in_c
+from potluck._cache.reruns import Rerun, Reruns
+
+SIZE, EDITED = 200_000, range(1100, 1140)
+TABLES = {
+    "list": lambda: [0] * SIZE,
+    "dict": lambda: dict.fromkeys(range(SIZE), 0),
+    "array": lambda: np.zeros(SIZE),
+    "strided array": lambda: np.zeros(2 * SIZE)[::-2],
+    "tensor": lambda: torch.zeros(SIZE),
+    "series": lambda: pd.Series(np.zeros(SIZE)),
+}
+CALLS_PER_RERUN = 25
+
+
+def fill(table, value):
+    # torch counts the edits that it makes itself, which would give these away.
+    items = table.numpy() if torch.is_tensor(table) else table
+    for row in EDITED:
+        items[row] = value
+
+
+@pytest.fixture
+def cheap_calls(monkeypatch):
+    """No call pays for a check, and each 25 of them run again, however fast the machine is."""
+    add = Reruns.add
+
+    def add_at_a_fixed_cost(self, rerun, nanoseconds):
+        self.check_nanoseconds = CALLS_PER_RERUN
+        add(self, rerun, 10)
+
+    monkeypatch.setattr(Reruns, "pays_for_check", lambda *_: False)
+    monkeypatch.setattr(Reruns, "add", add_at_a_fixed_cost)
+
+
+@pytest.fixture
+def dear_calls(monkeypatch):
+    monkeypatch.setattr(Reruns, "pays_for_check", lambda *_: True)
+
+
+@pytest.mark.parametrize("calls", ["dear_calls", "cheap_calls"])
+@pytest.mark.parametrize("make_table", TABLES.values(), ids=TABLES)
+def test_a_deep_edit_that_is_undone_leaves_no_wrong_entry(make_table, calls, request):
+    request.getfixturevalue(calls)
+    table = make_table()
+
+    def read(index):
+        return int(table[index + 1000])
+
+    cached = potluck.cache(read, version="1")
+    assert sum(map(cached, range(100))) == 0
+    for first in range(100, 140, 4):
+        fill(table, 7)
+        assert [cached(index) for index in range(first, first + 4)] == [7] * 4
+        fill(table, 0)
+    assert sum(map(cached, range(140, 200))) == 0
+    later = potluck.cache(read, version="1")
+    assert sum(map(later, range(200))) == 0
+    assert later.stats().hits > 200 - len(EDITED) - CALLS_PER_RERUN
+
+
+class Rows:
+    def __init__(self, tally=None):
+        self.table, self.tally = np.zeros(SIZE), tally
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return self.tally and self.tally.add(), int(self.table[index + 1000])
+
+    @potluck.cache(version="1")
+    def read(self, index, *, offset=0):
+        return int(self.table[index + 1000]) + offset
+
+
+@pytest.mark.parametrize("calls", ["dear_calls", "cheap_calls"])
+@pytest.mark.parametrize("batch_size", [1, 20])
+def test_so_does_one_between_two_batches(batch_size, calls, request):
+    request.getfixturevalue(calls)
+    dataset = Rows()
+    loader = potluck.DataLoader(potluck.cache(dataset, version="1"), batch_size, collate_fn=list)
+    for number, _ in enumerate(loader, 1):
+        fill(dataset.table, 7 * (number * batch_size == 100))
+    later = potluck.cache(dataset, version="1")
+    assert sum(later[index][1] for index in range(200)) == 0 and later.stats().hits >= 125
+
+
+def test_so_does_a_file_that_only_compiled_code_saw_come_and_go(tmp_path):
+    root = tmp_path / "flags"
+    (root / "empty").mkdir(parents=True)
+
+    def is_flagged(index):
+        return exists_in_c(f"{root}/empty/{index}")
+
+    cached = potluck.cache(is_flagged, version="1")
+    for index in range(10):
+        (root / f"empty/{index}").touch() if index % 2 else None
+        assert cached(index) == index % 2
+        (root / f"empty/{index}").unlink(missing_ok=True)
+    assert not any(map(potluck.cache(is_flagged, version="1"), range(10)))
+
+
+def test_a_dear_call_runs_once(dear_calls, tally, cache_dir):
+    cached = potluck.cache(Rows(tally), version="1")
+    [cached[index % 200] for index in range(400)]
+    assert (tally.take(), entries(cache_dir)) == (200, 200)
+
+
+def test_a_cheap_call_runs_twice_and_counts_as_one_miss(cheap_calls, tally, cache_dir):
+    cached = potluck.cache(Rows(tally), version="1")
+    [cached[index % 200] for index in range(400)]
+    assert (tally.take(), entries(cache_dir), cached.stats().misses) == (400, 200, 200)
+
+
+def test_the_last_calls_of_an_epoch_are_stored_when_one_comes_again(cheap_calls):
+    cached = potluck.cache(Rows(), version="1")
+    [cached[index % 10] for index in range(30)]
+    assert cached.stats().misses == 11
+
+
+def test_checks_take_a_bounded_share_of_the_time():
+    """In virtual time: a check takes 50 ms, and a call from 0.1 ms to a second."""
+    check, calls = 50_000_000, 50_000
+    for call in (10**power for power in range(5, 10)):
+        reruns, spent = Reruns(), 0
+        for number in range(calls):
+            checks = 1
+            if not reruns.pays_for_check(call):
+                reruns.add(Rerun(b"", b"%d" % number, (), (), {}, False), call)
+                checks = 2 * reruns.is_due
+            for _ in range(checks):
+                reruns.note_check(check)
+            if reruns.is_due:
+                spent += call * len(reruns.take(b""))
+                reruns.forgive_debt()
+            spent += call + checks * check
+        assert spent <= (2.4 if call < check else 1 + check / call) * calls * call + 2e9, call
+
+
+def test_no_call_runs_twice_while_the_cache_is_full(cheap_calls, tally):
+    table = np.zeros(SIZE)
+    cached = potluck.cache(
+        lambda index: (tally.add(), table[:10_000] + index), version="1", limit="1 MiB"
+    )
+    [cached(index) for index in range(100)]
+    tally.take()
+    [cached(index) for index in range(100, 200)]
+    assert tally.take() == 100
+
+
+def test_a_second_run_leaves_the_generators_alone(cheap_calls):
+    table = np.zeros(SIZE)
+
+    def noisy(index):
+        random.seed(index)
+        return table[index] + random.random()
+
+    def run(function):
+        # The first call comes again, so that the last one to run twice is not the script's last.
+        return [(function(index), random.random()) for index in [*range(10), 0, *range(10)]]
+
+    cached = potluck.cache(noisy, version="1")
+    assert run(cached) == run(noisy) and cached.stats().hits == 10
+
+
+def test_a_second_run_that_fails_is_not_the_scripts_error(cheap_calls):
+    table = np.ones(SIZE, int)
+    table[1100] = 0
+    cached = potluck.cache(lambda index: 1 // int(table[index + 1000]), version="1")
+    assert cached(0) == 1
+    table[1100] = 1
+    assert cached(100) == 1
+    table[1100] = 0
+    assert sum(map(cached, range(1, 100))) == 99
+    with pytest.raises(ZeroDivisionError):
+        cached(100)
+
+
+def test_a_second_run_gets_the_arguments_as_they_were(cheap_calls):
+    table = np.zeros(SIZE)
+    cached = potluck.cache(lambda row, pixels: table[row["at"]] + pixels.sum(), version="1")
+    reused = np.zeros(4)
+    for _ in range(2):
+        for index in range(50):
+            row, reused[:] = {"at": index}, index
+            row["sum"] = cached(row, reused if index % 2 else reused.copy())
+            assert row["sum"] == 4 * index
+    assert cached.stats().hits >= 25
+
+
+def test_calls_that_wait_do_not_keep_their_instance_alive(cheap_calls):
+    dataset = Rows()
+    for _ in range(2):
+        assert [dataset.read(index, offset=index) for index in range(50)] == [*range(50)]
+    assert Rows.read.stats().hits == 50 and dataset.read(50) == 0
+    reference = weakref.ref(dataset)
+    del dataset
+    gc.collect()
+    assert reference() is None
