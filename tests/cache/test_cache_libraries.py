@@ -10,6 +10,7 @@ import transformers
 
 import potluck
 from forked import together
+from potluck._cache.identity import Identity
 
 
 def test_monai_hits_in_another_job_and_inverts_what_it_gets(monai, tmp_path):
@@ -70,6 +71,32 @@ def test_a_data_frame_that_is_edited_between_epochs_arrives():
     assert [sum(map(cached, range(50))) for _ in range(2)] == [0, 0] and cached.stats().hits >= 49
     frame.loc[30, "label"] = 1
     assert sum(map(cached, range(50))) == 1
+
+
+READS_OF_A_FRAME = {
+    "iloc": (lambda it: it, lambda it, at: it.iloc[at]["label"]),
+    "column": (lambda it: it, lambda it, at: it["label"][at]),
+    "by name": (lambda it: it.set_index("name"), lambda it, at: it.loc[f"row {at}"].label),
+    "series": (lambda it: it.label, lambda it, at: it[at : at + 1].sum()),
+    "groups": (lambda it: it.groupby("label"), lambda it, at: it.get_group(at).label.sum()),
+}
+
+
+@pytest.mark.parametrize(("make", "read"), READS_OF_A_FRAME.values(), ids=READS_OF_A_FRAME)
+def test_reading_a_data_frame_does_not_look_like_a_change(make, read, monkeypatch):
+    looks, look = [], Identity.look_again
+    monkeypatch.setattr(Identity, "look_again", lambda *given: looks.append(1) or look(*given))
+    table = make(pandas.DataFrame({"label": range(500), "name": [f"row {n}" for n in range(500)]}))
+    cached = potluck.cache(lambda index: read(table, index), version="1")
+    assert list(map(cached, range(50))) == list(range(50)) and len(looks) <= 3
+
+
+def test_a_column_that_is_replaced_shows_at_the_next_call():
+    frame = pandas.DataFrame({"label": np.zeros(1000, int), "name": ["a"] * 1000})
+    first, second = (potluck.cache(lambda at: int(frame.label[at]), version="1") for _ in "12")
+    assert [first(0), first(1), first(2), second(1), second.stats().hits] == [0, 0, 0, 0, 1]
+    frame["label"] = 1
+    assert second(2) == 1
 
 
 def test_albumentations_tosses_a_coin_for_every_recipe_unless_that_is_forced():

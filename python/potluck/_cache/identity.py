@@ -68,7 +68,7 @@ class Identity:
         self._unconfirmed: list[Written] = []
         # The function and its store are held only while they are needed to confirm entries.
         self._held: tuple[object, Disk] | None = None
-        self._fingerprint_nanoseconds = self._balance = 0
+        self._fingerprint_nanoseconds = self._balance = self._largest_cost = 0
         self._unchecked_nanoseconds = self._unconfirmed_nanoseconds = 0
         self.reruns = Reruns()
 
@@ -253,7 +253,8 @@ class Identity:
     def note_cost(self, nanoseconds: int) -> None:
         """Counts one look at all of the function's data, or at the folders of a call."""
         self._balance -= nanoseconds
-        if -self._balance > max(_ALLOWED_NANOSECONDS, _ALLOWED_FINGERPRINTS * nanoseconds):
+        self._largest_cost = max(self._largest_cost, nanoseconds)
+        if -self._balance > max(_ALLOWED_NANOSECONDS, _ALLOWED_FINGERPRINTS * self._largest_cost):
             self._refusal = self._refusal or (
                 "checking its data for changes takes longer than computing its results. Cache a "
                 "function that takes what it needs as arguments, such as one path"

@@ -75,8 +75,12 @@ class Observation:
         unused, call.unused_draws = call.unused_draws, None
         watched = call.all_generators(), call.settings.aliases
         self.draws = unused if unused and unused.is_for(*watched) else Draws(*watched)
-        # These are stamped now, since it shows only afterwards whether they count.
-        self.named_files = [stamp_file(path) for path in call.settings.named_files]
+        # Finding these takes long, once for each `Settings`, if the function holds many texts.
+        began = time.perf_counter_ns()
+        paths = call.settings.named_files
+        call.identity.note_cost(time.perf_counter_ns() - began)
+        # They are stamped now, since it shows only afterwards whether they count.
+        self.named_files = [stamp_file(path) for path in paths]
         modules = len(sys.modules)
         with _files.Noting(self.reads, call.settings.aliases, counts_bytes=True), self.draws:
             began = time.perf_counter_ns()

@@ -130,6 +130,8 @@ class StateWatch:
             is_generator(kind) and origins.is_library(kind.__module__)
         ):
             return ()
+        if any(name.startswith("pandas.") for name in names):
+            return self._pandas(value, names)
         return self._instance(value, names)
 
     def _add(self, source: object, cost: int = _COST_OF_A_CALL) -> bool:
@@ -222,6 +224,14 @@ class StateWatch:
             if is_readable and self._sampled_tensors < _MAX_SAMPLED_TENSORS:
                 self._sampled_tensors += 1
                 self._add_sample(lambda: _some_items(np.from_dlpack(tensor.detach())))
+
+    def _pandas(self, value: Any, names: list[str]) -> Iterable[Any]:
+        """Reading a table changes its caches and its list of views, so its inside is left out.
+        Its arrays are in the trace, and its blocks show that a column was replaced."""
+        self.is_complete = False
+        if "pandas.NDFrame" in names:
+            self._add_sample(_reading(value, lambda it: (*it._mgr.blocks, *it._mgr.axes)))
+        return ()
 
     def _instance(self, value: Any, names: list[str]) -> Iterator[Any]:
         kind = type(value)
