@@ -140,7 +140,7 @@ def _work_out(image: unwritten.Unwritten) -> int | None:
     """How long the pixels took. None if they fail, as they will again for whoever uses them."""
     began = time.perf_counter_ns()
     try:
-        image.pixels.split()
+        image.work_out()
     except PotluckError:
         return None
     return time.perf_counter_ns() - began

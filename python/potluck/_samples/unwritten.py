@@ -28,19 +28,28 @@ class Unwritten:
     def __init__(self, pixels: Pixels, table: NDArray[np.float32]) -> None:
         self.pixels, self._table = pixels, table
         self.shape = pixels.bands, *pixels.size[::-1]
+        self._planes: NDArray[np.uint8] | None = None
+
+    def work_out(self) -> NDArray[np.uint8]:
+        """Computes the bytes, and keeps nothing else. The next image then works in the same memory,
+        which is still in the CPU's cache."""
+        if self._planes is None:
+            self._planes = self.pixels.planar_bytes()
+            self.pixels = Pixels.over(self._planes, self.pixels.size, True)
+        return self._planes
 
     def write(self, into: NDArray[np.uint8], column_bytes: int) -> None:
         """`into` is its row of a column of that size. Nothing may use the tensor afterwards."""
         self.pixels.widen_into(self._table, into, column_bytes)
         # The next row then gets this memory while it is still in the CPU's cache.
-        del self.pixels
+        del self.pixels, self._planes
 
     def tensor(self) -> Any:
         floats = np.asarray(self.pixels.widen(self._table, True))
         return pickling.tensor_over(floats, pickling.tensor_dtype("float32"), self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        planes, table = map(pickle.PickleBuffer, (self.pixels.planar_bytes(), self._table))  # type: ignore[arg-type]
+        planes, table = map(pickle.PickleBuffer, (self.work_out(), self._table))  # type: ignore[arg-type]
         return _from_planes, (planes, self.pixels.size, table)
 
 
