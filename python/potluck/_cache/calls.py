@@ -78,6 +78,8 @@ class Cache:
             value = self._cached(call) if call else _NOT_FOUND
             if call and identity.reruns.is_due:
                 self._run_again(call)
+                identity.reruns.forgive_debt()
+                # The next row needs the quick look again, since other calls have run meanwhile.
                 batch = None
         if value is _NOT_FOUND:
             self._counters.add(job.MISSES)
@@ -177,7 +179,6 @@ class Cache:
                 )
                 if not self._store_rerun(call):
                     break
-        identity.reruns.forgive_debt()
 
     def _store_rerun(self, call: Call) -> bool:
         """Returns whether there is any use in going on."""

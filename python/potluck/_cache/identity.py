@@ -188,14 +188,13 @@ class Identity:
         return is_same
 
     def _check(self) -> None:
+        """Publishes or drops the new entries, or leaves them to wait for a look at the files."""
         with self._lock, _files.Unheard():
-            if (
-                not (self._held and (settings := self._settings))
-                or self._process is not job.process
-            ):
+            held, settings = self._held, self._settings
+            if not held or not settings or self._process is not job.process:
                 return
             self._unchecked_nanoseconds = 0
-            if not self.has_same_data(self._held[0], settings):
+            if not self.has_same_data(held[0], settings):
                 self.confirm()
             elif settings.watches_all_files:
                 checked, self._unconfirmed, self._held = self._unconfirmed, [], None
