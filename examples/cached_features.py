@@ -1,4 +1,4 @@
-"""Linear probes on a frozen ResNet-18, which sees each image once, however often this is run.
+"""Linear probes on a frozen ResNet-18, whose features only the first run of this script computes.
 
     python examples/cached_features.py
 

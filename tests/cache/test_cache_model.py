@@ -128,15 +128,10 @@ def test_no_result_differs_from_the_plain_functions(seed, root):
 def test_no_edit_at_any_moment_gives_another_job_a_wrong_entry(seed, root, monkeypatch):
     """The first job edits large data between any two calls, and so undoes many of its edits."""
     draw, dataset = random.Random(seed), Samples(root, 20_000)
-    add = Reruns.add
-
-    def add_and_toss(self, rerun, nanoseconds):
-        add(self, rerun, nanoseconds)
-        self.is_due = draw.random() < 0.4
 
     # Chance decides what the clock would, so each seed takes its own mix of the two paths.
     monkeypatch.setattr(Reruns, "pays_for_check", lambda *_: draw.random() < seed / 5)
-    monkeypatch.setattr(Reruns, "add", add_and_toss)
+    monkeypatch.setattr(Reruns, "are_due_before", lambda *_: draw.random() < 0.4)
 
     def total(number):
         return sum(table[~(number % LENGTH)].item() for table in (dataset.array, dataset.tensor))

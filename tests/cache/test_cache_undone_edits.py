@@ -12,6 +12,7 @@ from cache_tools import entries
 
 import potluck
 from compiled_readers import exists_in_c
+from potluck._cache.identity import Identity
 from potluck._cache.reruns import Rerun, Reruns
 
 SIZE, EDITED = 200_000, range(1100, 1140)
@@ -36,14 +37,12 @@ def fill(table, value):
 @pytest.fixture
 def cheap_calls(monkeypatch):
     """No call pays for a check, and each 25 of them run again, however fast the machine is."""
-    add = Reruns.add
-
-    def add_at_a_fixed_cost(self, rerun, nanoseconds):
-        self.check_nanoseconds = CALLS_PER_RERUN
-        add(self, rerun, 10)
-
     monkeypatch.setattr(Reruns, "pays_for_check", lambda *_: False)
-    monkeypatch.setattr(Reruns, "add", add_at_a_fixed_cost)
+    monkeypatch.setattr(
+        Reruns,
+        "are_due_before",
+        lambda self, digest: digest in self._waiting or len(self._waiting) == CALLS_PER_RERUN,
+    )
 
 
 @pytest.fixture
@@ -69,7 +68,8 @@ def test_a_deep_edit_that_is_undone_leaves_no_wrong_entry(make_table, calls, req
     assert sum(map(cached, range(140, 200))) == 0
     later = potluck.cache(read, version="1")
     assert sum(map(later, range(200))) == 0
-    assert later.stats().hits > 200 - len(EDITED) - CALLS_PER_RERUN
+    # The calls that wait are lost at each end of the edits, and at the end of the job.
+    assert later.stats().hits >= 200 - len(EDITED) - 3 * CALLS_PER_RERUN
 
 
 class Rows:
@@ -120,6 +120,25 @@ def test_a_dear_call_runs_once(dear_calls, tally, cache_dir):
     assert (tally.take(), entries(cache_dir)) == (200, 200)
 
 
+def test_most_checks_of_a_network_need_no_fingerprint(dear_calls, monkeypatch):
+    taken, take = [], Identity._fingerprint
+    monkeypatch.setattr(Identity, "_fingerprint", lambda *given: taken.append(1) or take(*given))
+    layout = torch.channels_last
+    network = torch.nn.Conv2d(512, 512, 2).requires_grad_(False).to(memory_format=layout)
+
+    def encode(shade):
+        return network(torch.full((1, 512, 2, 2), shade / 9).to(memory_format=layout))
+
+    cached = potluck.cache(encode, version="1")
+    [cached(shade) for shade in range(40)]
+    assert len(taken) < 10
+    weights = network.weight.numpy()
+    before, weights[7, 7] = weights[7, 7].copy(), 1
+    cached(40)
+    weights[7, 7] = before
+    assert torch.equal(potluck.cache(encode, version="1")(40), encode(40))
+
+
 def test_a_cheap_call_runs_twice_and_counts_as_one_miss(cheap_calls, tally, cache_dir):
     cached = potluck.cache(Rows(tally), version="1")
     [cached[index % 200] for index in range(400)]
@@ -129,7 +148,7 @@ def test_a_cheap_call_runs_twice_and_counts_as_one_miss(cheap_calls, tally, cach
 def test_the_last_calls_of_an_epoch_are_stored_when_one_comes_again(cheap_calls):
     cached = potluck.cache(Rows(), version="1")
     [cached[index % 10] for index in range(30)]
-    assert cached.stats().misses == 11
+    assert cached.stats().misses == 10
 
 
 def test_checks_take_a_bounded_share_of_the_time():
@@ -138,17 +157,27 @@ def test_checks_take_a_bounded_share_of_the_time():
     for call in (10**power for power in range(5, 10)):
         reruns, spent = Reruns(), 0
         for number in range(calls):
-            checks = 1
-            if not reruns.pays_for_check(call):
-                reruns.add(Rerun(b"", b"%d" % number, (), (), {}, False), call)
-                checks = 2 * reruns.is_due
-            for _ in range(checks):
-                reruns.note_check(check)
-            if reruns.is_due:
-                spent += call * len(reruns.take(b""))
+            digest = b"%d" % number
+            if reruns.are_due_before(digest):
+                spent += call * len(reruns.take(b"")) + 2 * check
+                reruns.note_check(check), reruns.note_check(check)
                 reruns.forgive_debt()
-            spent += call + checks * check
-        assert spent <= (2.4 if call < check else 1 + check / call) * calls * call + 2e9, call
+            if reruns.pays_for_check(call):
+                reruns.note_check(check)
+                spent += check
+            else:
+                reruns.add(Rerun(b"", digest, (), (), {}, False), call)
+            spent += call
+        assert spent <= (2.4 if 2 * call < check else 1 + check / call) * calls * call + 2e9, call
+
+
+def test_calls_run_again_before_their_arguments_take_much_memory():
+    reruns, pixels = Reruns(), np.zeros(10 << 20, np.uint8)
+    reruns.note_check(10**9)
+    for number in range(7):
+        assert not reruns.are_due_before(b"new")
+        reruns.add(Rerun(b"", b"%d" % number, ({"image": pixels},), (), {}, False), 1)
+    assert reruns.are_due_before(b"new")
 
 
 def test_no_call_runs_twice_while_the_cache_is_full(cheap_calls, tally):
@@ -166,15 +195,14 @@ def test_a_second_run_leaves_the_generators_alone(cheap_calls):
     table = np.zeros(SIZE)
 
     def noisy(index):
-        random.seed(index)
-        return table[index] + random.random()
+        return table[index] + (0 if index % 2 else random.seed(index) or random.random())
 
     def run(function):
-        # The first call comes again, so that the last one to run twice is not the script's last.
-        return [(function(index), random.random()) for index in [*range(10), 0, *range(10)]]
+        # The odd calls set no seed, so they would show one that a second run has left.
+        return [(function(index), random.random()) for index in [*range(10), 1, *range(10)]]
 
     cached = potluck.cache(noisy, version="1")
-    assert run(cached) == run(noisy) and cached.stats().hits == 10
+    assert run(cached) == run(noisy) and cached.stats().hits == 11
 
 
 def test_a_second_run_that_fails_is_not_the_scripts_error(cheap_calls):

@@ -75,12 +75,12 @@ class Cache:
         outer = _files.READERS.listeners()
         with _files.Unheard() if outer else _NOTHING:
             call = self._begin(identity, subject, given, run, outer, batch)
-            value = self._cached(call) if call else _NOT_FOUND
-            if call and identity.reruns.is_due:
+            if call and identity.reruns.are_due_before(call.digest):
                 self._run_again(call)
                 identity.reruns.forgive_debt()
-                # The next row needs the quick look again, since other calls have run meanwhile.
-                batch = None
+                settings = self._settings_now(call)
+                call = replace(call, settings=settings, unused_draws=None) if settings else None
+            value = self._cached(call) if call else _NOT_FOUND
         if value is _NOT_FOUND:
             self._counters.add(job.MISSES)
             return run()
@@ -159,21 +159,22 @@ class Cache:
         identity.confirm()
         return 2 * identity.longest_delay() + self._storing.longest_delay()
 
-    def _run_again(self, last: Call) -> None:
-        """Computes and stores the calls that were too cheap for a check, as one batch."""
-        identity, settings = last.identity, last.settings
+    def _run_again(self, current: Call) -> None:
+        """Computes and stores the calls that were too cheap for a check, as one batch. They take
+        their function and settings from the script's current call."""
+        identity, settings = current.identity, current.settings
         reruns = identity.reruns.take(settings.digest)
-        if not identity.has_same_data(last.subject, settings):
-            self._settings_now(last, looks_again=True)
+        if not identity.has_same_data(current.subject, settings):
+            self._settings_now(current, looks_again=True)
             return
         # Putting the generators back would also take back the draws of other threads.
         may_undo = any(it.seeds_itself for it in reruns) or not _thread._count()
         draws = _draws.undone(settings.generators) if may_undo else _NOTHING
         # The script has not asked for these calls now, so an error only ends them.
         with draws, contextlib.suppress(Exception), unwritten.Accepted(None) as batch:
-            model = replace(last, generators=[], outer=[], batch=batch, unused_draws=None)
+            model = replace(current, generators=[], outer=[], batch=batch, unused_draws=None)
             for it in reruns:
-                run = functools.partial(last.run.func, *it.positional, **it.named)
+                run = functools.partial(current.run.func, *it.positional, **it.named)
                 call = replace(
                     model, arguments=it.arguments, digest=it.digest, run=run, is_rerun=True
                 )

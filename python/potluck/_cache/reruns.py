@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 # Calls run again once they have taken this many times as long as a check does.
 CALLS_PER_CHECK = 10
-# Checks may take this much longer than the calls that they are for, so a short job repeats none.
+# A check may take this many times as long as its calls. A second run has costs besides its time.
+_MAX_CHECK_PER_CALL = 2
+# Checks may take this much on top, so that a short job runs no call twice.
 _ALLOWED_NANOSECONDS = 1_000_000_000
 # Calls also run again once their arguments keep this much memory alive.
 _MAX_HELD_BYTES = 64 << 20
@@ -37,7 +39,6 @@ class Reruns:
     def __init__(self) -> None:
         self.check_nanoseconds = 0
         """What the last check took."""
-        self.is_due = False
         self._credit = _ALLOWED_NANOSECONDS
         self._waiting: dict[bytes, Rerun] = {}
         self._nanoseconds = self._held_bytes = 0
@@ -48,22 +49,28 @@ class Reruns:
 
     def pays_for_check(self, nanoseconds: int) -> bool:
         """Whether a call that took this long is checked at once. If so, its time is credited."""
-        pays = nanoseconds >= self.check_nanoseconds or (self._credit >= 0 and not self._waiting)
-        self._credit += nanoseconds if pays else 0
+        worth = _MAX_CHECK_PER_CALL * nanoseconds
+        pays = worth >= self.check_nanoseconds or (self._credit >= 0 and not self._waiting)
+        self._credit += worth if pays else 0
         return pays
 
     def add(self, rerun: Rerun, nanoseconds: int) -> None:
-        # A repeat means that the epoch is over, so no more new calls may come.
-        self.is_due |= rerun.digest in self._waiting
         self._waiting[rerun.digest] = Rerun(*map(_with_own_containers, rerun))
         self._nanoseconds += nanoseconds
         self._held_bytes += _bytes_in(rerun.arguments)
-        self.is_due |= self._nanoseconds >= CALLS_PER_CHECK * self.check_nanoseconds
-        self.is_due |= self._held_bytes >= _MAX_HELD_BYTES
+
+    def are_due_before(self, digest: bytes) -> bool:
+        """Whether they must run before the call with these arguments. If that is one of them, the
+        epoch is over, and no more new calls may come."""
+        return bool(self._waiting) and (
+            digest in self._waiting
+            or self._nanoseconds >= CALLS_PER_CHECK * self.check_nanoseconds
+            or self._held_bytes >= _MAX_HELD_BYTES
+        )
 
     def take(self, settings: bytes) -> list[Rerun]:
         """Empties the list, and returns the calls that were made under `settings`."""
-        waiting, self._waiting, self.is_due = self._waiting, {}, False
+        waiting, self._waiting = self._waiting, {}
         self._nanoseconds = self._held_bytes = 0
         return [rerun for rerun in waiting.values() if rerun.settings == settings]
 

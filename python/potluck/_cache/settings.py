@@ -31,7 +31,7 @@ _MAX_ROW_BYTES = 4096
 _MAX_LISTED_TEXTS = 64
 # A watch of all the data is several times quicker than a fingerprint, but slow to make. So it is
 # made at this check, and only for up to about four million items or 128 MiB of arrays.
-_CHECK_THAT_MAKES_WATCH = 8
+_CHECK_THAT_MAKES_WATCH = 3
 _MAX_FULL_WATCH_COST = 1 << 22
 
 

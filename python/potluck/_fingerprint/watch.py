@@ -58,8 +58,8 @@ _IMMUTABLE = (
     *(types.WrapperDescriptorType, type(os.environ), Imported, MethodCall, Replacement, Versioned),
 )
 _IMMUTABLE_NAMES = frozenset(
-    {"torch.dtype", "torch.device", "torch.layout", "_collections._tuplegetter"}
-    | {"collections._tuplegetter", "typing._Final", "typing.TypeVar", "_regex.Pattern"}
+    {"torch.dtype", "torch.device", "torch.layout", "torch.memory_format", "_regex.Pattern"}
+    | {"_collections._tuplegetter", "collections._tuplegetter", "typing._Final", "typing.TypeVar"}
 )
 _HOOK = "__potluck_fingerprint__"
 _HEAP_TYPE = 1 << 9
