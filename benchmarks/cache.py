@@ -27,6 +27,8 @@ from potluck._demo.display import table
 from potluck._demo.photos import cut_jpegs
 
 TURNS = 3
+# An epoch takes a second or two, and single ones differ by a tenth.
+VALIDATION_TURNS = 11
 WORKERS = 2
 SAMPLES = 20_000
 IMAGES = 2048
@@ -106,7 +108,7 @@ def validation(scratch):
     images = datasets.ImageFolder(scratch / "images", recipe)
     options = {"batch_size": 64, "num_workers": WORKERS}
     stock, uncached, cold, second, later = [], [], [], [], []
-    for _ in range(TURNS):
+    for _ in range(VALIDATION_TURNS):
         stock.append(timed(lambda: read_all(torch.utils.data.DataLoader(images, **options))))
         with potluck.DataLoader(images, **options) as loader:
             uncached.append(timed(lambda: read_all(loader)))
