@@ -137,18 +137,26 @@ class Cache:
         if value is not _NOT_FOUND:
             return value
         is_claimed = self._turns.claim(key, lambda: self._before_waiting(call.identity))
-        stored_key = None
+        return self._compute(call, key, checks, is_claimed)[0]
+
+    def _compute(
+        self, call: Call, key: bytes, checks: Counters, is_claimed: bool
+    ) -> tuple[Any, bool]:
+        """The result, and whether it was handed on to be stored. If not, the claim is released."""
+        stored_key, value = None, _NOT_FOUND
         try:
-            # Another process may have stored it while this one waited for the claim.
-            if is_claimed or call.unused_draws:
-                value = self._hit(call, self._disk.get(key), checks)
-            if value is _NOT_FOUND:
+            if not call.is_rerun:
+                # Another process may have stored it while this one waited for the claim.
+                if is_claimed or call.unused_draws:
+                    value = self._hit(call, self._disk.get(key), checks)
+                if value is not _NOT_FOUND:
+                    return value, False
                 self._counters.add(job.MISSES)
                 self._disk.count(0, 1, 0)
-                value, result = self._miss(call, key, checks)
-                if result:
-                    value, stored_key = self._storing.store(result), result.key
-            return value
+            value, result = self._miss(call, key, checks)
+            if result:
+                value, stored_key = self._storing.store(result), result.key
+            return value, stored_key == key
         finally:
             if is_claimed and stored_key != key and self.process is job.process:
                 self._disk.release(key)
@@ -183,17 +191,11 @@ class Cache:
 
     def _store_rerun(self, call: Call) -> bool:
         """Returns whether there is any use in going on."""
-        key, stored_key = call.key(), None
+        key = call.key()
         if not call.can_run_again() or self._disk.get(key) or self._disk.claim(key) is not None:
             return True
-        try:
-            if result := self._miss(call, key, self._counters.under(call.settings.digest))[1]:
-                self._storing.store(result)
-                stored_key = result.key
-        finally:
-            if stored_key != key:
-                self._disk.release(key)
-        return stored_key == key and self._disk.is_admitting
+        checks = self._counters.under(call.settings.digest)
+        return self._compute(call, key, checks, is_claimed=True)[1] and self._disk.is_admitting
 
     def _hit(self, call: Call, entry: CacheEntry | None, checks: Counters) -> Any:
         if entry is None:

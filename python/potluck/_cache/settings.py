@@ -65,7 +65,7 @@ class Settings:
         self.is_fully_watched = self._watch.is_complete and self.watches_all_files
         """Whether `may_have_changed` sees every change that the fingerprint would."""
         self._full_watch: StateWatch | None = None
-        self._checks = 0
+        self._fingerprints = 0
         self._tables = [table for table in map(_as_table, trace.values) if table is not None]
         del self._tables[_MAX_TABLES:]
         self._texts = [*trace.strings, *filter(_is_short_data, trace.values)]
@@ -81,18 +81,17 @@ class Settings:
 
     def check_data(self, fingerprint: Callable[[Trace | None], Fingerprint]) -> tuple[bool, int]:
         """Whether all the data is as it was, and how many nanoseconds it takes to tell."""
-        self._checks += 1
-        watch, self._full_watch = self._full_watch, None
         began = time.thread_time_ns()
-        if watch and not _has_changed(watch):
-            self._full_watch = watch
-            return True, time.thread_time_ns() - began
-        if self._checks == _CHECK_THAT_MAKES_WATCH:
+        if watch := self._full_watch:
+            if not _has_changed(watch):
+                return True, time.thread_time_ns() - began
+            # Its objects may only have been replaced by equal ones, so a new one is made later.
+            self._full_watch, self._fingerprints = None, 0
+        self._fingerprints += 1
+        watch = None
+        if self._fingerprints == _CHECK_THAT_MAKES_WATCH:
             fingerprint(trace := Trace())
             watch = StateWatch(trace, _MAX_FULL_WATCH_COST)
-        elif watch:
-            # Its objects may only have been replaced by equal ones.
-            watch, self._checks = None, 0
         # This comes after the watch is made, since another thread may make a change meanwhile.
         began = time.thread_time_ns()
         is_same = fingerprint(None) == self.fingerprint
