@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ import torch
 from cache_tools import entries
 
 import potluck
-from compiled_readers import exists_in_c
+from compiled_readers import exists_in_c, read_in_c
 from potluck._cache.identity import Identity
 from potluck._cache.reruns import Rerun, Reruns
 
@@ -112,6 +113,39 @@ def test_so_does_a_file_that_only_compiled_code_saw_come_and_go(tmp_path):
         assert cached(index) == index % 2
         (root / f"empty/{index}").unlink(missing_ok=True)
     assert not any(map(potluck.cache(is_flagged, version="1"), range(10)))
+
+
+@pytest.mark.parametrize("swapped", ["folder", "link to a folder", "link to a file"])
+def test_so_does_a_part_of_a_path_that_is_swapped_out_and_back(swapped, tmp_path, monkeypatch):
+    monkeypatch.setattr(Identity, "longest_delay", lambda _: 10**12)
+    for name in ("0", "1", "many"):
+        (tmp_path / name / "labels").mkdir(parents=True)
+        (tmp_path / name / "labels/last").write_text(name)
+    # The quick look covers only some of so many files, and not the last.
+    paths = [str(tmp_path / f"many/{number}") for number in range(100)]
+    for path in paths:
+        Path(path).write_text("0")
+    part, other = tmp_path / "used", tmp_path / "unused"
+    within = "labels/last" if swapped == "link to a file" else ""
+    for place, name in [(part, "0"), (other, "1")]:
+        target = tmp_path / name / within
+        target.rename(place) if swapped == "folder" else place.symlink_to(target)
+    paths.append(str(part if within else part / "labels/last"))
+
+    def swap():
+        for old, new in [(part, tmp_path / "aside"), (other, part), (tmp_path / "aside", other)]:
+            old.rename(new)
+
+    def label(number):
+        return int(read_in_c(paths[-1]))
+
+    cached = potluck.cache(label, version="1")
+    assert [cached(0), cached(1), cached(2), cached(0)] == [0] * 4
+    swap()
+    assert cached(3) == 1
+    swap()
+    assert cached.stats().hits == 1
+    assert potluck.cache(label, version="1")(3) == 0
 
 
 def test_a_dear_call_runs_once(dear_calls, tally, cache_dir):

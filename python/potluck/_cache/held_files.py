@@ -48,6 +48,32 @@ def stamp_named(
     return files, stamp_all(inputs, is_listed=True)
 
 
+class Ancestors:
+    """The folders and links that lead to some files. A file's own stamp does not show that one of
+    them was swapped for another and back."""
+
+    def __init__(self, stamps: list[FileStamp]) -> None:
+        paths = [stamp.path for stamp in stamps]
+        nearest = {*map(os.path.dirname, paths), *filter(os.path.islink, paths)}
+        self._times: dict[bytes, int | None] = {}
+        for path in {*map(os.path.abspath, nearest), *map(os.path.realpath, nearest)}:
+            while path not in self._times:
+                self._times[path], path = _time_of_change(path), os.path.dirname(path)
+
+    def may_have_moved(self) -> bool:
+        """Renaming or replacing something dates both it and its folder. A new file, such as a
+        checkpoint, dates only its folder."""
+        changed = {path for path, then in self._times.items() if _time_of_change(path) != then}
+        return any(path != b"/" and os.path.dirname(path) in changed for path in changed)
+
+
+def _time_of_change(path: bytes) -> int | None:
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return None
+
+
 def files_under(paths: Iterable[bytes], walked: list[bytes] | None = None) -> list[bytes]:
     files = list(itertools.islice(_files.files_under(paths, walked), MAX_NAMED_FILES + 1))
     if len(files) > MAX_NAMED_FILES:

@@ -59,9 +59,11 @@ class Settings:
         # Files from all over the list show best that a folder has been swapped for another.
         spread = self.named[:: max(1, len(self.named) // MAX_WATCHED_FILES)]
         self._watched_files = [*held, *spread][:MAX_WATCHED_FILES]
+        is_long = len(self.stamps) > MAX_WATCHED_FILES
+        self._ancestors = held_files.Ancestors(self.stamps if is_long else [])
         # A file may appear in a named folder at any time.
         has_named = self.named or self._named_folders
-        self.watches_all_files = len(self.stamps) <= MAX_WATCHED_FILES and not has_named
+        self.watches_all_files = not (is_long or has_named)
         self.is_fully_watched = self._watch.is_complete and self.watches_all_files
         """Whether `may_have_changed` sees every change that the fingerprint would."""
         self._full_watch: StateWatch | None = None
@@ -100,8 +102,9 @@ class Settings:
         return is_same, time.thread_time_ns() - began
 
     def has_same_folders(self) -> bool:
-        """A file that has come and gone shows in its folder's state, which is not in the digest."""
-        return all(map(FileStamp.is_current, self._named_folders))
+        """Edits that were undone show in the times of folders, which are not in the digest."""
+        is_same = all(map(FileStamp.is_current, self._named_folders))
+        return is_same and not self._ancestors.may_have_moved()
 
     def is_like(self, found: Fingerprint, trace: Trace, unseen_reads: object) -> bool:
         """Whether new settings would be no different, which saves making their watch."""
@@ -111,6 +114,7 @@ class Settings:
             and not self.expects_unseen_reads
             and list(map(id, trace.generators)) == list(map(id, self.generators))
             and not self._watch.has_changed()
+            and self.has_same_folders()
             and all(map(FileStamp.is_current, self.stamps))
         )
 
