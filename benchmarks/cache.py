@@ -19,12 +19,12 @@ import joblib
 import numpy as np
 import pandas as pd
 import torch
-from parts import chosen
 from torchvision import datasets, transforms
 
 import potluck
-from potluck._demo.display import table
-from potluck._demo.photos import cut_jpegs
+from parts import chosen
+from potluck._commands.demo.display import table
+from potluck._commands.demo.photos import cut_jpegs
 
 TURNS = 3
 # An epoch takes a second or two, and single ones differ by a tenth.

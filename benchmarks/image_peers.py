@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torchvision import datasets, transforms
 
-from potluck import _limits
+from potluck import _native
 
-BATCH, SIDE, CORES = 64, 224, _limits.cpus()
+BATCH, SIDE, CORES = 64, 224, _native.cpus()
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
 

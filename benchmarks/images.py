@@ -19,15 +19,15 @@ import numpy as np
 import timm.data
 import torch
 from image_peers import BATCH, CORES, MEAN, SIDE, STD, for_ever
-from parts import chosen
 from PIL import Image, ImageFilter
 from sweeps import rate
 from torchvision import datasets, transforms
 
 import potluck
+from parts import chosen
 from potluck import vision
-from potluck._demo.display import table
-from potluck._demo.photos import cut_jpegs
+from potluck._commands.demo.display import table
+from potluck._commands.demo.photos import cut_jpegs
 
 TURNS, IMAGES, JOBS = 3, 4000, 8
 RESULTS = Path("target/bench/images.json")

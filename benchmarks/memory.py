@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 
 import potluck
-from potluck._demo.display import table
-from potluck._demo.processes import Trainers, children, serve
+from potluck._commands.demo.display import table
+from potluck._commands.demo.processes import Trainers, children, serve
 
 MIB = 1 << 20
 TRAINERS = 4

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from chaos import signal_if_there
 from harness import Trainer, hubs, wait_until
-from potluck._demo.display import table
+from potluck._commands.demo.display import table
 
 REPEATS = 5
 WATCH_SECONDS = 2.5

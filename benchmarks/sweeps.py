@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from parts import chosen
 from torch.utils import data
 
 import potluck
-from potluck._demo.display import table
+from parts import chosen
+from potluck._commands.demo.display import table
 
 TURNS = 3
 JOBS, SAMPLES, EPOCHS = 5, 10_000, 2

@@ -63,7 +63,7 @@ def monai(monkeypatch):
 # `make quick` omits the tests with these markers, which pyproject.toml explains.
 MARKED = {
     "slow": re.compile(
-        r"cluster/|images/|shared_model/|test_real_pipelines"
+        r"cluster/|images/|batching/test_model|test_real_pipelines"
         r"|test_(cache_draws|cache_files|ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
     ),
     "lengthy": re.compile(

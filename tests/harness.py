@@ -157,7 +157,7 @@ def hubs():
     found = []
     for process in descendants():
         with contextlib.suppress(psutil.Error):
-            if any(word.endswith("_hub.py") for word in process.cmdline()):
+            if any(word.endswith("hub_script.py") for word in process.cmdline()):
                 found.append(process.pid)
     return found
 

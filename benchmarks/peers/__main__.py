@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from potluck._demo.photos import cut_jpegs
+from potluck._commands.demo.photos import cut_jpegs
 
 from . import report
 from .crew import RunFailed

@@ -2,7 +2,7 @@
 
 import statistics
 
-from potluck._demo.display import table
+from potluck._commands.demo.display import table
 
 from .loaders import LOADERS
 from .workloads import WORKLOADS

@@ -38,7 +38,7 @@ def hubs(processes):
     found = []
     for process in processes:
         with contextlib.suppress(*_GONE):
-            if any(word.endswith("potluck/_hub.py") for word in process.cmdline()):
+            if any(word.endswith("potluck/_servers/hub_script.py") for word in process.cmdline()):
                 found.append(process)
     return found
 

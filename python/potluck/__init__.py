@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from potluck import errors
 from potluck._native import __version__
-from potluck._shared_window import SharedWindow
-from potluck._task_pool import TaskPool
-from potluck._worker_info import get_worker_info
+from potluck._parts.shared_window import SharedWindow
+from potluck._parts.task_pool import TaskPool
+from potluck._support.worker_info import get_worker_info
 
 if TYPE_CHECKING:
     from potluck._cache import cache

@@ -8,17 +8,17 @@ from potluck import _native
 
 def main() -> int:
     if sys.argv[1:2] == ["demo"]:
-        from potluck import _demo
+        from potluck._commands import demo
 
-        return _demo.main(sys.argv[2:])
+        return demo.main(sys.argv[2:])
     if sys.argv[1:2] == ["run"]:
-        from potluck import _run
+        from potluck._commands import run
 
-        _run.main(sys.argv[2:])
+        run.main(sys.argv[2:])
     if sys.argv[1:2] == ["lend"]:
-        from potluck import _lend
+        from potluck._commands import lend
 
-        return _lend.main(sys.argv[2:])
+        return lend.main(sys.argv[2:])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.run_command(sys.argv)
 

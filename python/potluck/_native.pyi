@@ -4,7 +4,7 @@ from typing import Any, Final, Literal, final
 import numpy as np
 from numpy.typing import NDArray
 
-from potluck import _messages as messages
+from potluck._support import messages
 
 __version__: str
 

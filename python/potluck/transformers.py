@@ -7,9 +7,9 @@ import transformers
 from transformers.trainer_utils import seed_worker
 
 from potluck._frameworks import checkpoints
-from potluck._loaded import is_instance
 from potluck._loader.arguments import is_stream
 from potluck._loader.loader import DataLoader
+from potluck._support.loaded import is_instance
 from potluck.errors import InvalidArgument
 
 __all__ = ["Trainer"]

@@ -5,7 +5,7 @@ import re
 import pytest
 from simulated import potluck, sagemaker, sagemaker_groups, slurm, torchrun, words_of
 
-TORCHRUN = "-m potluck._exit_status torch.distributed.run"
+TORCHRUN = "-m potluck._commands.exit_status torch.distributed.run"
 TOKEN = {"POTLUCK_TOKEN": "s3cret" * 3}
 LEND = "--lend", "data:build"
 

@@ -18,7 +18,7 @@ from script_interpreter import Interpreter
 from torch.utils import data
 
 from potluck import DataLoader
-from potluck._run import loaders
+from potluck._commands.run import loaders
 
 _FORK = multiprocessing.get_context("fork")
 PATIENCE_SECONDS = 60

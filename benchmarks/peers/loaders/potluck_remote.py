@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import replace
 
-from potluck import _lend
+from potluck._commands import lend
 
 from .. import datasets
 from ..job import READY_SHAPES
@@ -28,7 +28,7 @@ def serve(job, announce):
     os.environ["POTLUCK_TOKEN"] = _TOKEN
     options = ["--endpoint", f"{_ENDPOINT},is_host=true", "--workers", str(job.setting)]
     announce()
-    _lend.main([f"{__name__}:build", *options])
+    lend.main([f"{__name__}:build", *options])
 
 
 def open_loader(job, dataset, number):

@@ -1,4 +1,4 @@
-//! The native half of `potluck.cluster` and `potluck._limits`.
+//! The native half of `potluck.cluster`, and the limits of this process.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Converts between the protocol's types and the named tuples of `potluck/_messages.py`.
+//! Converts between the protocol's types and the named tuples of `potluck/_support/messages.py`.
 
 use potluck_hub::protocol::{Item, Key, Origin};
 use potluck_shm::Piece;
@@ -15,7 +15,7 @@ pub type Object<'py> = Bound<'py, PyAny>;
 fn lookup<'py>(py: Python<'py>, name: &str) -> PyResult<Object<'py>> {
     static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let module =
-        MODULE.get_or_try_init(py, || py.import("potluck._messages").map(Bound::unbind))?;
+        MODULE.get_or_try_init(py, || py.import("potluck._support.messages").map(Bound::unbind))?;
     module.bind(py).getattr(name)
 }
 

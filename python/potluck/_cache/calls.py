@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from potluck import _draws, _files, _interception, _log
+from potluck import _files
 from potluck._cache import arguments, job, values
 from potluck._cache.disk import HUGE_BYTES, Disk, Options
 from potluck._cache.identity import Identity, confirm_all
@@ -18,8 +18,10 @@ from potluck._cache.settings import Settings
 from potluck._cache.storing import Result, Storing
 from potluck._cache.turns import Turns
 from potluck._native import CacheEntry, FileStamp
+from potluck._random import draws
 from potluck._samples import unwritten
 from potluck._samples.compare import Difference, differences
+from potluck._support import interception, log
 from potluck.errors import InvalidArgument
 
 # The user is told if a call that took this long cannot be stored.
@@ -56,7 +58,7 @@ class Cache:
         self._turns = Turns(self._disk)
         self._storing = Storing(self._name, self._disk, self._counters)
         self._watched_batch: object = None
-        self._last_draws: _draws.Draws | None = None
+        self._last_draws: draws.Draws | None = None
 
     def call(
         self,
@@ -177,9 +179,9 @@ class Cache:
             return
         # Putting the generators back would also take back the draws of other threads.
         may_undo = any(it.seeds_itself for it in reruns) or not _thread._count()
-        draws = _draws.undone(settings.generators) if may_undo else _NOTHING
+        undone = draws.undone(settings.generators) if may_undo else _NOTHING
         # The script has not asked for these calls now, so an error only ends them.
-        with draws, contextlib.suppress(Exception), unwritten.Accepted(None) as batch:
+        with undone, contextlib.suppress(Exception), unwritten.Accepted(None) as batch:
             model = replace(current, generators=[], outer=[], batch=batch, unused_draws=None)
             for it in reruns:
                 run = functools.partial(current.run.func, *it.positional, **it.named)
@@ -211,7 +213,7 @@ class Cache:
         is_rechecked = may_recheck and job.is_checked(checks.add(job.HITS))
         if effects:
             value, generators = effects.value, None if is_rechecked else effects.generators
-            if generators and not _draws.replay(generators, call.all_generators()):
+            if generators and not draws.replay(generators, call.all_generators()):
                 return _NOT_FOUND
         self._counters.add(job.HITS)
         call.identity.note_worth(entry.compute_time)
@@ -259,8 +261,8 @@ class Cache:
     def _miss(self, call: Call, key: bytes, checks: Counters) -> tuple[Any, Result | None]:
         """The value, and what to store, if anything."""
         if call.batch:
-            _interception.keep_replacements()
-            call.batch.call_at_end(_interception.restore_originals)
+            interception.keep_replacements()
+            call.batch.call_at_end(interception.restore_originals)
         seen = Observation(call)
         after = self._settings_now(call)
         if after and after.digest == call.settings.digest and not seen.random_source:
@@ -326,7 +328,7 @@ class Cache:
             found = call.can_run_again() and _differences(seen.value, call.run())
             return f"{found[0].path}: {found[0].detail}" if found else None
 
-        if difference := _draws.depends_on_seed([*settings.generators, *call.generators], differs):
+        if difference := draws.depends_on_seed([*settings.generators, *call.generators], differs):
             for each in (checks, self._counters.under(settings.digest)):
                 each.is_first(Event.RANDOM)
             self._refuse(f"its result changes with the seed ({difference})")
@@ -339,7 +341,7 @@ class Cache:
         is_dear = seen.nanoseconds >= _LONG_CALL_NANOSECONDS and not seen.imports
         is_lost = is_dear and after and after.digest != call.settings.digest
         if after and is_lost and self._counters.is_first(Event.CHANGED_ITSELF):
-            _log.say(
+            log.say(
                 f"a long call of {self._name} is not stored, because it changed the function "
                 f"({after.difference_from(call.settings)}). Load that before the first call"
             )

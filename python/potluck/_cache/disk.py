@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from potluck import _log, _native
+from potluck import _native
 from potluck._cache import job
 from potluck._cache.job import Counters, Event
 from potluck._cache.values import Part
 from potluck._fingerprint import first_difference
 from potluck._native import CacheEntry, CacheLabel, CacheStore, FileStamp, digest_bytes
 from potluck._samples import unwritten
+from potluck._support import log
 
 _REOPEN_SECONDS = 30
 # Each set of settings has a folder, but a method on very many instances must not make as many.
@@ -117,7 +118,7 @@ class Disk:
         if entry:
             return Written(self, key, entry, nanoseconds, sum(map(len, parts)))
         if not store.is_deleted() and self._counters.is_first(Event.FULL):
-            _log.say(
+            log.say(
                 f"the cache in {self._options.directory!r} is at its limit, so some results of "
                 f"{self._name} are computed each time. Raise limit= to keep them all"
             )
@@ -162,7 +163,7 @@ class Disk:
         theirs = next((it for it in others if it.get(_ORIGIN) == self._origin), None)
         if theirs and self._counters.is_first(Event.OTHER_SETTINGS):
             difference = first_difference(outline, theirs) or "a file that it holds has changed"
-            _log.say(f"{self._name} has cached results only under other settings ({difference})")
+            log.say(f"{self._name} has cached results only under other settings ({difference})")
 
     def clear(self, key: bytes) -> None:
         """Deletes every entry that may have the key's settings."""
@@ -233,7 +234,7 @@ class Disk:
         # A disk that cannot be written is reported when there is something to write.
         with contextlib.suppress(OSError):
             if limit and (freed := store.shrink_to_limit()):
-                _log.say(
+                log.say(
                     f"evicted {freed:,} bytes from {directory!r} to meet the limit of "
                     f"{self._name}. A limit holds for the whole directory"
                 )

@@ -19,7 +19,7 @@ import time
 import weakref
 from typing import NamedTuple, NoReturn
 
-from potluck import _files, _interception
+from potluck import _files
 from potluck._cache import job
 from potluck._cache.disk import Disk, Written
 from potluck._cache.job import Uncacheable
@@ -29,6 +29,7 @@ from potluck._cache.settings import Settings
 from potluck._fingerprint import Fingerprint, Tables, Trace, Versioned, fingerprint
 from potluck._frameworks.callers import reading_iterator
 from potluck._samples.unwritten import Accepted
+from potluck._support import interception
 
 # Fingerprints may cost this much, or as much as some of them, beyond what the calls are worth.
 _ALLOWED_NANOSECONDS = 10_000_000_000
@@ -228,7 +229,7 @@ class Identity:
         return Inheritance(found.digest if is_readable else None, self.kept_files)
 
     def _fingerprint(self, subject: object, trace: Trace | None) -> Fingerprint:
-        _interception.restore_originals()
+        interception.restore_originals()
         root = Versioned(self._version, subject) if self._version else subject
         return fingerprint(root, self._name, self._tables, audited=True, trace=trace)
 

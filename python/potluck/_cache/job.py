@@ -12,8 +12,9 @@ import multiprocessing
 import os
 import weakref
 
-from potluck import _log, _native
-from potluck._worker_info import get_worker_info
+from potluck import _native
+from potluck._support import log
+from potluck._support.worker_info import get_worker_info
 
 # This many are checked first. The gaps between later checks begin at `_GAP` and grow by as much.
 _FIRST_CHECKS = 64
@@ -112,4 +113,4 @@ class Counters:
 
     def warn_once(self, event: Event, message: str) -> None:
         if self.is_first(event):
-            _log.warn(message)
+            log.warn(message)

@@ -14,9 +14,9 @@ from potluck._cache.disk import Disk
 from potluck._cache.identity import Identity
 from potluck._cache.job import Uncacheable
 from potluck._cache.settings import Settings
-from potluck._draws import Draws
 from potluck._fingerprint import is_library
 from potluck._native import FileStamp, stamp_file
+from potluck._random.draws import Draws
 from potluck._samples.unwritten import Accepted
 
 # Libraries read files of the system's as they start. That is believed this often in a process.

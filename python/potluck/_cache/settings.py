@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck import _draws, _files, _interception
+from potluck import _files
 from potluck._cache import held_files
 from potluck._fingerprint import (
     Fingerprint,
@@ -20,8 +20,10 @@ from potluck._fingerprint import (
     first_difference,
     reaches_unlisted_library,
 )
-from potluck._loaded import is_instance
 from potluck._native import FileStamp, digest_bytes
+from potluck._random import draws
+from potluck._support import interception
+from potluck._support.loaded import is_instance
 
 # Each call looks at this many of the files, and at one row of this many of the tables.
 MAX_WATCHED_FILES = 16
@@ -72,7 +74,7 @@ class Settings:
         del self._tables[_MAX_TABLES:]
         self._texts = [*trace.strings, *filter(_is_short_data, trace.values)]
         readers = _files.READERS.function_ids()
-        sources = _draws.SEEDERS.function_ids() | _draws.OPENCV.function_ids()
+        sources = draws.SEEDERS.function_ids() | draws.OPENCV.function_ids()
         self.aliases, nameless = aliases_in(trace, readers | sources)
         # A function that cannot be intercepted is taken to be used by every call.
         self.holds_reader = not nameless.isdisjoint(readers)
@@ -147,7 +149,7 @@ class Settings:
 
 def _has_changed(watch: StateWatch) -> bool:
     # The change may only be that a function which the watch covers is still replaced.
-    return watch.has_changed() and (not _interception.restore_originals() or watch.has_changed())
+    return watch.has_changed() and (not interception.restore_originals() or watch.has_changed())
 
 
 def _is_short_data(value: Any) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck._cache.job import Uncacheable
-from potluck._draws import Aftermath
+from potluck._random.draws import Aftermath
 from potluck._samples import pickling
 
 Part = NDArray[np.uint8]

@@ -9,7 +9,7 @@ from typing import Any
 
 from potluck._files.named import as_path
 from potluck._files.reads import RAW_READS, Reads
-from potluck._interception import Alias, Function, Interception, cover_new_modules, thread
+from potluck._support.interception import Alias, Function, Interception, cover_new_modules, thread
 
 # These are the keywords under which the libraries below take the file that they read.
 _SOURCE_KEYWORDS = ("args", "file", "filename", "input_file", "name", "path", "source")

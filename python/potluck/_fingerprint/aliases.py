@@ -6,7 +6,7 @@
 from typing import Any
 
 from potluck._fingerprint.parts import Trace
-from potluck._interception import Alias, original_of
+from potluck._support.interception import Alias, original_of
 
 
 def aliases_in(trace: Trace, function_ids: set[int]) -> tuple[list[Alias], set[int]]:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
-from potluck._interception import original_of
 from potluck._native import digest_bytes
+from potluck._support.interception import original_of
 
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 # Potluck counts as a library even when it runs from a checkout.

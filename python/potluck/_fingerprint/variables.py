@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from potluck._fingerprint import configs, origins
 from potluck._fingerprint.bytecode import Step
 from potluck._fingerprint.parts import key_label, lineage
-from potluck._interception import original_of
+from potluck._support.interception import original_of
 
 _PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, type, ModuleType, SimpleNamespace)]
 _STANDARD_LIBRARY = sys.stdlib_module_names

@@ -34,8 +34,8 @@ from potluck._fingerprint.parts import (
     type_name,
 )
 from potluck._fingerprint.tables import MAX_PLAIN_LENGTH, Tables, is_table, read_table, simplify
-from potluck._interception import original_of
 from potluck._native import PlainHasher, digest_bytes
+from potluck._support.interception import original_of
 
 # Properties that invent a new object at each step would otherwise be followed for ever.
 _MAX_DEPTH = 1_000_000

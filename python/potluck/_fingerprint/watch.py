@@ -30,8 +30,8 @@ from potluck._fingerprint.methods import MethodCall
 from potluck._fingerprint.objects import has_hidden_state, slots
 from potluck._fingerprint.parts import Trace, Versioned, is_generator, lineage, loaded
 from potluck._fingerprint.variables import MISSING
-from potluck._interception import Replacement
 from potluck._native import Watch, digest_array
+from potluck._support.interception import Replacement
 
 # What a check may cost, in comparisons of an address. Each takes a few nanoseconds.
 _MAX_COST = 16_384

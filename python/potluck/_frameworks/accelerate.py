@@ -23,12 +23,12 @@ from accelerate.utils import (
 )
 
 from potluck._frameworks.callers import SKIPPING_ADVICE
-from potluck._loaded import is_instance
 from potluck._loader import base
 from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
-from potluck._seeding import mix
+from potluck._random.seeding import mix
+from potluck._support.loaded import is_instance
 from potluck.errors import InvalidArgument
 
 _NOTHING = object()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from potluck._log import warn
+from potluck._support.log import warn
 from potluck.errors import InvalidArgument
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from potluck._seeding import mix
+from potluck._random.seeding import mix
 from potluck.errors import InvalidArgument
 
 _PROCESS_SALT = secrets.randbits(63)

@@ -13,7 +13,7 @@ from potluck._frameworks.ranks import own_rank
 from potluck._loader import base
 from potluck._loader.index_map import held_indices
 from potluck._loader.plan import Plan
-from potluck._messages import Profile, Sharing
+from potluck._support.messages import Profile, Sharing
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe
 from potluck._workers.setup import WorkerConfig

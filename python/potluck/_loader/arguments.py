@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from potluck import _limits, _native
+from potluck import _native
 from potluck._loader import base
 from potluck._loader.index_map import places_in
 from potluck._loader.indices import MAX_SHUFFLED
@@ -113,7 +113,7 @@ def seed(value: Any) -> int | None:
 
 
 def _affordable_window() -> int:
-    return int(_WINDOW_SHARE * _limits.memory_bytes())
+    return int(_WINDOW_SHARE * _native.memory_bytes())
 
 
 def window_bytes(value: Any) -> int:

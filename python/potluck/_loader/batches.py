@@ -11,8 +11,8 @@ from potluck._loader.inline_reader import InlineReader
 from potluck._loader.live_dataset import LiveDataset
 from potluck._loader.membership import reading
 from potluck._loader.orders.base import Delivery, Pass
-from potluck._log import warn
 from potluck._samples.output import OUTPUTS
+from potluck._support.log import warn
 from potluck.errors import PotluckError
 
 

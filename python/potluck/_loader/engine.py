@@ -19,9 +19,9 @@ from potluck._loader.orders.base import Epochs, Pass
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
 from potluck._loader.stats import Positions, Stats
-from potluck._log import warn
-from potluck._messages import Profile
 from potluck._record.observers import Recorder, Replayer
+from potluck._support.log import warn
+from potluck._support.messages import Profile
 
 # A loader without workers appears in `top` once it has been read for this long.
 _SHOWN_AFTER_SECONDS = 0.5

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from potluck import _hub, _native
-from potluck._log import count, say
-from potluck._messages import (
+from potluck import _native
+from potluck._random.seeding import mix
+from potluck._samples.pickling import dump_key, load_key
+from potluck._servers import hub_script
+from potluck._support.log import count, say
+from potluck._support.messages import (
     Collation,
     CutOff,
     Event,
@@ -26,8 +29,6 @@ from potluck._messages import (
     Sharing,
     WorkerDied,
 )
-from potluck._samples.pickling import dump_key, load_key
-from potluck._seeding import mix
 from potluck._workers.pool import WorkerPool
 from potluck._workers.recipe import Recipe, describe_some
 from potluck._workers.setup import WorkerConfig
@@ -93,7 +94,7 @@ class Feed:
         self._false_starts = self._counted = 0
         self._is_joined = self._is_cut_off = self._is_isolated = False
         self._pools: list[WorkerPool] = []
-        self.session = _native.Session(sharing, profile, _hub.command(), self.history.cursor)
+        self.session = _native.Session(sharing, profile, hub_script.command(), self.history.cursor)
         self.close = weakref.finalize(self, _leave, os.getpid(), self.session, self._pools)
         self.start_workers(crew)
 

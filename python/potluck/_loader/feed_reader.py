@@ -13,14 +13,14 @@ from potluck._loader.feed import Feed
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.prefetch import Prefetch
 from potluck._loader.skipping import Skipper
-from potluck._messages import Failed, Origin, PendingTask, Piece, Received
+from potluck._random.seeding import Seeder
 from potluck._samples.decode import batch_of, class_of, sample_of, samples_of
 from potluck._samples.output import OUTPUTS
-from potluck._seeding import Seeder
-from potluck._stateful import Marked
+from potluck._support.messages import Failed, Origin, PendingTask, Piece, Received
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import describe_some
+from potluck._workers.stateful import Marked
 from potluck.errors import Internal, PotluckError, Unavailable
 
 

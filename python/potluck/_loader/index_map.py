@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck import _native
-from potluck._loaded import is_instance
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, Indices
+from potluck._support.loaded import is_instance
 
 Integers = NDArray[np.int64]
 _MAX_WRAPPERS = 4

@@ -10,14 +10,14 @@ import numpy as np
 from potluck import _images, _native
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.skipping import Skipper
-from potluck._messages import Origin
+from potluck._random.seeding import Seeder
 from potluck._samples.output import OUTPUTS, Output
 from potluck._samples.pickling import dump_key, is_plain_tensor
-from potluck._seeding import Seeder
-from potluck._stateful import Place, Tracker
+from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import Recipe, describe
+from potluck._workers.stateful import Place, Tracker
 
 
 class InlineReader:

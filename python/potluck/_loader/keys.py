@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, Indices, shuffled
-from potluck._stateful import Tracker
+from potluck._workers.stateful import Tracker
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ As in torch, batch k goes to worker k mod W, whose generators go on from batch t
 """
 
 from potluck._loader.state import pack, unpack
-from potluck._messages import Lane
+from potluck._support.messages import Lane
 from potluck._workers.lane import LaneState
 
 

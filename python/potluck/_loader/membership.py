@@ -10,7 +10,7 @@ from potluck._loader.admission import Admission
 from potluck._loader.feed import Crew, Feed, History
 from potluck._loader.notices import Notices
 from potluck._loader.plan import Plan
-from potluck._messages import Listing, Mismatch, Profile, Sharing
+from potluck._support.messages import Listing, Mismatch, Profile, Sharing
 from potluck._workers.check import Verdict
 from potluck._workers.pool import Processes, WorkerPool
 from potluck._workers.probe import Findings, Probe

@@ -7,8 +7,8 @@ from potluck._frameworks.ranks import own_rank
 from potluck._loader.feed import Feed
 from potluck._loader.lanes import Lanes
 from potluck._loader.plan import Plan
-from potluck._log import count, say, warn
-from potluck._messages import Mismatch
+from potluck._support.log import count, say, warn
+from potluck._support.messages import Mismatch
 from potluck._workers.check import Verdict
 from potluck._workers.failure import Failure
 from potluck.errors import NotSharingWarning

@@ -6,7 +6,7 @@ Where they are within a pass is part of that pass's progress.
 from potluck._loader.orders.base import Epochs
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack_place, unpack_place
-from potluck._stateful import Place, Tracker
+from potluck._workers.stateful import Place, Tracker
 
 
 def save(plan: Plan, epochs: Epochs, is_within_pass: bool) -> State:

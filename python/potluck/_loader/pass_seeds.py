@@ -11,7 +11,7 @@ import os
 from potluck._frameworks.ranks import own_rank
 from potluck._loader.feed import Feed
 from potluck._loader.plan import Plan
-from potluck._seeding import mix
+from potluck._random.seeding import mix
 
 _REMEMBERED = 4096
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from potluck import _native
 from potluck._loader.plan import Plan
-from potluck._log import warn
-from potluck._messages import Piece
+from potluck._support.log import warn
+from potluck._support.messages import Piece
 
 
 def can_pin(plan: Plan) -> bool:

@@ -10,8 +10,8 @@ from potluck._fingerprint import only_seeds
 from potluck._loader import base
 from potluck._loader.index_map import IndexMap, Integers, peel, places_in
 from potluck._loader.keys import Keys
-from potluck._stateful import Place
 from potluck._workers.recipe import Recipe, has_getitems
+from potluck._workers.stateful import Place
 from potluck.errors import InvalidArgument
 
 

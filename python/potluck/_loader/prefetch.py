@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from potluck._loader.plan import Workers
-from potluck._messages import Piece
+from potluck._support.messages import Piece
 
 # A loop that takes hundreds of batches a second spends its time waking other processes. So it
 # asks for this much more, and in bursts.

@@ -5,8 +5,8 @@ import logging
 import numpy as np
 
 from potluck._loader.orders.base import Pass, Ticket
-from potluck._log import say
-from potluck._messages import Origin
+from potluck._support.log import say
+from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck.errors import PotluckError
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, from_bitmap, shuffled, to_bitmap
-from potluck._seeding import mix
-from potluck._stateful import Place
+from potluck._random.seeding import mix
+from potluck._workers.stateful import Place
 from potluck.errors import InvalidArgument
 
 FORMAT = 3

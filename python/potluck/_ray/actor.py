@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from potluck._messages import Check, Collate, Notes, Reserved, Task
 from potluck._ray.pickled_recipe import unpack
+from potluck._support.messages import Check, Collate, Notes, Reserved, Task
 from potluck._workers.failure import Failure
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe, describe

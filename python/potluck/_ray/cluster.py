@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from potluck._seeding import Seeder
+from potluck._random.seeding import Seeder
 
 
 def connect() -> None:

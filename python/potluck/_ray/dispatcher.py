@@ -10,9 +10,9 @@ from typing import Any
 
 import ray
 
+from potluck._parts.task_pool import TaskPool
 from potluck._ray import cluster
 from potluck._ray.proxy import ActorProxy
-from potluck._task_pool import TaskPool
 from potluck.errors import Cancelled
 
 # Calls in flight never finish once Ray is shut down, so with any this is checked now and then.

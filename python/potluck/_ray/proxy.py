@@ -12,8 +12,8 @@ import numpy as np
 from ray.exceptions import RayError, RayTaskError
 
 from potluck import _native
-from potluck._messages import Dismissed, Fetch, Origin
 from potluck._ray.actor import with_columns
+from potluck._support.messages import Dismissed, Fetch, Origin
 from potluck._workers.failure import Failure
 
 Steps: TypeAlias = Generator[Any, Future[Any], None]

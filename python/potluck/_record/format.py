@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck._messages import Origin
+from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck.errors import Internal, InvalidArgument
 

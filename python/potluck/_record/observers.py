@@ -8,9 +8,9 @@ from potluck._loader.orders import pass_class
 from potluck._loader.orders.base import Delivery, Epochs, Pass
 from potluck._loader.orders.replay import ReplayPass
 from potluck._loader.plan import Plan
-from potluck._messages import Origin
 from potluck._record import format, pipeline
 from potluck._samples.pickling import load_key
+from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck.errors import InvalidArgument, PotluckError
 

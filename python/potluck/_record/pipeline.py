@@ -12,8 +12,8 @@ from typing import Any
 from potluck import _fingerprint, _native
 from potluck._loader.identity import identify
 from potluck._loader.plan import Plan
-from potluck._log import warn
 from potluck._record.format import Note
+from potluck._support.log import warn
 from potluck.errors import InvalidArgument
 
 

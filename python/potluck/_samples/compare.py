@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from potluck._loaded import is_instance
+from potluck._support.loaded import is_instance
 
 # A sample with more parts than this counts as unreadable. An array is one part, and so is a list
 # of equal integers or strings.

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from potluck._messages import Piece
 from potluck._native import Memory
 from potluck._samples.output import Output
 from potluck._samples.pickling import cut_gradient, loads, permuted, tensor_dtype, tensor_over
@@ -22,6 +21,7 @@ from potluck._samples.schema import (
     Tensors,
     load_schema,
 )
+from potluck._support.messages import Piece
 
 
 def samples_of(pieces: list[Piece], plain_only: bool) -> list[Any]:

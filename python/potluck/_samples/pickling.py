@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck._loaded import is_instance
+from potluck._support.loaded import is_instance
 from potluck.errors import InvalidArgument
 
 

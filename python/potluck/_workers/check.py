@@ -4,11 +4,11 @@ import json
 from collections import deque
 from typing import Any, NamedTuple
 
-from potluck import _worker_info
-from potluck._messages import Origin
 from potluck._samples import monai
 from potluck._samples.compare import Difference, differences
 from potluck._samples.pickling import copied
+from potluck._support import worker_info
+from potluck._support.messages import Origin
 from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import Recipe, describe
 
@@ -43,7 +43,7 @@ class Checker:
 
     def check(self, origin: Origin, theirs: list[Any]) -> Verdict | None:
         ours = self._make(origin)
-        if _worker_info.has_called_model:
+        if worker_info.has_called_model:
             self._recent.extend(ours)
         for row, (our_row, their_row) in enumerate(zip(ours, theirs, strict=True)):
             if not (found := self._counted(our_row, their_row)):
@@ -61,7 +61,7 @@ class Checker:
 
     def _counted(self, ours: Any, theirs: Any) -> list[Difference]:
         found = [it for it in differences(ours, theirs) if not self._is_excused(it)]
-        if not (found and _worker_info.has_called_model):
+        if not (found and worker_info.has_called_model):
             return found
         largest = {it.path: it.magnitude for it in found}
         for other in self._recent:

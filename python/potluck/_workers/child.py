@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from potluck import _native
-from potluck._messages import Dismissed
+from potluck._support.messages import Dismissed
 from potluck._workers.failure import Failure
 from potluck._workers.recipe import Recipe
 from potluck._workers.setup import WorkerConfig

@@ -3,8 +3,8 @@
 from collections.abc import Collection, MutableSequence
 from typing import Any
 
-from potluck._messages import Origin
-from potluck._seeding import Seeder
+from potluck._random.seeding import Seeder
+from potluck._support.messages import Origin
 from potluck._workers.recipe import Recipe, describe
 from potluck.errors import Internal
 

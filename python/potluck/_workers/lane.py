@@ -10,10 +10,10 @@ import pickle
 from collections.abc import Callable
 from typing import NamedTuple
 
-from potluck import _generators
-from potluck._draws import OpenCvDraws
 from potluck._fingerprint import StateWatch, Trace, search
-from potluck._generators import Generator, packed_state
+from potluck._random import generators
+from potluck._random.draws import OpenCvDraws
+from potluck._random.generators import Generator, packed_state
 from potluck._samples.pickling import loads
 from potluck._workers.recipe import Recipe
 
@@ -51,7 +51,7 @@ def _storable(generators: list[Generator]) -> list[Generator]:
 class Lane:
     def __init__(self, recipe: Recipe, held: list[Generator]) -> None:
         self._roots = recipe.dataset, recipe.collate_fn
-        self._globals, self.held = _generators.global_generators(), _storable(held)
+        self._globals, self.held = generators.global_generators(), _storable(held)
         self._starts = {id(it.source): packed_state(it) for it in (*self._globals, *self.held)}
         self._earlier: list[Generator] = []
         self._named = self._name_generators()
@@ -87,7 +87,7 @@ class Lane:
         self._reported = None
 
     def _find_late_generators(self, trace: Trace) -> None:
-        found = _storable(_generators.held(trace.generators))
+        found = _storable(generators.held(trace.generators))
         if [id(it.source) for it in found] == [id(it.source) for it in self.held]:
             return
         # Holding the earlier ones keeps their ids from being given to others.

@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from potluck import _files, _worker_info
+from potluck import _files
 from potluck._fingerprint import Tables, fingerprint, first_difference, sample_digest
-from potluck._log import say
 from potluck._samples.compare import differences
 from potluck._samples.pickling import copied, device_in
+from potluck._support import worker_info
+from potluck._support.log import say
 from potluck._workers.child import become_worker, reporting
 from potluck._workers.process import Child
 from potluck._workers.recipe import Recipe, describe
@@ -132,7 +133,7 @@ def _prepare(
     with reporting(pipe, "starting a worker"):
         become_worker(config)
         seeder = set_up(recipe, config)
-    _worker_info.is_probing = True
+    worker_info.is_probing = True
 
     def attempt(wanted: list[Any], seed: int | None = _SEED) -> Any:
         pipe.send(", ".join(map(describe, wanted)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from potluck._samples.output import Output
-from potluck._stateful import Place
+from potluck._workers.stateful import Place
 
 
 @dataclass(frozen=True)

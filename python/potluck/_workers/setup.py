@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from potluck import _worker_info
-from potluck._seeding import Seeder, seed_as_torch
+from potluck._random.seeding import Seeder, seed_as_torch
+from potluck._support import worker_info
 from potluck._workers.recipe import Recipe
 
 
@@ -37,7 +37,7 @@ def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
             sys.modules["torch"].manual_seed(config.seed)
     if config.num_workers:
         whole = recipe.dataset if recipe.whole is None else recipe.whole
-        _worker_info.set_worker_info(config.number, config.num_workers, config.seed, whole)
+        worker_info.set_worker_info(config.number, config.num_workers, config.seed, whole)
     if recipe.worker_init_fn is not None:
         recipe.worker_init_fn(config.number)
     return Seeder(recipe.dataset, recipe.collate_fn, seeds_devices=True)

@@ -8,13 +8,22 @@ from typing import Any, Protocol
 import numpy as np
 
 from potluck import _images
-from potluck._messages import Check, CheckFiles, Collate, Draw, Fetch, Notes, Origin, Reserved, Task
 from potluck._samples import monai, unwritten
 from potluck._samples.decode import samples_of
 from potluck._samples.encode import Encoded
 from potluck._samples.output import OUTPUTS
 from potluck._samples.pickling import load_key
-from potluck._stateful import Marked, Place, Tracker
+from potluck._support.messages import (
+    Check,
+    CheckFiles,
+    Collate,
+    Draw,
+    Fetch,
+    Notes,
+    Origin,
+    Reserved,
+    Task,
+)
 from potluck._workers.check import Checker
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Errors, Fetcher
@@ -22,6 +31,7 @@ from potluck._workers.files import FileNotes, first_change
 from potluck._workers.lane import Lane
 from potluck._workers.recipe import Recipe, describe, describe_some
 from potluck._workers.setup import WorkerConfig, set_up
+from potluck._workers.stateful import Marked, Place, Tracker
 from potluck.errors import InvalidArgument
 
 # An error in `__getitems__` names this many of the batch's keys.

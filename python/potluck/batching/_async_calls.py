@@ -4,8 +4,8 @@ import asyncio
 import collections
 from typing import Any
 
-from potluck import _worker_info
 from potluck._native import ModelClient, PackedRows
+from potluck._support import worker_info
 
 
 class AsyncCalls:
@@ -73,8 +73,8 @@ class AsyncCalls:
             if future.done():
                 continue
             try:
-                _worker_info.has_called_model = True
-                self._sent[self.client.submit(inputs, _worker_info.is_probing)] = rows, future
+                worker_info.has_called_model = True
+                self._sent[self.client.submit(inputs, worker_info.is_probing)] = rows, future
                 self._free_rows -= rows
             except Exception as error:
                 future.set_result(error)

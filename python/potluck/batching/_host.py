@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from potluck import _daemon
 from potluck._native import ModelHost, PackedRows
+from potluck._servers import daemon
 from potluck._workers.failure import Failure
 from potluck.batching._recipe import follow_recipe
 from potluck.batching._rows import pack, unpack
@@ -29,7 +29,7 @@ is_model_process = False
 def command() -> list[str]:
     """Starts `main` with this process's import path. The client appends three arguments."""
     path = [os.path.abspath(entry) for entry in sys.path]
-    return [sys.executable, "-u", "-c", _START, "potluck-model", _daemon.__file__, *path]
+    return [sys.executable, "-u", "-c", _START, "potluck-model", daemon.__file__, *path]
 
 
 def main() -> None:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from potluck import _fingerprint, _log, _native, _worker_info
+from potluck import _fingerprint, _native
 from potluck._native import BatchOptions, ModelClient, ModelSpec, PackedRows, RetrierCore
+from potluck._support import log, worker_info
 from potluck._workers.failure import Failure
 from potluck.batching import _host
 from potluck.batching._options import batch_options, nanoseconds
@@ -81,7 +82,7 @@ class SharedModel:
         if not _host.is_model_process:
             self._connections.keep_alive = self._spec.keep_alive()
             if self._spec.has_namesake():
-                _log.say(f"a different model is also named {name!r}; the two are not shared")
+                log.say(f"a different model is also named {name!r}; the two are not shared")
 
     def __getstate__(self) -> _Description:
         return self._description
@@ -109,8 +110,8 @@ class SharedModel:
         idle = self._own_connections().idle
         client = self._borrow(idle, one_at_a_time=True)
         try:
-            _worker_info.has_called_model = True
-            outcome = client.call(packed, _worker_info.is_probing)
+            worker_info.has_called_model = True
+            outcome = client.call(packed, worker_info.is_probing)
             idle.append(client)
         finally:
             # An interrupted call ends with its connection, which a traceback must not keep.
@@ -195,7 +196,7 @@ def _identify(name: str, load: object, vouched: str | None) -> bytes:
     found = _fingerprint.fingerprint(load, "load")
     if found.opaque is None:
         return found.digest
-    _log.warn(
+    log.warn(
         f"the model {name!r} is not shared with other jobs: {found.opaque}. "
         "Pass fingerprint= to vouch that it is the same everywhere."
     )

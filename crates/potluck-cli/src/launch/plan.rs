@@ -10,7 +10,7 @@ use potluck_core::{Error, Result};
 use super::{Options, endpoint, ports};
 
 /// torchrun, inside a module that turns its exit status into the script's.
-const TORCHRUN: [&str; 3] = ["-m", "potluck._exit_status", "torch.distributed.run"];
+const TORCHRUN: [&str; 3] = ["-m", "potluck._commands.exit_status", "torch.distributed.run"];
 
 #[derive(Default)]
 pub struct Plan {

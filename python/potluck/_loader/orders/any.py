@@ -17,7 +17,7 @@ from potluck._loader.indices import Indices, from_bitmap, is_among, shuffled, to
 from potluck._loader.orders.base import Epochs, Pass, Ticket
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
-from potluck._seeding import mix
+from potluck._random.seeding import mix
 
 
 class AnyPass(Pass):

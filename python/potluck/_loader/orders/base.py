@@ -15,9 +15,9 @@ from potluck._loader.lanes import Lanes
 from potluck._loader.pass_seeds import own_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State
-from potluck._messages import Lane, Origin
-from potluck._seeding import mix
-from potluck._stateful import Place
+from potluck._random.seeding import mix
+from potluck._support.messages import Lane, Origin
+from potluck._workers.stateful import Place
 
 # A pass that finds a changed file begins again. A file that changes all the time must not stop it.
 _FILE_CHECKS = 3

@@ -19,7 +19,7 @@ from potluck._loader.orders.sampler_start import SamplerStart
 from potluck._loader.pass_seeds import agreed_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
-from potluck._stateful import Place
+from potluck._workers.stateful import Place
 from potluck.errors import InvalidArgument
 
 # Substitutes come from all batches of a pass that has at most the second number. With more, with

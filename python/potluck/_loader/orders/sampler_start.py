@@ -12,8 +12,8 @@ from potluck._loader.keys import draw_seed
 from potluck._loader.orders.base import Epochs
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack, unpack
-from potluck._seeding import mix
-from potluck._stateful import Tracker
+from potluck._random.seeding import mix
+from potluck._workers.stateful import Tracker
 
 # These generators are the loader's. The others are the trainer's, to restore or not.
 _LOADERS_OWN = {"own", "loader"}

@@ -9,9 +9,9 @@ from potluck._loader.lanes import to_store
 from potluck._loader.orders.base import Epochs, Pass, Ticket
 from potluck._loader.plan import Plan
 from potluck._loader.state import State, pack_place, unpack_place
-from potluck._log import count, say
-from potluck._messages import Lane
-from potluck._stateful import Place, Tracker
+from potluck._support.log import count, say
+from potluck._support.messages import Lane
+from potluck._workers.stateful import Place, Tracker
 from potluck.errors import InvalidArgument
 
 _stream_numbers = itertools.count(1)

@@ -1,0 +1,1 @@
+"""The subcommands of `potluck` that run Python code."""

@@ -1,0 +1,1 @@
+"""Random generators: which kinds exist, how they are seeded, and whether code draws."""

@@ -1,0 +1,1 @@
+"""Starts the hub and other servers in the background."""

@@ -1,0 +1,1 @@
+"""What every other part uses: logging, messages to Rust, and looking into other libraries."""

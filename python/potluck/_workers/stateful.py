@@ -1,0 +1,127 @@
+"""torchdata's protocol for datasets, samplers and iterators with a `state_dict` of their own.
+
+A *mark* holds the states of an iterable and of its iterator after some batch. It is pickled as
+plain data, so loading a checkpoint runs no code. Stored states hold marks, so their form must stay.
+"""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from potluck._samples.pickling import dumps, loads
+from potluck._support.loaded import is_instance
+from potluck._support.log import say
+from potluck.errors import InvalidArgument
+
+
+class Place(NamedTuple):
+    """Where an iterable is: at a mark or its start, and then so many ends of an iteration on.
+
+    A state that is taken at the end may mean "nothing is left" or "begin again", as its owner
+    likes. Running to the end from an earlier mark is right in both cases.
+    """
+
+    mark: bytes | None = None
+    ends: int = 0
+
+
+class Marked(NamedTuple):
+    """A worker's batch from a stateful stream. Without a mark, the stream ended within it."""
+
+    batch: Any
+    mark: bytes | None
+
+
+def is_stateful(value: object) -> bool:
+    # The state of a torch module is its weights, which are the trainer's to store.
+    is_module = is_instance(value, "torch.nn", "Module")
+    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    return all(map(callable, methods)) and not is_module
+
+
+class Tracker:
+    """Stands for an iterable, starts its iterators at a place, and marks the newest one."""
+
+    def __init__(self, source: Any, start: bytes | None = None) -> None:
+        self._source, self._start = source, start
+        self._iterator: Any = None
+        self._can_store = True
+        self.has_ended = False
+
+    @classmethod
+    def at(cls, source: Any, place: Place) -> "Tracker":
+        mark = place.mark
+        for _ in range(place.ends):
+            collections.deque(cls(source, mark), maxlen=0)
+            mark = None
+        return cls(source, mark)
+
+    @property
+    def is_stateful(self) -> bool:
+        return self._can_store and (is_stateful(self._source) or is_stateful(self._iterator))
+
+    def restore(self) -> dict[str, Any]:
+        """Load the iterable's own state, and return all states of the start."""
+        states: dict[str, Any] = loads(self._start, plain_only=True) if self._start else {}
+        streams = _hugging_face_streams(self._source)
+        for stream in streams:
+            if isinstance(stream._starting_state_dict, _ForOnePass):
+                stream._starting_state_dict = None
+        if "iterable" in states:
+            _load(self._source, states["iterable"])
+            for stream in filter(lambda it: it._starting_state_dict, streams):
+                stream._starting_state_dict = _ForOnePass(stream._starting_state_dict)
+        return states
+
+    def __iter__(self) -> Iterator[Any]:
+        states = self.restore()
+        self._iterator, self.has_ended = iter(self._source), False
+        if "iterator" in states:
+            _load(self._iterator, states["iterator"])
+        # Nothing may call `iter()` on it again: an iterable that is its own iterator would restart.
+        return itertools.chain(map(next, itertools.repeat(self._iterator)), self._note_end())
+
+    def _note_end(self) -> Iterator[Any]:
+        self.has_ended = True
+        yield from ()
+
+    def mark(self) -> bytes | None:
+        if self.has_ended or not self.is_stateful:
+            return None
+        owners = {"iterable": self._source, "iterator": self._iterator}
+        states = {name: owner.state_dict() for name, owner in owners.items() if is_stateful(owner)}
+        try:
+            return dumps(states, plain_only=True)
+        except InvalidArgument:
+            self._can_store = False
+            say(
+                f"the state_dict of {type(self._source).__name__} holds more than numbers, text, "
+                "arrays, tensors and containers, so a resumed pass reads from its start instead",
+                logging.WARNING,
+            )
+            return None
+
+
+class _ForOnePass(dict[str, Any]):
+    """A state that Potluck has loaded into a Hugging Face stream.
+
+    Such a stream begins every iteration at its loaded state until its epoch changes. So Potluck
+    takes the state away before the next iteration, unless it was the script that loaded it.
+    """
+
+
+def _hugging_face_streams(source: object) -> list[Any]:
+    """The source, or the streams that it wraps."""
+    candidates = [source, *getattr(source, "__dict__", {}).values()]
+    return [it for it in candidates if is_instance(it, "datasets", "IterableDataset")]
+
+
+def _load(owner: Any, state: Any) -> None:
+    if not is_stateful(owner):
+        raise InvalidArgument(
+            f"the loaded state has a state for the {type(owner).__name__}, which has no "
+            "load_state_dict"
+        )
+    owner.load_state_dict(state)
