@@ -12,6 +12,7 @@ from potluck._cache.job import Uncacheable
 from potluck._fingerprint import Trace, fingerprint
 from potluck._native import digest_array, digest_bytes
 from potluck._samples import pickling
+from potluck._samples.codec import ANY_OBJECT
 
 _SCALARS = frozenset({int, str, float, bool, bytes, complex, type(None)})
 # Later versions mark the objects that are shared or interned, so equal values would differ.
@@ -45,7 +46,7 @@ def _plain(value: Any, trace: Trace, depth: int) -> Any:
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if value.nbytes else None
         return kind.__name__, value.dtype.str, value.shape, data is not None and digest_array(data)
     if pickling.is_plain_tensor(value):
-        return "tensor", digest_bytes(pickling.dumps(value, plain_only=False, canonical=True))
+        return "tensor", digest_bytes(ANY_OBJECT.dumps(value, canonical=True))
     if isinstance(value, io.IOBase):
         raise Uncacheable("an argument is an open file. Pass its path or its bytes")
     found = fingerprint(value, "an argument", trace=trace)

@@ -144,4 +144,4 @@ class _Lender:
             except AuditFailed as failed:
                 if failed.mismatch.must_leave:
                     self._feeds.pop(key).close()
-                    self._refuse(key, explained(failed.mismatch, feed.recipe.plain_only))
+                    self._refuse(key, explained(failed.mismatch, feed.recipe.codec))

@@ -7,12 +7,10 @@ import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from potluck import _native
 from potluck._random.seeding import mix
-from potluck._samples.pickling import dump_key, load_key
 from potluck._servers import hub_script
 from potluck._support.log import count, say
 from potluck._support.messages import (
@@ -103,7 +101,7 @@ class Feed:
             self.end_workers()
         self.passes_of_workers = 0
         self.recipe, self._config, self._pool, self.is_unchanged = crew
-        self.dump_key = partial(dump_key, plain_only=self.recipe.plain_only)
+        self.dump_key = self.recipe.codec.dump_key
         self._pools.append(self._pool)
         try:
             while not self._is_joined:
@@ -210,7 +208,7 @@ class Feed:
         self._is_joined |= event is not None
 
     def awaited(self, task: PendingTask) -> str:
-        keys = [load_key(key, self.recipe.plain_only) for key in task.keys]
+        keys = [self.recipe.codec.load_key(key) for key in task.keys]
         return describe_some(self.recipe.base_keys(keys))
 
     def stack(self, task: PendingTask) -> str:

@@ -14,7 +14,7 @@ from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.prefetch import Prefetch
 from potluck._loader.skipping import Skipper
 from potluck._random.seeding import Seeder
-from potluck._samples.decode import batch_of, class_of, sample_of, samples_of
+from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.output import OUTPUTS
 from potluck._support.messages import Failed, Origin, PendingTask, Piece, Received
 from potluck._workers.failure import Failure
@@ -135,21 +135,22 @@ class FeedReader:
 
     def _decode(self, ticket: Ticket, pieces: list[Piece]) -> Any:
         recipe = self._feed.recipe
-        if self._pass.plan.is_stream and class_of(pieces, recipe.plain_only) is Marked:
-            batch, ticket.mark = samples_of(pieces, plain_only=False)[0]
+        if self._pass.plan.is_stream and recipe.codec.class_of(pieces) is Marked:
+            batch, ticket.mark = ANY_OBJECT.samples_of(pieces)[0]
             ticket.is_stateful = True
             return batch
         if self._feed.collation != "rows":
-            return samples_of(pieces, plain_only=False)[0]
+            return ANY_OBJECT.samples_of(pieces)[0]
         if self._seeder:
             with self._seeder.preserved():
                 self._seeder.seed(self._pass.seed_for("collate", ticket.number))
-                return recipe.collate(samples_of(pieces, recipe.plain_only))
-        return (batch_of if recipe.batched else sample_of)(pieces, self._output, recipe.plain_only)
+                return recipe.collate(recipe.codec.samples_of(pieces))
+        decode = recipe.codec.batch_of if recipe.batched else recipe.codec.sample_of
+        return decode(pieces, self._output)
 
     def _on_failure(self, ticket: Ticket, failed: Failed) -> None:
-        feed, plain_only = self._feed, self._feed.recipe.plain_only
-        failures = {at: Failure.unpack(packed, plain_only) for at, packed in failed.samples.items()}
+        feed, codec = self._feed, self._feed.recipe.codec
+        failures = {at: Failure.unpack(packed, codec) for at, packed in failed.samples.items()}
         if ticket.is_repeat and feed.session.give_up(failed.batch, []):
             self._pass.accepts(self._open.pop(failed.batch), is_empty=False)
             return None
@@ -163,7 +164,7 @@ class FeedReader:
             if failures:
                 raise next(iter(failures.values())).exception()
             if failed.error:
-                raise Failure.unpack(failed.error, plain_only).exception()
+                raise Failure.unpack(failed.error, codec).exception()
             batch = describe_some(self._pass.keys_of(ticket, failed.indices))
             raise Internal(f"workers keep dying on the batch of {batch}, or in collating it")
         except Exception:

@@ -11,8 +11,9 @@ from potluck import _images, _native
 from potluck._loader.orders.base import Delivery, Pass, Ticket
 from potluck._loader.skipping import Skipper
 from potluck._random.seeding import Seeder
+from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.output import OUTPUTS, Output
-from potluck._samples.pickling import dump_key, is_plain_tensor
+from potluck._samples.pickling import is_plain_tensor
 from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Fetcher
@@ -68,7 +69,9 @@ class InlineReader:
     def _fetch(self, ticket: Ticket) -> Delivery:
         keys, seeds, together = ticket.listed(), [], self._recipe.seeds_together
         if self._seeder:
-            seeds = _native.sample_seeds(keys, dump_key, self._pass.seed, ticket.position, together)
+            seeds = _native.sample_seeds(
+                keys, ANY_OBJECT.dump_key, self._pass.seed, ticket.position, together
+            )
         origin, skipped = Origin(keys, seeds), 0
         if columns := _select_rows(self._recipe, self._output, keys):
             batch = [self._output.adopt(column, None) for column in columns]

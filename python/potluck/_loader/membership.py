@@ -142,7 +142,7 @@ class Membership:
             else:
                 # No other job has this number, so the job is alone, but `status` can say why.
                 self._variant = _VARIANTS + secrets.randbits(64)
-        self.notices.mismatched(plan, mismatch, feed.recipe.plain_only)
+        self.notices.mismatched(plan, mismatch, feed.recipe.codec)
 
     def lend(self, plan: Plan, listing: Listing) -> Feed:
         """Lend the plan's workers to a feed, and take no part in it."""

@@ -7,6 +7,7 @@ from potluck._frameworks.ranks import own_rank
 from potluck._loader.feed import Feed
 from potluck._loader.lanes import Lanes
 from potluck._loader.plan import Plan
+from potluck._samples.codec import Codec
 from potluck._support.log import count, say, warn
 from potluck._support.messages import Mismatch
 from potluck._workers.check import Verdict
@@ -56,9 +57,9 @@ class Notices:
         self._said.add(topic)
         return is_new
 
-    def mismatched(self, plan: Plan, mismatch: Mismatch, plain_only: bool) -> None:
+    def mismatched(self, plan: Plan, mismatch: Mismatch, codec: Codec) -> None:
         assert plan.share
-        why = explained(mismatch, plain_only)
+        why = explained(mismatch, codec)
         received = f"It had received {count(self.foreign_rows, 'row')} of other jobs"
         if not mismatch.must_leave:
             warn(
@@ -95,9 +96,9 @@ def order_kept(loader: str, why: str, option: str) -> str:
     )
 
 
-def explained(mismatch: Mismatch, plain_only: bool) -> str:
+def explained(mismatch: Mismatch, codec: Codec) -> str:
     if mismatch.error:
-        return Failure.unpack(mismatch.error, plain_only).summary
+        return Failure.unpack(mismatch.error, codec).summary
     if not mismatch.verdict:
         return "its workers die on samples that another job's workers prepare"
     verdict = Verdict.unpack(mismatch.verdict)

@@ -10,6 +10,7 @@ from potluck._fingerprint import only_seeds
 from potluck._loader import base
 from potluck._loader.index_map import IndexMap, Integers, peel, places_in
 from potluck._loader.keys import Keys
+from potluck._samples.codec import ANY_OBJECT, DATA_ONLY
 from potluck._workers.recipe import Recipe, has_getitems
 from potluck._workers.stateful import Place
 from potluck.errors import InvalidArgument
@@ -132,7 +133,7 @@ class Plan:
             seeds_together=fetches_batches or not seeds_rows,
             skips_errors=self.skips_errors,
             is_shared=is_shared,
-            plain_only=endpoint is not None and not endpoint.allow_pickle,
+            codec=ANY_OBJECT if endpoint is None or endpoint.allow_pickle else DATA_ONLY,
             is_vouched=bool(self.vouched),
             whole=self.whole,
             output=self.output,

@@ -12,7 +12,7 @@ import numpy as np
 # NumPy imports this on first use, which would otherwise be once in each worker.
 import numpy.random
 
-from potluck._samples.pickling import dumps
+from potluck._samples.codec import DATA_ONLY
 
 LOW_32 = 0xFFFF_FFFF
 # Any odd increment selects a full-period stream; the seed picks the place in it.
@@ -65,7 +65,7 @@ def held(sources: Iterable[Any]) -> list[Generator]:
 def packed_state(generator: Generator) -> bytes:
     """Equal states give equal bytes. There are none if the state cannot be read or stored."""
     try:
-        return dumps(generator.get_state(), plain_only=True, canonical=True)
+        return DATA_ONLY.dumps(generator.get_state(), canonical=True)
     except Exception:
         # It may be a subclass of the user's, or belong to a device that a worker cannot reach.
         return b""

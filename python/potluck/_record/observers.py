@@ -9,7 +9,7 @@ from potluck._loader.orders.base import Delivery, Epochs, Pass
 from potluck._loader.orders.replay import ReplayPass
 from potluck._loader.plan import Plan
 from potluck._record import format, pipeline
-from potluck._samples.pickling import load_key
+from potluck._samples.codec import ANY_OBJECT
 from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck.errors import InvalidArgument, PotluckError
@@ -56,7 +56,7 @@ class Recorder:
     def delivered(self, current: Pass, delivery: Delivery, is_local: bool) -> None:
         """`is_local` says that the keys have not been through Rust, which pickles some."""
         origins = [
-            Origin([_integer(k if is_local else load_key(k, False)) for k in keys], seeds, rows)
+            Origin([_integer(k if is_local else ANY_OBJECT.load_key(k)) for k in keys], seeds, rows)
             for keys, seeds, rows in delivery.origins
         ]
         if index_map := current.plan.index_map:

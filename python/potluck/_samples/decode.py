@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from potluck._native import Memory
 from potluck._samples.output import Output
-from potluck._samples.pickling import cut_gradient, loads, permuted, tensor_dtype, tensor_over
+from potluck._samples.pickling import Pickling, cut_gradient, permuted, tensor_dtype, tensor_over
 from potluck._samples.schema import (
     Arrays,
     Fields,
@@ -24,38 +24,12 @@ from potluck._samples.schema import (
 from potluck._support.messages import Piece
 
 
-def samples_of(pieces: list[Piece], plain_only: bool) -> list[Any]:
-    """The samples, as the dataset returned them."""
-    readers = [_Columns(piece, plain_only) for piece in pieces]
-    return [sample for columns in readers for sample in columns.samples(columns.schema)]
-
-
-def batch_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
-    """What default collation makes of the samples."""
-    if len(pieces) != 1 or not output.stacks_as_usual():
-        return _collated(output, samples_of(pieces, plain_only))
-    columns = _Columns(pieces[0], plain_only)
-    return columns.batch(columns.schema, output, list)
-
-
-def class_of(pieces: list[Piece], plain_only: bool) -> type | None:
-    """The class of the samples, if they are containers that were taken apart."""
-    schema = load_schema(pieces[0].schema, plain_only)
-    return schema.cls if isinstance(schema, Fields) else None
-
-
-def sample_of(pieces: list[Piece], output: Output, plain_only: bool) -> Any:
-    """What `batch_size=None` makes of the one sample."""
-    columns = _Columns(pieces[0], plain_only)
-    return columns.sample(columns.schema, output)
-
-
-class _Columns:
+class Columns:
     """Hands out one piece's columns as a walk of its schema comes to their leaves."""
 
-    def __init__(self, piece: Piece, plain_only: bool) -> None:
-        self.schema = load_schema(piece.schema, plain_only)
-        self._rows, self._plain_only = piece.rows, plain_only
+    def __init__(self, piece: Piece, pickling: Pickling) -> None:
+        self.schema = load_schema(piece.schema, pickling)
+        self._rows, self._pickling = piece.rows, pickling
         self._columns = zip(piece.columns, piece.lengths, strict=True)
 
     def samples(self, schema: Schema) -> list[Any]:
@@ -86,7 +60,7 @@ class _Columns:
             children = [self.batch(child, output, sequence) for child in schema.children]
             return _build(schema, list if schema.cls is tuple else schema.cls, children)
         if isinstance(schema, Objects | Ragged | Permuted):
-            return _collated(output, sequence(self.samples(schema)))
+            return collated(output, sequence(self.samples(schema)))
         memory = next(self._columns)[0]
         return output.adopt(_stacked(schema, self._rows, _whole(memory)), memory.lender)
 
@@ -122,7 +96,7 @@ class _Columns:
             return [bytes(data[start:end]) for start, end in edges]
         if schema.encoding == "text":
             return [str(data[start:end], errors="surrogatepass") for start, end in edges]
-        return [loads(data[start:end], self._plain_only) for start, end in edges]
+        return [self._pickling.loads(data[start:end]) for start, end in edges]
 
 
 def _build(schema: Fields, cls: type, values: Any) -> Any:
@@ -131,7 +105,7 @@ def _build(schema: Fields, cls: type, values: Any) -> Any:
     return cls(values) if cls in (tuple, list) else cls(*values)
 
 
-def _collated(output: Output, samples: Any) -> Any:
+def collated(output: Output, samples: Any) -> Any:
     batch = output.collate(samples)
     if getattr(batch, "requires_grad", False):
         raise cut_gradient()

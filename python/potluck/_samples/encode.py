@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from potluck._native import BULK_BYTES, copy_rows
 from potluck._samples.pickling import (
-    dumps,
+    Pickling,
     in_memory_order,
     is_plain_tensor,
     tensor_dtype_name,
@@ -45,11 +45,8 @@ _Bytes = NDArray[np.uint8]
 class Encoded:
     """Samples that are ready to be written. Arrays and tensors are copied only then."""
 
-    def __init__(
-        self, samples: Sequence[Any], plain_only: bool, keeps_layout: bool = False
-    ) -> None:
-        """`keeps_layout` is for a single sample that the training loop gets as it is."""
-        self.rows, self._plain_only, self._keeps_layout = len(samples), plain_only, keeps_layout
+    def __init__(self, samples: Sequence[Any], pickling: Pickling, keeps_layout: bool) -> None:
+        self.rows, self._pickling, self._keeps_layout = len(samples), pickling, keeps_layout
         self.widths: list[int | list[int]] = []
         """For each column, the bytes of every row, or of each row."""
         self._writers: list[tuple[int, Callable[[_Bytes], object]]] = []
@@ -183,7 +180,7 @@ class Encoded:
         elif kinds == {bytes}:
             rows, schema = list(values), Objects("bytes")
         else:
-            rows = [dumps(value, self._plain_only) for value in values]
+            rows = [self._pickling.dumps(value) for value in values]
         lengths = list(map(len, rows))
         self.widths.append(lengths)
         self._writers.append((sum(lengths), partial(_write_bytes, rows)))

@@ -1,8 +1,4 @@
-"""Pickling for what is not a column of like arrays.
-
-With `plain_only`, both ends refuse all but data: built-in values and containers, named tuples,
-arrays and tensors. That is what may cross hosts, unless the user allows more.
-"""
+"""Pickling for what is not a column of like arrays."""
 
 import collections
 import functools
@@ -18,22 +14,39 @@ from potluck._support.loaded import is_instance
 from potluck.errors import InvalidArgument
 
 
-def dumps(value: object, plain_only: bool, canonical: bool = False) -> bytes:
-    """Pickle `value`. If `canonical`, equal values give equal bytes, but cycles fail."""
-    file = io.BytesIO()
-    pickler = (_PlainPickler if plain_only else _WorkerPickler)(file, protocol=5)
-    pickler.fast = canonical
-    pickler.dump(value)
-    return file.getvalue()
+class Pickling:
+    """Pickles single values. Unless it `allows_objects`, both directions refuse all but data."""
 
+    def __init__(self, allows_objects: bool) -> None:
+        self.allows_objects = allows_objects
 
-def loads(data: bytes | memoryview, plain_only: bool) -> Any:
-    return _PlainUnpickler(io.BytesIO(data)).load() if plain_only else pickle.loads(data)
+    def dumps(self, value: object, canonical: bool = False) -> bytes:
+        """If `canonical`, equal values give equal bytes, but a value that holds itself fails."""
+        file = io.BytesIO()
+        pickler = (_WorkerPickler if self.allows_objects else _PlainPickler)(file, protocol=5)
+        pickler.fast = canonical
+        pickler.dump(value)
+        return file.getvalue()
 
+    def loads(self, data: bytes | memoryview) -> Any:
+        if self.allows_objects:
+            return pickle.loads(data)
+        return _PlainUnpickler(io.BytesIO(data)).load()
 
-def copied(sample: Any) -> Any:
-    """A sample as another process would get it."""
-    return loads(dumps(sample, plain_only=False), plain_only=False)
+    def copied(self, sample: Any) -> Any:
+        """A sample as another process would get it."""
+        return self.loads(self.dumps(sample))
+
+    def dump_key(self, key: object) -> bytes:
+        return self.dumps(key, canonical=True)
+
+    def load_key(self, key: int | bytes) -> Any:
+        return self.loads(key) if isinstance(key, bytes) else key
+
+    def find_class(self, module: str, name: str) -> Any:
+        if self.allows_objects:
+            return _attribute(importlib.import_module(module), name)
+        return _find_plain_maker(module, name)
 
 
 def device_in(sample: Any) -> str | None:
@@ -50,19 +63,14 @@ def device_in(sample: Any) -> str | None:
     return devices[0] if devices else None
 
 
-def dump_key(key: object, plain_only: bool = False) -> bytes:
-    return dumps(key, plain_only, canonical=True)
+def _attribute(module: object, name: str) -> Any:
+    return functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), module)
 
 
-def load_key(key: int | bytes, plain_only: bool) -> Any:
-    return loads(key, plain_only) if isinstance(key, bytes) else key
-
-
-def find_class(module: str, name: str, plain_only: bool) -> Any:
-    # Importing runs code too.
-    home = sys.modules.get(module) if plain_only else importlib.import_module(module)
-    found = functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), home)
-    if plain_only and not _is_plain_maker(found):
+def _find_plain_maker(module: str, name: str) -> Any:
+    # The module is not imported, because importing runs code too.
+    found = _attribute(sys.modules.get(module), name)
+    if not _is_plain_maker(found):
         raise _refusal(f"{module}.{name}")
     return found
 
@@ -198,7 +206,7 @@ class _PlainPickler(SamplePickler):
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return find_class(module, name, plain_only=True)
+        return _find_plain_maker(module, name)
 
 
 # Stored pickles name the functions below, so their arguments must keep their meaning.

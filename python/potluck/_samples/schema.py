@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from potluck._samples.pickling import find_class, tensor_dtype, tensor_dtype_name
+from potluck._samples.pickling import Pickling, tensor_dtype, tensor_dtype_name
 
 
 class Tensors(NamedTuple):
@@ -72,8 +72,8 @@ def dump_schema(schema: Schema) -> bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def load_schema(data: bytes, plain_only: bool) -> Schema:
-    return _from_json(json.loads(data), plain_only)
+def load_schema(data: bytes, pickling: Pickling) -> Schema:
+    return _from_json(json.loads(data), pickling)
 
 
 def _to_json(schema: Schema) -> dict[str, Any]:
@@ -91,14 +91,14 @@ def _to_json(schema: Schema) -> dict[str, Any]:
     return node
 
 
-def _from_json(node: dict[str, Any], plain_only: bool) -> Schema:
+def _from_json(node: dict[str, Any], pickling: Pickling) -> Schema:
     kind = _KINDS[node.pop("kind")]
     if "dtype" in node and kind is not Ragged:
         node["dtype"] = (tensor_dtype if kind is Tensors else np.dtype)(node["dtype"])
     if node.get("cls"):
         module, name = node["cls"]
-        node["cls"] = find_class(module, name, plain_only)
+        node["cls"] = pickling.find_class(module, name)
     if "children" in node:
-        node["children"] = [_from_json(child, plain_only) for child in node["children"]]
+        node["children"] = [_from_json(child, pickling) for child in node["children"]]
     schema: Schema = kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in node.items()})
     return schema

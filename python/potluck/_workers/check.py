@@ -5,8 +5,8 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from potluck._samples import monai
+from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.compare import Difference, differences
-from potluck._samples.pickling import copied
 from potluck._support import worker_info
 from potluck._support.messages import Origin
 from potluck._workers.fetch import Fetcher
@@ -88,5 +88,8 @@ class Checker:
             samples, errors = self._fetcher.fetch(origin, one_by_one=origin.rows is None)
             if not errors:
                 monai.forget_transform_ids(samples)
-                return [copied(samples[row]) for row in origin.rows or range(len(origin.keys))]
+                return [
+                    ANY_OBJECT.copied(samples[row])
+                    for row in origin.rows or range(len(origin.keys))
+                ]
         raise next(iter(errors.values()))

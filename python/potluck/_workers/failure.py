@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from potluck._samples.pickling import loads
+from potluck._samples.codec import ANY_OBJECT, Codec
 
 _MAX_TEXT = 32 << 10
 
@@ -37,14 +37,14 @@ class Failure:
             pickled=pickled if len(pickled) <= _MAX_TEXT else b"",
         )
 
-    def pack(self, plain_only: bool = False) -> bytes:
+    def pack(self, codec: Codec = ANY_OBJECT) -> bytes:
         *texts, pickled = astuple(self)
-        return pickle.dumps((*texts, b"" if plain_only else pickled))
+        return pickle.dumps((*texts, pickled if codec.allows_objects else b""))
 
     @staticmethod
-    def unpack(packed: bytes, plain_only: bool = False) -> "Failure":
-        summary, report, lineage, pickled = loads(packed, plain_only)
-        return Failure(summary, report, lineage, b"" if plain_only else pickled)
+    def unpack(packed: bytes, codec: Codec = ANY_OBJECT) -> "Failure":
+        summary, report, lineage, pickled = codec.loads(packed)
+        return Failure(summary, report, lineage, pickled if codec.allows_objects else b"")
 
     def exception(self) -> BaseException:
         """An exception of the original type, with its attributes, that shows the report."""

@@ -14,7 +14,7 @@ from potluck._fingerprint import StateWatch, Trace, search
 from potluck._random import generators
 from potluck._random.draws import OpenCvDraws
 from potluck._random.generators import Generator, packed_state
-from potluck._samples.pickling import loads
+from potluck._samples.codec import DATA_ONLY
 from potluck._workers.recipe import Recipe
 
 # Every worker makes a watch as it starts, so that is kept small.
@@ -41,7 +41,7 @@ class LaneState(NamedTuple):
 
     @staticmethod
     def unpack(packed: bytes) -> "LaneState":
-        return LaneState(*loads(packed, plain_only=True)) if packed else LaneState({})
+        return LaneState(*DATA_ONLY.loads(packed)) if packed else LaneState({})
 
 
 def _storable(generators: list[Generator]) -> list[Generator]:
@@ -78,7 +78,7 @@ class Lane:
             self._find_late_generators(search(*self._roots))
         for name, generator in self._named.items():
             if stored := state.generators.get(name) or self._starts.get(id(generator.source)):
-                generator.set_state(loads(stored, plain_only=True))
+                generator.set_state(DATA_ONLY.loads(stored))
         self._signatures = [generator.signature() for generator in self._named.values()]
         self._state = self._state._replace(
             generators=state.generators, has_late_generators=state.has_late_generators

@@ -16,8 +16,9 @@ from typing import Any
 
 from potluck import _files
 from potluck._fingerprint import Tables, fingerprint, first_difference, sample_digest
+from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.compare import differences
-from potluck._samples.pickling import copied, device_in
+from potluck._samples.pickling import device_in
 from potluck._support import worker_info
 from potluck._support.log import say
 from potluck._workers.child import become_worker, reporting
@@ -155,7 +156,7 @@ def _prepare(
         samples = attempt(wanted)
     if objection := _transport_objection(samples, wanted):
         return pipe.send(Findings(keys, objection=objection))
-    first, began = copied(samples[0]), time.monotonic()
+    first, began = ANY_OBJECT.copied(samples[0]), time.monotonic()
     with seeder.watching() as has_drawn, _files.Noting(_files.Reads()) as second_reads:
         second = attempt(wanted, None)[0]
     seconds = (time.monotonic() - began) / len(wanted)
@@ -200,7 +201,7 @@ def _transport_objection(samples: Any, keys: list[Any]) -> str | None:
     if not isinstance(samples, list) or len(samples) != len(keys):
         return "dataset.__getitems__ does not return a list of samples"
     try:
-        copied(samples[0])
+        ANY_OBJECT.copied(samples[0])
     except Exception as error:
         return f"{describe(keys[0])} cannot be sent to another process: {error!s:.300}"
     if device := device_in(samples[0]):
@@ -226,7 +227,7 @@ def _history_objection(
         if seed >= _HISTORY_ROWS and time.monotonic() > deadline:
             break
         with contextlib.suppress(Exception):
-            made[seed] = [key], copied(attempt([key], seed)[0])
+            made[seed] = [key], ANY_OBJECT.copied(attempt([key], seed)[0])
     for seed, (wanted, sample) in reversed(made.items()):
         for found in differences(sample, attempt(wanted, seed)[0], ""):
             if found.path not in varying:
@@ -242,6 +243,6 @@ def _collation_objection(recipe: Recipe, sample: Any, changes: _Changes) -> str 
     if recipe.collate_fn is None:
         return None
     with contextlib.suppress(Exception):
-        recipe.collate([copied(sample), copied(sample)])
+        recipe.collate([ANY_OBJECT.copied(sample), ANY_OBJECT.copied(sample)])
     change = changes.since_last()
     return change and f"its collate_fn changes the dataset ({change})"

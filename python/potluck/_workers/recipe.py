@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.output import Output
 from potluck._workers.stateful import Place
 
@@ -26,8 +27,8 @@ class Recipe:
     is_shared: bool = False
     kept_suffixes: frozenset[bytes] = frozenset()
     """The suffixes of the files that the probe saw the dataset read once, and then not again."""
-    plain_only: bool = False
-    """Whether samples, keys and errors may cross hosts, and so must be nothing but data."""
+    codec: Codec = ANY_OBJECT
+    """How samples, keys and errors travel. Those that may cross hosts must be nothing but data."""
     ignores_seed: bool = False
     """Whether the probe saw samples that draw no random number."""
     is_vouched: bool = False

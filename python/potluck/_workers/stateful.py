@@ -10,7 +10,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from potluck._samples.pickling import dumps, loads
+from potluck._samples.codec import DATA_ONLY
 from potluck._support.loaded import is_instance
 from potluck._support.log import say
 from potluck.errors import InvalidArgument
@@ -64,7 +64,7 @@ class Tracker:
 
     def restore(self) -> dict[str, Any]:
         """Load the iterable's own state, and return all states of the start."""
-        states: dict[str, Any] = loads(self._start, plain_only=True) if self._start else {}
+        states: dict[str, Any] = DATA_ONLY.loads(self._start) if self._start else {}
         streams = _hugging_face_streams(self._source)
         for stream in streams:
             if isinstance(stream._starting_state_dict, _ForOnePass):
@@ -93,7 +93,7 @@ class Tracker:
         owners = {"iterable": self._source, "iterator": self._iterator}
         states = {name: owner.state_dict() for name, owner in owners.items() if is_stateful(owner)}
         try:
-            return dumps(states, plain_only=True)
+            return DATA_ONLY.dumps(states)
         except InvalidArgument:
             self._can_store = False
             say(

@@ -9,10 +9,9 @@ import numpy as np
 
 from potluck import _images
 from potluck._samples import monai, unwritten
-from potluck._samples.decode import samples_of
+from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.encode import Encoded
 from potluck._samples.output import OUTPUTS
-from potluck._samples.pickling import load_key
 from potluck._support.messages import (
     Check,
     CheckFiles,
@@ -93,26 +92,26 @@ class Tasks:
         self, task: Fetch | Check | Collate | Draw
     ) -> tuple[dict[int, bytes], bytes | None]:
         """Returns what failed at each row, and an error that no one row is to blame for."""
-        failed, plain_only = {}, self._recipe.plain_only
+        failed, codec = {}, self._recipe.codec
         try:
             if isinstance(task, Fetch):
                 keys = self._take_up(task.origin)
                 self._restore_lane(task.lane_start, keys)
                 for row, error in self._fetch(task).items():
-                    failed[row] = Failure.of(error, describe(keys[row])).pack(plain_only)
+                    failed[row] = Failure.of(error, describe(keys[row])).pack(codec)
             elif isinstance(task, Check):
                 self._doing = "making another job's samples again"
                 self._take_up(task.origin)
-                verdict = self._checker.check(task.origin, samples_of(task.pieces, plain_only))
+                verdict = self._checker.check(task.origin, codec.samples_of(task.pieces))
                 failed = {0: verdict.pack()} if verdict else {}
             elif isinstance(task, Collate):
                 self._doing = "reading samples for collate_fn"
-                self._collate(samples_of(task.pieces, plain_only), task.seed)
+                self._collate(codec.samples_of(task.pieces), task.seed)
             else:
                 self._restore_lane(task.lane_start, [])
                 self._draw(task)
         except Exception as error:
-            return {}, Failure.of(error, self._doing).pack(plain_only)
+            return {}, Failure.of(error, self._doing).pack(codec)
         return failed, None
 
     def _restore_lane(self, start: bytes | None, keys: list[Any]) -> None:
@@ -124,11 +123,11 @@ class Tasks:
         """Turn the origin's keys into the dataset's own, and let the hub see which is in hand."""
         word, recipe = self.link.progress(), self._recipe
         self._fetcher.progress = [0] if word is None else np.asarray(word).data.cast("I")  # type: ignore[assignment]
-        origin.keys[:] = recipe.base_keys([load_key(key, recipe.plain_only) for key in origin.keys])
+        origin.keys[:] = recipe.base_keys([recipe.codec.load_key(key) for key in origin.keys])
         return origin.keys
 
     def _fetch(self, task: Fetch) -> Errors:
-        self._doing, plain_only = "fetching a batch", self._recipe.plain_only
+        self._doing, codec = "fetching a batch", self._recipe.codec
         # A task that keeps killing its worker is done sample by sample, to find which one does.
         is_laned = task.lane_start is not None and not task.one_by_one
         if is_laned and self._recipe.fetches_batches:
@@ -158,12 +157,12 @@ class Tasks:
                 "unless the loader has a collate_fn and shares nothing"
             )
         try:
-            encoded = Encoded(list(samples), plain_only, is_laned and not self._recipe.batched)
+            encoded = codec.encode(list(samples), is_laned and not self._recipe.batched)
         except Exception:
             if self._recipe.fetches_batches and not (errors or task.one_by_one):
                 # The hub takes every block with a failure to have been fetched one by one.
                 return self._fetch(task._replace(one_by_one=True))
-            encoded = Encoded(_portable(rows, samples, errors, plain_only), plain_only)
+            encoded = codec.encode(_portable(rows, samples, errors, codec))
         self._write(encoded)
         return errors
 
@@ -174,7 +173,7 @@ class Tasks:
         batch = self._recipe.collate(samples)
         self._doing = "sending the result of collate_fn"
         # A collated batch stays on its host.
-        self._write(Encoded([batch], plain_only=False, keeps_layout=True))
+        self._write(ANY_OBJECT.encode([batch], keeps_layout=True))
 
     def _draw(self, task: Draw) -> None:
         """Take the next samples of an iterable dataset."""
@@ -198,12 +197,12 @@ class Tasks:
         if stream and tracker.is_stateful:
             self._doing = "collating a batch"
             batch = self._recipe.batch_of(samples, OUTPUTS[self._recipe.output])
-            self._write(Encoded([Marked(batch, mark)], plain_only=False, keeps_layout=True))
+            self._write(ANY_OBJECT.encode([Marked(batch, mark)], keeps_layout=True))
         elif task.collate:
             self._collate(samples, None)
         else:
             is_whole_batch = bool(stream) and not self._recipe.batched
-            self._write(Encoded(samples, self._recipe.plain_only, is_whole_batch))
+            self._write(self._recipe.codec.encode(samples, is_whole_batch))
 
     def _write(self, encoded: Encoded) -> None:
         if not encoded.rows:
@@ -212,14 +211,12 @@ class Tasks:
             encoded.write(np.asarray(reserved.memory), reserved.starts)
 
 
-def _portable(
-    rows: list[int], samples: Sequence[Any], errors: Errors, plain_only: bool
-) -> list[Any]:
+def _portable(rows: list[int], samples: Sequence[Any], errors: Errors, codec: Codec) -> list[Any]:
     """Keep the samples that can leave the process, and note the exception of each other."""
     kept = []
     for row, sample in zip(rows, samples, strict=True):
         try:
-            Encoded([sample], plain_only)
+            codec.encode([sample])
         except Exception as error:
             errors[row] = error
         else:
