@@ -69,14 +69,14 @@ lint: .venv/test.installed
 	$(BIN)/mypy
 
 chaos: .venv/test.installed build
-	$(BIN)/python tests/chaos.py
+	PYTHONPATH=tests/support $(BIN)/python tests/workers/chaos.py
 
 bench: .venv/bench.installed build
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.chart target/bench docs/benchmark.svg
 	$(BIN)/python benchmarks/memory.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py
 	$(BIN)/python benchmarks/first_batch.py
 	$(BIN)/python benchmarks/sweeps.py

@@ -1,4 +1,4 @@
-"""How long training pauses after each fault. Run it with `PYTHONPATH=tests`.
+"""How long training pauses after each fault. Run it with `PYTHONPATH=tests/support`.
 
 Four trainers read a batch every few milliseconds. One fault is caused, and the figure is the
 longest gap between two batches of any trainer that was not itself struck.
@@ -12,8 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from chaos import signal_if_there
-from harness import Trainer, hubs, wait_until
+from harness import Trainer, hubs, signal_if_there, wait_until
 from potluck._commands.demo.display import table
 
 REPEATS = 5

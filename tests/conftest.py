@@ -60,32 +60,13 @@ def monai(monkeypatch):
     return importlib.import_module("monai")
 
 
-# `make quick` omits the tests with these markers, which pyproject.toml explains.
-MARKED = {
-    "slow": re.compile(
-        r"cluster/|images/|batching/test_model|test_real_pipelines"
-        r"|test_(cache_draws|cache_files|ddp|demo|docs|examples|frameworks|ray|run|\w*libraries)\.py"
-    ),
-    "lengthy": re.compile(
-        r"test_(cache_loaders|cache_model|containers|environment|faults|stuck_workers|watching)\.py"
-        r"|test_random_structures|test_other_start_methods|test_ray_object_refs|test_no_pair_of"
-        r"|test_a_seeded_run_repeats|test_a_state_between_passes|test_substitutes_and_collation"
-        r"|test_four_trainers|test_late_slow|test_the_world_size|test_after_a_kill"
-        r"|test_stateful\.py::test_a_\w*(stream|sampler)\[.*num_workers"
-    ),
-}
-
-
 def pytest_ignore_collect(collection_path, config):
-    """Files that will not run are not imported, since their libraries make every fork slower."""
-    name = os.path.relpath(collection_path, Path(__file__).parent)
-    if config.option.markexpr.startswith("not slow") and MARKED["slow"].search(name):
-        return True
+    """A run without the slow tests does not import a file whose `pytestmark` is slow.
+
+    Such a file loads large libraries, and they would make every later fork slower.
+    """
+    leaves_out_slow = config.option.markexpr.startswith("not slow")
+    if leaves_out_slow and collection_path.match("test_*.py"):
+        is_slow = re.search(r"^pytestmark = .*mark\.slow", collection_path.read_text(), re.M)
+        return True if is_slow else None
     return None
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        for marker, pattern in MARKED.items():
-            if pattern.search(item.nodeid):
-                item.add_marker(marker)

@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal
 from potluck.batching import SharedModel
 from potluck.errors import Cancelled, InvalidArgument, Unavailable
 
+pytestmark = pytest.mark.slow
+
 
 def test_nested_arrays_keep_their_structure_and_types(bench):
     model = bench.model(lambda: lambda batch: batch)

@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from model_bench import rows
 
 import potluck
 from forked import in_step, noted, together
 from potluck._fingerprint import fingerprint
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "linear_probes.py"
 

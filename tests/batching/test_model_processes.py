@@ -16,6 +16,8 @@ from model_bench import BLOCK, CRASH, RAISE, SLOW, is_running, load_doubler, row
 from potluck.batching import _shared_model
 from potluck.errors import Internal, InvalidArgument
 
+pytestmark = pytest.mark.slow
+
 # No `if __name__ == "__main__"`: the model's process must not run this again.
 TRAINER = """
 import multiprocessing, sys

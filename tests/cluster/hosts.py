@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from simulated import POTLUCK
 
-from harness import Trainer, descendants
+from harness import SUPPORT, Trainer, descendants
 from jobs.launch import LOCAL_ONLY
 
 TOKEN = "the-same-on-every-host"
@@ -89,7 +89,7 @@ class Host:
         self.variables = {
             "POTLUCK_DIR": self._directory,
             "POTLUCK_TOKEN": TOKEN,
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *_python_path()]),
+            "PYTHONPATH": os.pathsep.join([str(SUPPORT), *_python_path()]),
             "GLOO_SOCKET_IFNAME": "eth0",
             **variables,
         }

@@ -12,6 +12,8 @@ from pyarrow import flight
 
 from potluck import DataLoader
 
+pytestmark = pytest.mark.slow
+
 
 def sample(index):
     size = index % 7

@@ -11,6 +11,8 @@ from harness import TrainerError, wait_until
 from potluck import DataLoader
 from samples import assert_exact
 
+pytestmark = pytest.mark.slow
+
 READ_OBJECTS = """
 import fractions, sys
 from potluck import DataLoader

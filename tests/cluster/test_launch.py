@@ -7,6 +7,8 @@ import pytest
 from hosts import TOKEN, finish
 from simulated import sagemaker_groups, slurm
 
+pytestmark = pytest.mark.slow
+
 REPORT = """
 import json, os, sys
 import torch, torch.distributed as dist

@@ -5,6 +5,8 @@ import re
 import pytest
 from simulated import potluck, sagemaker, sagemaker_groups, slurm, torchrun, words_of
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = "-m potluck._commands.exit_status torch.distributed.run"
 TOKEN = {"POTLUCK_TOKEN": "s3cret" * 3}
 LEND = "--lend", "data:build"

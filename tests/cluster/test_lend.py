@@ -10,6 +10,8 @@ from simulated import sagemaker_groups, slurm
 from harness import assert_nothing_left, wait_until
 from samples import assert_exact
 
+pytestmark = pytest.mark.slow
+
 SLOW = {"length": 200, "delay": 0.005}
 EXAMPLES = Path(__file__).parents[2] / "examples/cluster"
 

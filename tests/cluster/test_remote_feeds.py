@@ -11,6 +11,8 @@ from simulated import sagemaker, slurm
 from harness import TrainerError, assert_nothing_left, wait_until
 from samples import assert_exact, calls
 
+pytestmark = pytest.mark.slow
+
 CUT_OFF = "using its own workers until it can"
 READ_WITH_PYARROW = """
 import os, sys

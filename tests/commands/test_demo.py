@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "potluck", "demo"]
 
 

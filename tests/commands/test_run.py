@@ -17,6 +17,8 @@ from jobs.common import BATCH, SAMPLES, Numbers, pairs
 from jobs.launch import TESTS, free_port, output_of, python, reports, torchrun
 from potluck import DataLoader
 
+pytestmark = pytest.mark.slow
+
 RUN = "-m", "potluck", "run", "--share", "job"
 PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 EVERY_INDEX = list(range(SAMPLES))

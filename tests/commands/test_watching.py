@@ -23,6 +23,8 @@ from harness import as_nobody, feeds, hubs, needs_root, potluck, wait_until
 from potluck import DataLoader, cache
 from potluck.batching import SharedModel
 
+pytestmark = pytest.mark.lengthy
+
 POTLUCK = [sys.executable, "-m", "potluck"]
 TOKEN = "sixteen-characters"
 HOSTILE = 'a "name"\\\n\x1b[2J{}'

@@ -18,6 +18,8 @@ from torchvision.transforms import Compose, v2
 
 from potluck._fingerprint import fingerprint, only_seeds, sample_digest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):

@@ -7,6 +7,8 @@ import pytest
 from jobs.common import BROKEN, SAMPLES
 from jobs.launch import output_of, python, reports, torchrun
 
+pytestmark = pytest.mark.slow
+
 orders = pytest.mark.parametrize("order", ["any", "fixed"])
 
 

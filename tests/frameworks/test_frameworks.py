@@ -5,7 +5,7 @@ import pytest
 from jobs.common import BATCH, SAMPLES
 from jobs.launch import run_in_company
 
-pytestmark = pytest.mark.parametrize("world_size", [1, 2])
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("world_size", [1, 2])]
 
 
 def indices(samples):

@@ -15,6 +15,8 @@ from torchvision.transforms import InterpolationMode, functional, v2
 import forked
 from potluck._images import Native, crops
 
+pytestmark = pytest.mark.slow
+
 
 def alone(job):
     """A forked process has one thread, so the shortcuts may be compared there."""

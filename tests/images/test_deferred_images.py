@@ -13,6 +13,8 @@ from PIL import Image, ImageChops, ImageDraw, ImageFile, ImageFilter, ImageOps, 
 
 from potluck._images import Native, deferred
 
+pytestmark = pytest.mark.slow
+
 DATA = encoded(picture(1, 70, 50), comment="a note")
 
 

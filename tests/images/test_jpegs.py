@@ -8,6 +8,8 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from potluck._images import Native
 
+pytestmark = pytest.mark.slow
+
 
 def random_jpeg(seed):
     """The larger ones have enough codes for Potluck's own reader."""

@@ -10,6 +10,8 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from potluck._images import Native, checks, deferred
 
+pytestmark = pytest.mark.slow
+
 FILTERS = [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS]
 
 

@@ -17,6 +17,8 @@ from forked import noted, together
 from potluck import DataLoader
 from potluck.vision import GaussianBlur, ImageFolder, Pipeline
 
+pytestmark = pytest.mark.slow
+
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 FILTERS = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC]
 

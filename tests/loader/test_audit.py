@@ -99,6 +99,7 @@ def pipeline_pair(seed):
     return sample, rng.choice([Hidden, Hidden, HiddenInBatches]), options
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("seed", range(int(os.getenv("POTLUCK_PAIRS", "22"))))
 def test_no_pair_of_different_pipelines_goes_on_sharing(seed):
     sample, kind, options = pipeline_pair(seed)

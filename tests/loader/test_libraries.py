@@ -15,6 +15,8 @@ from forked import noted, one_after_another, together
 from harness import feeds
 from potluck import DataLoader
 
+pytestmark = pytest.mark.slow
+
 
 class Augmented:
     def __init__(self):

@@ -163,6 +163,7 @@ def outcome(cls, seed, **extra):
     return passes, torch.rand(1), options["generator"] and options["generator"].get_state()
 
 
+@pytest.mark.lengthy
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("seed", range(80))
 def test_random_structures_and_arguments(seed):
@@ -291,6 +292,7 @@ def test_in_order_false_does_not_wait_for_a_slow_batch(tmp_path):
     assert sorted([first, *map(int, batches)]) == list(range(6))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods(method):
     options = {"num_workers": 1, "multiprocessing_context": method, "collate_fn": stack}

@@ -26,6 +26,7 @@ def through_a_checkpoint(state):
     return torch.load(file, weights_only=True)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("options", [{}, {"seed": 5}, {"share": None}, {"shuffle": False}])
 def test_after_a_kill_the_rest_of_the_pass_follows(start, options):
     killed = start(**options)
@@ -79,6 +80,7 @@ def test_unseeded_samplers_resume_byte_for_byte_again_and_again(make):
     assert (state["epoch"], state["progress"]) == (1, None)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("options", [{}, {"share": "a"}, {"share": "a", "order": "fixed"}], ids=str)
 def test_a_state_between_passes_resumes_into_the_next(persistent, options):
@@ -122,6 +124,7 @@ def ranks(world_size, **options):
     return [loader(rank) for rank in range(world_size)]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("options", [{"share": "a"}, {}, {"seed": 1}])
 def test_the_world_size_may_change_twice(options):
     rows, states = [], None

@@ -22,6 +22,7 @@ def together(trainers, line):
     return [trainer.answer() for trainer in trainers]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("workers", [0, 1])
 def test_four_trainers_cost_about_one(start, tmp_path, workers):
     dataset = {"length": 1000, "delay": 0.0005, "folder": str(tmp_path)}
@@ -39,6 +40,7 @@ def test_four_trainers_cost_about_one(start, tmp_path, workers):
     assert_nothing_left()
 
 
+@pytest.mark.lengthy
 def test_late_slow_and_different_trainers_all_get_exact_passes(start, tmp_path):
     dataset = {"length": 501, "width": 512, "folder": str(tmp_path)}
     kinds = [
@@ -281,6 +283,7 @@ SWEEP = """
 """
 
 
+@pytest.mark.slow
 def test_real_pipelines_share_when_equal_and_never_otherwise(tmp_path):
     for number in range(12):
         path = tmp_path / "images" / str(number % 2) / f"{number}.jpg"

@@ -121,21 +121,27 @@ def assert_resumes_anywhere(make):
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
 
-@pytest.mark.parametrize("options", WORKERS, ids=str)
+def lengthy_with_workers(choices):
+    return [pytest.param(it, marks=pytest.mark.lengthy if it else ()) for it in choices]
+
+
+@pytest.mark.parametrize("options", lengthy_with_workers(WORKERS), ids=str)
 @pytest.mark.parametrize("length", [12, 13])
 @pytest.mark.parametrize("kind", [Counting, Resuming, WithCursor])
 def test_a_stream(kind, length, options):
     assert_resumes_anywhere(lambda: DataLoader(kind(length), 3, **options))
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("options", lengthy_with_workers([{}, {"num_workers": 1}]), ids=str)
 @pytest.mark.parametrize("length", [12, 13])
 @pytest.mark.parametrize("kind", [Counting, Resuming, WithCursor])
 def test_a_sampler(kind, length, options):
     assert_resumes_anywhere(lambda: DataLoader(range(20), 3, sampler=kind(length), **options))
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "share": "s"}], ids=str)
+@pytest.mark.parametrize(
+    "options", lengthy_with_workers([{}, {"num_workers": 1, "share": "s"}]), ids=str
+)
 def test_a_batch_sampler(options):
     assert_resumes_anywhere(lambda: DataLoader(range(20), batch_sampler=Pairs(5), **options))
 

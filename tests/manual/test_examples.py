@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from jobs.launch import TESTS, output_of, python, torchrun
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = TESTS.parent / "examples"
 

@@ -141,6 +141,7 @@ ray.shutdown()
 """
 
 
+@pytest.mark.lengthy
 def test_ray_object_refs(tmp_path):
     require_namespaces("--net")
     # Without this file Ray asks cloud metadata addresses who its provider is.

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import require_namespaces
+from harness import SUPPORT, require_namespaces
 from potluck import DataLoader
+
+pytestmark = pytest.mark.slow
 
 TESTS = Path(__file__).parents[1]
 # In this order, since the last two take the cluster apart.
@@ -45,7 +47,9 @@ def run_isolated(home, *arguments, seconds=170):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Which means: stay on 127.0.0.1.
         "POTLUCK_DIR": f"{home}/potluck",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(
+            filter(None, [str(TESTS), str(SUPPORT), os.getenv("PYTHONPATH")])
+        ),
     }
     command = [*ISOLATED, sys.executable, *arguments]
     subprocess.run(command, env=environment, check=True, timeout=seconds)

@@ -47,6 +47,7 @@ def test_a_job_that_shared_is_replayed_alone_at_any_worker_count(start, path):
         assert replay.call("loader.stats().hits") == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("kind", [Samples, InBatches])
 @pytest.mark.parametrize(
     "options",

@@ -40,6 +40,7 @@ def run(make, dataset, seed=3, **options):
     return [one_pass(loader) for _ in range(2)], torch.rand(1).item()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("dataset", [Jittery(100), JitteryBatches(100)], ids=["rows", "batches"])
 @pytest.mark.parametrize(
     "options",

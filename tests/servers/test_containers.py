@@ -4,17 +4,21 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import HERE, assert_nothing_left, descendants, feeds, hubs, is_live, wait_until
+from harness import assert_nothing_left, descendants, feeds, hubs, is_live, wait_until
 from potluck._servers import daemon
 from samples import assert_exact
+
+pytestmark = pytest.mark.lengthy
 
 UNSHARE = ["unshare", *["--map-root-user"] * (os.geteuid() != 0)]
 # The shell is the container's first process, and everything in it ends with the shell.
 CONTAINER = [*UNSHARE, "--pid", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit', "-"]
+HERE = Path(__file__).parent
 OLD_KERNEL = [sys.executable, HERE / "old_kernel.py"]
 KERNELS = pytest.mark.parametrize("kernel", [[], OLD_KERNEL], ids=["pidfd", "no pidfd"])
 
@@ -86,7 +90,7 @@ def slurm_job(start, folder, job, private):
     for place, source in sources.items():
         source.mkdir(parents=True, exist_ok=True)
         # The checkout may itself be in the directory that is about to be covered.
-        for kept in {HERE.parent, sys.prefix}:
+        for kept in {HERE.parents[1], sys.prefix}:
             if (inner := os.path.relpath(kept, place))[:2] != "..":
                 (source / inner).mkdir(parents=True, exist_ok=True)
                 script += f"mount --bind '{kept}' '{source / inner}' && "

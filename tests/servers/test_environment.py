@@ -24,6 +24,8 @@ from harness import (
 )
 from samples import assert_exact
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_a_tiny_dev_shm_does_not_matter(start):
     require_namespaces("--mount")

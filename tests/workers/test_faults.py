@@ -5,13 +5,23 @@ import signal
 import threading
 from pathlib import Path
 
+import chaos
 import psutil
 import pytest
 
-import chaos
-from harness import TrainerError, assert_nothing_left, feeds, hubs, is_live, wait_until
+from harness import (
+    TrainerError,
+    assert_nothing_left,
+    feeds,
+    hubs,
+    is_live,
+    signal_if_there,
+    wait_until,
+)
 from potluck import DataLoader
 from samples import Samples, assert_exact, one_pass
+
+pytestmark = pytest.mark.lengthy
 
 KEPT = {"persistent_workers": True}
 SLOW = {"length": 400, "delay": 0.001}
@@ -83,7 +93,7 @@ def test_the_hub_may_be_killed_again_while_it_is_replaced(trio):
     killed = set()
     while len(killed) < 6:
         for hub in wait_until(lambda: set(hubs()) - killed):
-            chaos.signal_if_there(hub, signal.SIGKILL)
+            signal_if_there(hub, signal.SIGKILL)
             killed.add(hub)
     for trainer in trio:
         assert_exact(trainer.answer(), SLOW["length"])

@@ -9,6 +9,8 @@ from potluck import DataLoader
 from potluck.errors import Unavailable
 from samples import Samples, assert_exact, calls, one_pass
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_slow_samples_are_prepared_once(tmp_path):
     dataset = Samples(12, delay=1.2, folder=tmp_path)

@@ -7,11 +7,14 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 from hosts import TOKEN, finish
 from simulated import potluck, resource_config, slurm, words_of
 
 from harness import require_namespaces
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cluster"
 

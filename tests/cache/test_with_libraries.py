@@ -12,6 +12,8 @@ import potluck
 from forked import together
 from potluck._cache.identity import Identity
 
+pytestmark = pytest.mark.slow
+
 
 def test_monai_hits_in_another_job_and_inverts_what_it_gets(monai, tmp_path):
     rows = [{"image": str(tmp_path / f"{number}.npy")} for number in range(3)]

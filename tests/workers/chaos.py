@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import Trainer, assert_nothing_left, hubs, wait_until
+from harness import Trainer, assert_nothing_left, hubs, signal_if_there, wait_until
 
 DATASET = {"length": 240, "width": 2048, "delay": 0.0005}
 KINDS = [
@@ -41,11 +41,6 @@ class Report:
     descriptors: list[tuple[int, int]]
     """Of each survivor, before and after."""
     megabytes: list[tuple[float, float]]
-
-
-def signal_if_there(pid, number):
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, number)
 
 
 class Table:

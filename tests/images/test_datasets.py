@@ -21,6 +21,8 @@ import potluck
 from potluck import vision
 from potluck._images import deferred
 
+pytestmark = pytest.mark.slow
+
 TENSOR = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.2, 0.3, 0.4])]
 RECIPE = transforms.Compose(
     [

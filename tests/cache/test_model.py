@@ -15,6 +15,8 @@ from forked import together
 from potluck._cache.reruns import Reruns
 from potluck._fingerprint import StateWatch, Trace, fingerprint
 
+pytestmark = pytest.mark.lengthy
+
 LENGTH, SCALE = 6, 1
 
 

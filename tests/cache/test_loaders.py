@@ -16,6 +16,8 @@ import harness
 import potluck
 from potluck._fingerprint import fingerprint
 
+pytestmark = pytest.mark.lengthy
+
 LOADERS = {"torch": torch.utils.data.DataLoader, "potluck": potluck.DataLoader}
 
 

@@ -27,6 +27,8 @@ from PIL import Image
 import potluck
 from compiled_readers import exists_in_c, map_in_c, read_in_c
 
+pytestmark = pytest.mark.slow
+
 
 def by_arguments(path):
     inner = potluck.cache(lambda: path.read_text(), version="inner")

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-HERE = Path(__file__).parent
+SUPPORT = Path(__file__).parent
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
 
@@ -46,7 +46,7 @@ class Trainer:
     def __init__(self, dataset=None, prefix=(), variables=None, **options):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, HERE / "puppet.py"],
+            [*prefix, sys.executable, SUPPORT / "puppet.py"],
             env=os.environ | (variables or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -113,6 +113,11 @@ def is_live(process):
     with contextlib.suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def signal_if_there(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
 
 
 def wait_until(condition, seconds=30):

@@ -15,6 +15,8 @@ from cv2 import randu
 
 import potluck
 
+pytestmark = pytest.mark.slow
+
 
 class Holding:
     def __init__(self, generator):
