@@ -37,7 +37,7 @@ def longest_pause(fault):
         reports, trainers = [Path(folder, str(number)) for number in range(4)], []
         try:
             for report in reports:
-                trainers.append(Trainer(DATASET, window="16MiB").send(f"forever({str(report)!r})"))
+                trainers.append(Trainer(DATASET, window="16MiB").check_passes_in_background(report))
                 wait_until(lambda report=report: report.exists() and report.stat().st_size > 500)
             number, targets = fault(trainers[0])
             struck = time.monotonic()

@@ -96,7 +96,13 @@ class Host:
 
     def trainer(self, dataset, prefix=(), **options):
         options = {"endpoint": "auto", **options}
-        trainer = Trainer(dataset, [*self._entrance, *prefix], self.variables, **options)
+        if prefix:
+            options["prefix"] = [*self._entrance, *prefix]
+        else:
+            kinds = "user", "net", "mnt", "uts"
+            options["namespaces"] = [f"/proc/{self._pid}/ns/{kind}" for kind in kinds]
+        folder = self._network.folder
+        trainer = Trainer(dataset, variables=self.variables, directory=folder, **options)
         self._network.callback(trainer.discard)
         return trainer
 

@@ -74,7 +74,7 @@ def certificate(folder, name):
 
 
 def test_no_port_opens_without_an_endpoint(hosts):
-    hosts[0].trainer({}, endpoint=None).call("read()")
+    hosts[0].trainer({}, endpoint=None).read()
     assert hosts[0].feeds() and not hosts[0].open_ports()
 
 
@@ -85,7 +85,7 @@ def test_the_variable_is_an_endpoint_too_and_the_token_shows_nowhere(hosts, tmp_
     for host in hosts[:2]:
         host.variables["POTLUCK_ENDPOINT"] = " N1:4000, Read_Timeout=5 "
         trainers.append(host.trainer({}, endpoint=None))
-        trainers[-1].call("read()")
+        trainers[-1].read()
     assert hosts[0].open_ports() == {4000} and len(hosts[0].feeds()[0]["trainers"]) == 2
     shown = [word for host in hosts for process in host.processes() for word in process.cmdline()]
     shown += [trainer.log() for trainer in trainers]
@@ -98,10 +98,10 @@ def test_the_variable_is_an_endpoint_too_and_the_token_shows_nowhere(hosts, tmp_
     [("not-the-same-as-the-others", "wrong token"), ("", "token is required"), ("short", "16 to")],
 )
 def test_a_wrong_token(hosts, token, message):
-    hosts[0].trainer({}).call("read()")
+    hosts[0].trainer({}).read()
     hosts[1].variables["POTLUCK_TOKEN"] = token
     with pytest.raises(TrainerError, match=message):
-        hosts[1].trainer({}).call("read()")
+        hosts[1].trainer({}).read()
     assert len(hosts[0].feeds()[0]["trainers"]) == 1
 
 
@@ -117,43 +117,43 @@ def test_something_else_listens_there(hosts, server, message):
     hosts[0].start(sys.executable, *server)
     wait_until(hosts[0].open_ports)
     with pytest.raises(TrainerError, match=message):
-        hosts[1].trainer({}).call("read()")
+        hosts[1].trainer({}).read()
 
 
 def test_the_gateway_refuses_another_version_and_garbage_and_goes_on(hosts):
-    hosts[0].trainer({}).call("read()")
+    hosts[0].trainer({}).read()
     assert "precondition" in hosts[1].start(sys.executable, "-c", OTHER_VERSION).communicate()[1]
     finish(hosts[1].start(sys.executable, "-c", GARBAGE))
-    assert_exact(hosts[1].trainer({}).call("finish()"), 200)
+    assert_exact(hosts[1].trainer({}).finish(), 200)
     assert len(hosts[0].feeds()[0]["trainers"]) == 2
 
 
 def test_idle_connections_lock_nobody_out_and_are_closed(hosts):
-    hosts[0].trainer({}, prefix=["prlimit", "--nofile=256"]).call("read()")
+    hosts[0].trainer({}, prefix=["prlimit", "--nofile=256"]).read()
     early = hosts[1].trainer({})
-    early.call("read()")
+    early.read()
     idlers = hosts[2].start(sys.executable, "-c", IDLERS)
     assert idlers.stdout.readline() == "connected\n"
     late = hosts[2].trainer({})
-    assert_exact(late.call("finish()"), 200)
+    assert_exact(late.finish(), 200)
     finish(idlers)
-    assert_exact(early.call("finish(2)"), 200)
+    assert_exact(early.finish(2), 200)
     assert len(hosts[0].feeds()[0]["trainers"]) == 3
     assert "cannot reach" not in late.log() and "was lost" not in early.log()
 
 
 def test_tls(hosts, tmp_path):
     (cert, key), (stranger, _) = certificate(tmp_path, "own"), certificate(tmp_path, "stranger")
-    hosts[0].trainer({}, endpoint=f"auto,tls_cert={cert},tls_key={key}").call("read()")
-    assert_exact(hosts[1].trainer({}, endpoint=f"auto,tls_ca={cert}").call("finish()"), 200)
+    hosts[0].trainer({}, endpoint=f"auto,tls_cert={cert},tls_key={key}").read()
+    assert_exact(hosts[1].trainer({}, endpoint=f"auto,tls_ca={cert}").finish(), 200)
     assert len(hosts[0].feeds()[0]["trainers"]) == 2
     for endpoint, message in [(f"auto,tls_ca={stranger}", "certificate"), ("auto", "without TLS")]:
         with pytest.raises(TrainerError, match=message):
-            hosts[2].trainer({}, endpoint=endpoint).call("read()")
+            hosts[2].trainer({}, endpoint=endpoint).read()
 
 
 def test_objects_cross_pickled_only_if_that_is_allowed(hosts):
-    hosts[0].trainer({}).call("read()")
+    hosts[0].trainer({}).read()
     read = [sys.executable, "-c", READ_OBJECTS]
     errors = hosts[1].start(*read, "auto").communicate()[1]
     assert "Fraction" in errors and "allow_pickle" in errors

@@ -34,14 +34,14 @@ def lend(host, *options):
 def test_a_lender_works_on_many_samples_at_once_for_a_latency_bound_trainer(hosts):
     lender = lend(hosts[2])
     trainer = hosts[0].trainer(SLOW)
-    trainer.call("read()")
+    trainer.read()
     wait_until(lambda: workers(hosts[0]) == 7)
     [before] = hosts[0].feeds()
-    assert_exact(trainer.call("finish(6)"), 200)
+    assert_exact(trainer.finish(6), 200)
     [after] = hosts[0].feeds()
     # The trainer's one worker could wait for only one sample at a time.
     blocked = after["work"]["blocked_seconds"] - before["work"]["blocked_seconds"]
-    assert blocked > 2 * trainer.call("loader.stats().waited_seconds")
+    assert blocked > 2 * trainer.stats().waited_seconds
     assert len(after["trainers"]) == 1
 
     trainer.quit()
@@ -53,11 +53,11 @@ def test_a_lost_lending_host_loses_no_sample(hosts):
     lend(hosts[2])
     trainers = [host.trainer(SLOW, endpoint="auto,read_timeout=1") for host in hosts[:2]]
     for trainer in trainers:
-        trainer.call("read()")
+        trainer.read()
     wait_until(lambda: workers(hosts[0]) == 8)
     for trainer in trainers:
-        trainer.call("read(5)")
-        trainer.send("finish(3)")
+        trainer.read(5)
+        trainer.finish_in_background(3)
     hosts[2].crash()
     for trainer in trainers:
         assert_exact(trainer.answer(), 200)
@@ -67,9 +67,9 @@ def test_a_lost_lending_host_loses_no_sample(hosts):
 def test_the_endpoint_may_be_a_host_that_only_lends(hosts):
     lend(hosts[0])
     trainer = hosts[1].trainer(SLOW, num_workers=0)
-    trainer.call("read()")
+    trainer.read()
     wait_until(lambda: workers(hosts[0]) == 6)
-    assert_exact(trainer.call("finish(2)"), 200)
+    assert_exact(trainer.finish(2), 200)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_endpoint_may_be_a_host_that_only_lends(hosts):
     ],
 )
 def test_a_lender_says_why_it_cannot_help(hosts, arguments, message):
-    hosts[0].trainer(SLOW).call("read()")
+    hosts[0].trainer(SLOW).read()
     lender = hosts[1].potluck("lend", *arguments)
     assert re.search(message, lender.communicate()[1])
     assert lender.returncode == 1

@@ -41,14 +41,14 @@ def either_scheduler(request, network):
 
 def joined(host, dataset, **options):
     trainer = host.trainer(dataset, **options)
-    trainer.call("read()")
+    trainer.read()
     assert "joined feed" in trainer.log() and CUT_OFF not in trainer.log()
     return trainer
 
 
 def assert_all_exact(trainers, total, length=200):
     for trainer in trainers:
-        trainer.send(f"finish({total})")
+        trainer.finish_in_background(total)
     for trainer in trainers:
         assert_exact(trainer.answer(), length)
 
@@ -58,11 +58,11 @@ def test_three_hosts_share_the_work_and_leave_nothing(either_scheduler, tmp_path
     leader, second, third = either_scheduler
     # The others are first, and must keep trying until the leader is there.
     trainers = [
-        third.trainer(dataset, batch_size=5, collate_fn="stack_and_scribble").send("read()"),
-        second.trainer(dataset, num_workers=0).send("read()"),
+        third.trainer(dataset, batch_size=5, collate_fn="stack_and_scribble").read_in_background(),
+        second.trainer(dataset, num_workers=0).read_in_background(),
     ]
     wait_until(lambda: second.servers("Relay") and third.servers("Relay"))
-    trainers.append(leader.trainer(dataset).send("read()"))
+    trainers.append(leader.trainer(dataset).read_in_background())
     for trainer in trainers:
         trainer.answer()
     assert_all_exact(trainers, 3, 400)
@@ -80,11 +80,11 @@ def test_large_blocks_stay_whole_when_the_trainer_that_asked_for_them_dies(hosts
         joined(host, dataset, window="16MiB") for host in (hosts[0], hosts[1], hosts[1])
     )
     for trainer in (local, *remote):
-        trainer.send("finish(3)")
+        trainer.finish_in_background(3)
     remote[0].answer()
-    remote[0].send("finish(1000)")
+    remote[0].finish_in_background(1000)
     for trainer in (local, remote[1]):
-        trainer.send("finish(6)")
+        trainer.finish_in_background(6)
     remote[0].kill()
     assert_all_exact([local, remote[1]], 6, 96)
     assert "hub was lost" not in remote[1].log()
@@ -99,10 +99,10 @@ def test_passes_stay_exact_through_a_partition_and_a_restarted_hub(either_schedu
     assert_all_exact(trainers, 2)
     assert CUT_OFF in trainers[2].log()
     third.mend()
-    wait_until(lambda: trainers[2].call("read()") or trainers[2].log().count("joined feed") == 2)
+    wait_until(lambda: trainers[2].read() or trainers[2].log().count("joined feed") == 2)
 
     os.kill(leader.feeds()[0]["hub_pid"], signal.SIGKILL)
-    assert_all_exact(trainers, len(trainers[2].call("passes")) + 2)
+    assert_all_exact(trainers, len(trainers[2].passes()) + 2)
     wait_until(lambda: [len(feed["trainers"]) for feed in leader.feeds()] == [3])
 
 
@@ -123,7 +123,7 @@ def test_any_server_may_die_or_stop(hosts, role, number):
 
 def test_a_trainer_that_never_reaches_the_hub_works_alone_and_says_so(hosts):
     trainer = hosts[1].trainer({}, endpoint="auto,join_timeout=1")
-    assert_exact(trainer.call("finish(2)"), 200)
+    assert_exact(trainer.finish(2), 200)
     assert "cannot reach feed 'test' at n1:29600" in trainer.log() and CUT_OFF in trainer.log()
 
 
@@ -144,9 +144,9 @@ def test_a_block_crosses_once_for_all_trainers_of_a_host(hosts):
 
 
 def test_seeded_bytes_are_the_same_on_every_host_and_alone(hosts, start):
-    alone = start({}, seed=5, share=None).call("finish(2)")
+    alone = start({}, seed=5, share=None).finish(2)
     for trainer in [joined(host, {}, seed=5) for host in hosts[:2]]:
-        assert trainer.call("finish(2)") == alone
+        assert trainer.finish(2) == alone
 
 
 def test_another_pipeline_never_mixes(hosts):
@@ -161,7 +161,7 @@ def test_another_pipeline_never_mixes(hosts):
 def test_a_remote_worker_names_the_sample_that_fails(hosts, trap, message):
     joined(hosts[0], {})
     with pytest.raises(TrainerError, match=message):
-        hosts[1].trainer({"traps": {17: trap}}).call("finish()")
+        hosts[1].trainer({"traps": {17: trap}}).finish()
 
 
 def test_a_stock_pyarrow_client_reads_an_exact_pass(hosts):

@@ -92,9 +92,9 @@ def reports(feed):
 
 
 def training(trainer, pause=0.0):
-    trainer.call("read()")
+    trainer.read()
     wait_until(lambda: any(reports(feed).get(trainer.pid) for feed in feeds()))
-    return trainer.send(f"read(10**9, {pause})")
+    return trainer.read_in_background(10**9, pause)
 
 
 def doctor():
@@ -122,7 +122,7 @@ def test_top_shows_trainers_workers_the_window_and_models(start, top):
 @pytest.mark.parametrize("key", [b"q", b"\x03"])
 def test_top_scrolls_and_gives_the_terminal_back(start, top, key):
     for name in "abcd":
-        start(share=name, num_workers=0).call("read()")
+        start(share=name, num_workers=0).read()
     wait_until(lambda: top.shows('Feed "a"') and top.shows("0 lines above, 6 below"))
     top.press(b"\x1b[6~")
     wait_until(lambda: top.shows("6 lines above, 0 below") and not top.shows('Feed "a"'))
@@ -154,7 +154,7 @@ def test_doctor_says_what_sharing_saves_and_what_keeps_feeds_apart(start):
     for _ in range(2):
         training(start(), pause=0.01)
     for options in [{"dataset": {"width": 17}}, {"seed": 1}, {"share": HOSTILE}]:
-        start(**options).call("read()")
+        start(**options).read()
     report = doctor()
     assert "Sharing saves" in report and "Idle: no trainer asked" in report
     status = potluck("status")
@@ -167,10 +167,10 @@ def test_metrics_count_what_happened(start, exporter):
     url = exporter()
     assert scrape(url) == {}
     first, second = start(share=HOSTILE, persistent_workers=True), start(share=HOSTILE)
-    first.call("finish()")
+    first.finish()
     os.kill(first.workers()[0], 9)
-    wait_until(lambda: first.call("read()") or feeds()[0]["worker_restarts"])
-    second.call("finish()")
+    wait_until(lambda: first.read() or feeds()[0]["worker_restarts"])
+    second.finish()
     first.quit()
     wait_until(lambda: scrape(url)["potluck_trainer_samples_total"].value == 200)
     metrics, [feed] = scrape(url), feeds()
@@ -210,11 +210,11 @@ def test_metrics_refuse_an_address(address, message):
 def test_the_log_tells_of_connections_kills_and_restarts(start, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trainer = start(share=HOSTILE, variables={"POTLUCK_LOG": "log"})
-    trainer.call("read()")
+    trainer.read()
     [hub], log = hubs(), tmp_path / "log"
 
     def read_until_logged(words):
-        wait_until(lambda: trainer.call("read()") or words in log.read_text())
+        wait_until(lambda: trainer.read() or words in log.read_text())
 
     os.kill(trainer.workers()[0], signal.SIGKILL)
     read_until_logged("a worker was restarted")
@@ -248,7 +248,7 @@ def test_a_log_that_cannot_be_had_is_reported_and_stops_nothing(tmp_path, path, 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loader_without_share_is_seen(start, top, workers):
     trainer = start({"length": 10**5, "delay": 0.005}, share=None, num_workers=workers)
-    trainer.send("read(10**9)")
+    trainer.read_in_background(10**9)
     wait_until(lambda: top.shows(rf"(?s)Loader without share=.*{trainer.pid} +{workers} +0 "))
     wait_until(lambda: f"Input-bound: 1 of 1 trainers. Pid {trainer.pid}" in doctor())
     assert feeds() == []

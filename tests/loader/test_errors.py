@@ -79,8 +79,8 @@ def test_an_exception_is_not_stored_for_later_trainers(start, tmp_path):
     dataset = {"folder": str(tmp_path), "traps": {17: "raise once"}}
     unlucky = start(dataset)
     with pytest.raises(TrainerError, match=r"dataset\[17\]"):
-        unlucky.call("finish()")
-    assert_exact(start(dataset).call("finish()"), 200)
+        unlucky.finish()
+    assert_exact(start(dataset).finish(), 200)
 
 
 @pytest.mark.parametrize("kind", [ZeroDivisionError, TimeoutError])

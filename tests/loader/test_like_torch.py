@@ -249,7 +249,7 @@ def test_a_shared_loader_sees_changes_to_its_collate_fn():
 
 
 def test_a_collate_fn_runs_in_the_trainers_own_workers(start):
-    start(num_workers=2).call("read()")
+    start(num_workers=2).read()
     loader = DataLoader(
         Samples(), 8, True, num_workers=1, collate_fn=lambda _: os.getppid(), share="test"
     )

@@ -30,16 +30,16 @@ def through_a_checkpoint(state):
 @pytest.mark.parametrize("options", [{}, {"seed": 5}, {"share": None}, {"shuffle": False}])
 def test_after_a_kill_the_rest_of_the_pass_follows(start, options):
     killed = start(**options)
-    killed.call("finish()")
-    killed.call("read(7)")
-    state, (first, begun) = killed.call("[loader.state_dict(), passes]")
-    uninterrupted = killed.call("finish(3)")
+    killed.finish()
+    killed.read(7)
+    state, (first, begun) = killed.state_dict(), killed.passes()
+    uninterrupted = killed.finish(3)
     killed.kill()
 
     resumed = start(num_workers=2, **options)
-    resumed.call(f"loader.load_state_dict({state!r})")
+    resumed.load_state_dict(json.loads(json.dumps(state)))
     assert state["epoch"] == 1
-    rest, following = resumed.call("[samples.one_pass(loader) for _ in range(2)]")
+    rest, following = resumed.new_pass(), resumed.new_pass()
     assert_exact([first, begun + rest, following], 200)
     if options:
         assert begun + rest == uninterrupted[1]

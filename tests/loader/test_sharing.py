@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,9 +17,16 @@ from potluck import DataLoader
 from samples import ADMISSION, Samples, assert_exact, calls, indices_of, one_pass, rows_of
 
 
-def together(trainers, line):
+def read_together(trainers, count=1):
     for trainer in trainers:
-        trainer.send(line)
+        trainer.read_in_background(count)
+    for trainer in trainers:
+        trainer.answer()
+
+
+def finish_together(trainers, total=1):
+    for trainer in trainers:
+        trainer.finish_in_background(total)
     return [trainer.answer() for trainer in trainers]
 
 
@@ -27,14 +35,14 @@ def together(trainers, line):
 def test_four_trainers_cost_about_one(start, tmp_path, workers):
     dataset = {"length": 1000, "delay": 0.0005, "folder": str(tmp_path)}
     trainers = [start(dataset, num_workers=workers) for _ in range(4)]
-    together(trainers, "read()")
-    for passes in together(trainers, "finish(2)"):
+    read_together(trainers)
+    for passes in finish_together(trainers, 2):
         assert_exact(passes, 1000)
     assert calls(tmp_path) < 1.1 * 2000 + 3 * ADMISSION
 
-    stats = trainers[0].call("loader.stats()")
-    assert stats["delivered"] == stats["hits"] + stats["misses"] == 2000
-    assert 2000 <= stats["prepared"] <= calls(tmp_path)
+    stats = trainers[0].stats()
+    assert stats.delivered == stats.hits + stats.misses == 2000
+    assert 2000 <= stats.prepared <= calls(tmp_path)
     for trainer in trainers:
         trainer.quit()
     assert_nothing_left()
@@ -52,46 +60,64 @@ def test_late_slow_and_different_trainers_all_get_exact_passes(start, tmp_path):
     trainers = []
     for options, _ in kinds:
         trainers.append(start(dataset, window="400 KiB", **options))
-        together(trainers, "read(3)")
+        read_together(trainers, 3)
     for trainer, (_, pause) in zip(trainers, kinds, strict=True):
-        trainer.send(f"finish(3, {pause})")
+        trainer.finish_in_background(3, pause)
     for trainer in trainers:
         assert_exact(trainer.answer(), 501)
     assert calls(tmp_path) < 4 * 3 * 501
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_trainers_without_torch_get_arrays_and_share(start, workers):
+    first, second = (start(has_torch=False, num_workers=workers) for _ in range(2))
+    assert_exact(first.finish(), 200)
+    assert_exact(second.finish(), 200)
+    assert second.stats().hits > 0
+    assert second.column_types() == {"numpy.ndarray"}
+
+
+@pytest.mark.parametrize("has_torch", [True, False])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_trainer_that_shares_nothing_gets_tensors_if_it_has_torch(start, has_torch, workers):
+    trainer = start(has_torch=has_torch, share=None, num_workers=workers)
+    assert_exact(trainer.finish(2), 200)
+    assert trainer.column_types() == {"torch.Tensor" if has_torch else "numpy.ndarray"}
+    trainer.quit()
+
+
 def test_nobody_waits_for_a_trainer_that_does_not_read(start):
     idle, busy = start(window=4096), start()
-    idle.call("read()")
-    assert_exact(busy.call("finish(5)"), 200)
-    assert_exact(idle.call("finish(2)"), 200)
+    idle.read()
+    assert_exact(busy.finish(5), 200)
+    assert_exact(idle.finish(2), 200)
 
 
 def test_a_trainer_without_workers_uses_those_of_others(start):
     lender, guest = start(), start(num_workers=0)
-    lender.call("read()")
-    guest.call("read()")
+    lender.read()
+    guest.read()
     (helper,) = guest.workers()
     os.kill(helper, signal.SIGSTOP)
-    assert_exact(guest.call("finish()"), 200)
+    assert_exact(guest.finish(), 200)
 
 
 def test_thousands_of_batches_can_be_kept_with_few_descriptors(start):
     limited = ["prlimit", "--nofile=256"]
     dataset = {"length": 3000, "width": 1024}
     keeper = start(dataset, limited, batch_size=1, window="1MiB")
-    other = start(dataset, limited).send("finish(2)")
-    rows = keeper.call("[row for batch in list(loader) for row in samples.rows_of(batch)]")
+    other = start(dataset, limited).finish_in_background(2)
+    rows = keeper.new_pass(keeps_batches=True)
     assert_exact([rows], 3000)
     assert_exact(other.answer(), 3000)
 
 
 def test_with_a_seed_the_bytes_depend_on_nothing_else(start, tmp_path):
     dataset = {"folder": str(tmp_path)}
-    expected = start(dataset, seed=7, share=None, num_workers=0).call("finish(2)")
+    expected = start(dataset, seed=7, share=None, num_workers=0).finish(2)
     assert_exact(expected, 200)
-    assert start(dataset, seed=7, share=None, num_workers=3).call("finish(2)") == expected
-    assert start(dataset, seed=8, share=None).call("finish(2)") != expected
+    assert start(dataset, seed=7, share=None, num_workers=3).finish(2) == expected
+    assert start(dataset, seed=8, share=None).finish(2) != expected
 
     before = calls(tmp_path)
     company = [
@@ -99,15 +125,15 @@ def test_with_a_seed_the_bytes_depend_on_nothing_else(start, tmp_path):
         start(dataset, seed=7, num_workers=0, batch_size=5),
         start(dataset, seed=7, num_workers=2, batch_size=33, collate_fn="stack"),
     ]
-    together(company, "read()")
-    assert together(company, "finish(2)") == [expected] * 3
+    read_together(company)
+    assert finish_together(company, 2) == [expected] * 3
     assert calls(tmp_path) - before < 1.1 * 400 + 2 * 2 * ADMISSION
 
 
 def test_validation_loaders_share_without_a_seed(start, tmp_path):
     trainers = [start({"folder": str(tmp_path)}, shuffle=False) for _ in range(2)]
-    together(trainers, "read()")
-    for passes in together(trainers, "finish(2)"):
+    read_together(trainers)
+    for passes in finish_together(trainers, 2):
         assert [indices_of(rows) for rows in passes] == [list(range(200))] * 2
         assert_exact(passes, 200)
     assert calls(tmp_path) < 1.1 * 400 + 2 * ADMISSION
@@ -143,20 +169,21 @@ def test_two_iterators_of_one_loader_are_both_exact():
 @pytest.mark.parametrize("options", [{}, {"fingerprint": "v1"}])
 def test_a_dataset_that_changes_moves_to_another_feed(start, options):
     changed, unchanged = start(**options), start(**options)
-    together([changed, unchanged], "finish()")
-    changed.call("setattr(loader.dataset, 'width', 3)")
-    shapes = "list({batch[2].shape[1] for batch in loader})"
-    assert together([changed, unchanged], shapes) == [[3], [16]]
+    finish_together([changed, unchanged])
+    changed.set_width(3)
+    with ThreadPoolExecutor() as threads:
+        widths = threads.map(lambda it: it.widths(in_new_pass=True), [changed, unchanged])
+    assert list(widths) == [{3}, {16}]
     assert [len(feed["trainers"]) for feed in feeds()] == [1, 1]
 
 
 def test_a_replacement_worker_never_brings_a_changed_dataset_into_the_feed(start):
     changed, other = start({"length": 4000}), start({"length": 4000}, num_workers=0)
-    together([changed, other], "read()")
-    changed.call("setattr(loader.dataset, 'width', 3)")
-    changed.call(f"os.kill({changed.workers()[0]}, 9)")
-    assert_exact(changed.call("finish()"), 4000)
-    assert other.call("list({batch[2].shape[1] for batch in batches})") == [16]
+    read_together([changed, other])
+    changed.set_width(3)
+    os.kill(changed.workers()[0], signal.SIGKILL)
+    assert_exact(changed.finish(), 4000)
+    assert other.widths(in_new_pass=False) == {16}
 
 
 def test_what_cannot_be_fingerprinted_works_alone_and_says_why():
@@ -204,8 +231,8 @@ def test_status_and_the_joining_line(start):
     name = "../a \x1b[31m/b"
     first = start(share=name, persistent_workers=True)
     second = start(share=f" {name}\n", num_workers=2, persistent_workers=True)
-    first.call("finish()")
-    second.call("finish()")
+    first.finish()
+    second.finish()
     assert "no other trainer yet" in first.log()
     assert f"sharing with 1 other trainer (pid {first.pid}) and 1 worker" in second.log()
 
@@ -214,7 +241,7 @@ def test_status_and_the_joining_line(start):
     assert [trainer["pid"] for trainer in feed["trainers"]] == [first.pid, second.pid]
     assert sorted(w["pid"] for w in feed["workers"]) == sorted(first.workers() + second.workers())
     # On a busy machine the second may start on its own workers before it is admitted.
-    own = second.call("loader.stats().misses")
+    own = second.stats().misses
     assert (feed["delivered"], feed["hits"], feed["misses"]) == (400, 200 - own, 200 + own)
     assert 200 + own <= feed["prepared"] <= 400 + 2 * ADMISSION
     assert feed["delivered_per_prepared"] == pytest.approx(400 / feed["prepared"])
@@ -232,8 +259,8 @@ def test_status_and_the_joining_line(start):
 def test_memory_stays_within_the_window_and_the_prefetch(start):
     dataset = {"length": 400, "width": 8192}
     trainers = [start(dataset, window="2MiB") for _ in range(2)]
-    trainers[0].call("read()")
-    trainers[1].call("finish(10)")
+    trainers[0].read()
+    trainers[1].finish(10)
     (feed,) = feeds()
     batch = 8 * 8192 * 8
     assert feed["window_bytes"] <= 2 << 20
@@ -243,14 +270,14 @@ def test_memory_stays_within_the_window_and_the_prefetch(start):
 def test_the_window_fills_only_for_a_trainer_that_lags(start):
     dataset, mib = {"length": 200, "width": 1 << 17}, 1 << 20
     first = start(dataset, persistent_workers=True)
-    first.call("finish()")
+    first.finish()
     assert 32 * mib < feeds()[0]["window_bytes"] <= 64 * mib
     late = start(dataset)
-    late.call("read()")
-    first.call("finish(2)")
+    late.read()
+    first.finish(2)
     assert feeds()[0]["window_bytes"] > 200 * mib
-    assert_exact(late.call("finish()"), 200)
-    assert late.call("loader.stats().misses") == 0
+    assert_exact(late.finish(), 200)
+    assert late.stats().misses == 0
 
 
 SWEEP = """

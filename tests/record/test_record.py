@@ -32,19 +32,19 @@ def path(tmp_path):
 
 def test_a_job_that_shared_is_replayed_alone_at_any_worker_count(start, path):
     other, job = start({"delay": 0.0005}), start({"delay": 0.0005}, record=str(path))
-    job.call("read(5)")
-    other.call("finish()")
-    other.send("finish(3)")
-    passes = job.call("finish(3)")
-    assert job.call("loader.stats().hits") > 0
+    job.read(5)
+    other.finish()
+    other.finish_in_background(3)
+    passes = job.finish(3)
+    assert job.stats().hits > 0
     assert path.stat().st_size < 16 * 600 + 4096
     other.answer()
     other.quit()
     job.quit()
     for workers in (0, 3):
         replay = start({"delay": 0.0005}, replay=str(path), num_workers=workers)
-        assert replay.call("finish(3)") == passes
-        assert replay.call("loader.stats().hits") == 0
+        assert replay.finish(3) == passes
+        assert replay.stats().hits == 0
 
 
 @pytest.mark.lengthy
@@ -112,14 +112,14 @@ def test_a_lost_batch_is_lost_again(path):
 
 def test_the_record_of_a_killed_job_replays_as_far_as_it_goes(start, path):
     job = start(record=str(path))
-    job.call("read(30)")
-    passes = job.call("passes")
+    job.read(30)
+    passes = job.passes()
     job.kill()
     replay = start(replay=str(path))
-    replay.call("read(30)")
-    assert replay.call("passes") == passes
+    replay.read(30)
+    assert replay.passes() == passes
     with pytest.raises(Exception, match="ends after 5 batches of pass 1"):
-        replay.call("read()")
+        replay.read()
 
 
 def test_a_record_that_is_cut_or_damaged_never_gives_a_wrong_batch(path, tmp_path):

@@ -72,11 +72,11 @@ def test_with_a_seed_or_share_the_worker_count_does_not_matter(is_shared):
 def test_jobs_that_were_seeded_alike_never_repeat_a_copy_once_they_have_met(start):
     trainers = [start(), start()]
     for trainer in trainers:
-        trainer.call("samples.np.random.seed(0)")
-    trainers[0].call("finish(2)")
-    trainers[1].call("finish(1)")
+        trainer.seed_numpy(0)
+    trainers[0].finish(2)
+    trainers[1].finish(1)
     trainers[0].quit()
-    assert_exact(trainers[1].call("finish(4)"), 200)
+    assert_exact(trainers[1].finish(4), 200)
 
 
 def test_no_modules_import_each_other():

@@ -25,7 +25,7 @@ KERNELS = pytest.mark.parametrize("kernel", [[], OLD_KERNEL], ids=["pidfd", "no 
 
 def joined(*trainers):
     for trainer in trainers:
-        trainer.call("read()")
+        trainer.read()
     assert [len(feed["trainers"]) for feed in feeds()] == [len(trainers)]
     return trainers
 
@@ -34,14 +34,14 @@ def joined(*trainers):
 def test_containers_share_and_go_on_when_the_one_with_the_hub_ends(start, kernel):
     first, *others = joined(*(start({}, kernel + inside) for inside in (CONTAINER, CONTAINER, [])))
     for trainer in (first, *others):
-        assert_exact(trainer.call("finish()"), 200)
+        assert_exact(trainer.finish(), 200)
     assert feeds()[0]["hits"] == 400
-    others[0].call("read()")
+    others[0].read()
     (hub,) = hubs()
     first.kill()
     wait_until(lambda: hub not in hubs())
     for trainer in others:
-        assert_exact(trainer.call("finish(3)"), 200)
+        assert_exact(trainer.finish(3), 200)
 
 
 @KERNELS
@@ -50,17 +50,17 @@ def test_a_stopped_hub_of_another_container_is_replaced_and_nobody_is_killed(sta
     (hub,) = hubs()
     before = descendants()
     os.kill(hub, signal.SIGSTOP)
-    assert_exact(second.call("finish(3)"), 200)
+    assert_exact(second.finish(3), 200)
     assert all(is_live(process) for process in before if process.pid != hub)
 
 
 def test_without_pidfd_dead_workers_and_stopped_hubs_are_replaced(start):
     trainer = start({}, OLD_KERNEL, num_workers=2, persistent_workers=True)
-    trainer.call("read()")
+    trainer.read()
     (hub,), (worker, _) = hubs(), trainer.workers()
     os.kill(worker, signal.SIGKILL)
     os.kill(hub, signal.SIGSTOP)
-    assert_exact(trainer.call("finish(2)"), 200)
+    assert_exact(trainer.finish(2), 200)
     assert hub not in hubs() and len(trainer.workers()) == 2
     assert trainer.log().count("was killed by signal 9") == 1
     stopped = psutil.Process(trainer.workers()[0])
@@ -102,6 +102,6 @@ def slurm_job(start, folder, job, private):
 def test_slurm_jobs_with_a_private_tmp_find_each_other(start, tmp_path):
     first, second = (slurm_job(start, tmp_path, job, ["/tmp"]) for job in (41, 42))
     for trainer in (first, second):
-        assert_exact(trainer.call("finish()"), 200)
-    assert second.call("loader.stats().hits") == 200
+        assert_exact(trainer.finish(), 200)
+    assert second.stats().hits == 200
     assert len(list(tmp_path.glob("common/potluck-*/feed-*"))) == 1

@@ -8,6 +8,7 @@ import socket
 import struct
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import (
@@ -40,12 +41,12 @@ def test_a_tiny_dev_shm_does_not_matter(start):
         "-",
     ]
     trainer = start({"length": 96, "width": 1 << 17}, prefix, batch_size=32, num_workers=2)
-    assert_exact(trainer.call("finish()"), 96)
+    assert_exact(trainer.finish(), 96)
 
 
 def test_a_sample_may_be_larger_than_the_window(start):
     trainers = [
-        start({"length": 50, "width": 4096}, window=100).send("finish(2)") for _ in range(2)
+        start({"length": 50, "width": 4096}, window=100).finish_in_background(2) for _ in range(2)
     ]
     for trainer in trainers:
         assert_exact(trainer.answer(), 50)
@@ -53,13 +54,13 @@ def test_a_sample_may_be_larger_than_the_window(start):
 
 def test_a_stale_socket_is_replaced(start, potluck_dir):
     first = start(num_workers=0)
-    first.call("read()")
+    first.read()
     os.kill(first.pid, signal.SIGSTOP)
     os.kill(*hubs(), signal.SIGKILL)
     first.kill()
     assert os.listdir(potluck_dir)
     second = start()
-    assert_exact(second.call("finish()"), 200)
+    assert_exact(second.finish(), 200)
     second.quit()
     assert_nothing_left()
 
@@ -67,8 +68,8 @@ def test_a_stale_socket_is_replaced(start, potluck_dir):
 def test_a_very_long_directory_works(start, tmp_path, monkeypatch):
     monkeypatch.setenv("POTLUCK_DIR", str(tmp_path.joinpath(*["long é" * 30] * 5)))
     first, second = start(), start()
-    assert_exact(first.call("finish()"), 200)
-    assert_exact(second.call("finish()"), 200)
+    assert_exact(first.finish(), 200)
+    assert_exact(second.finish(), 200)
     assert feeds()[0]["hits"] == 200
 
 
@@ -76,12 +77,12 @@ def test_a_directory_that_is_deleted_is_made_again(start, potluck_dir):
     import shutil
 
     first = start()
-    first.call("read()")
+    first.read()
     shutil.rmtree(potluck_dir)
     second = start()
-    second.call("read()")
+    second.read()
     wait_until(lambda: [len(feed["trainers"]) for feed in feeds()] == [2])
-    assert_exact(first.call("finish(2)"), 200)
+    assert_exact(first.finish(2), 200)
 
 
 @pytest.mark.parametrize("kind", ["unwritable", "a file", "open to all"])
@@ -91,7 +92,7 @@ def test_without_a_usable_directory_the_trainer_works_alone(start, tmp_path, mon
     path = {"unwritable": "/proc/potluck", "a file": tmp_path / "file", "open to all": tmp_path}
     monkeypatch.setenv("POTLUCK_DIR", str(path[kind]))
     trainer = start()
-    assert_exact(trainer.call("finish(2)"), 200)
+    assert_exact(trainer.finish(2), 200)
     assert trainer.log().count("Set POTLUCK_DIR") == 1
 
 
@@ -100,7 +101,7 @@ def test_without_a_usable_directory_the_trainer_works_alone(start, tmp_path, mon
 def test_running_out_of_descriptors_says_what_to_change(start, share, limit):
     trainer = start({}, ["prlimit", f"--nofile={limit}"], num_workers=12, share=share)
     with pytest.raises(TrainerError, match="ulimit -n"):
-        trainer.call("finish()")
+        trainer.finish()
     trainer.quit()
     assert_nothing_left()
 
@@ -108,10 +109,12 @@ def test_running_out_of_descriptors_says_what_to_change(start, share, limit):
 def test_running_out_of_memory_says_what_to_change(start):
     # With a seed the window fills, though the trainer is alone.
     trainer = start({"length": 4000, "width": 1 << 16}, seed=0)
-    size = trainer.call("int(open('/proc/self/statm').read().split()[0]) * 4096") + (400 << 20)
-    trainer.call(f"__import__('resource').setrlimit(9, ({size}, {size}))")
+    trainer.answer()
+    process = psutil.Process(trainer.pid)
+    size = process.memory_info().vms + (400 << 20)
+    process.rlimit(psutil.RLIMIT_AS, (size, size))
     with pytest.raises(TrainerError, match="Lower window"):
-        trainer.call("finish()")
+        trainer.finish()
 
 
 def connect(path):
@@ -130,7 +133,7 @@ def read_to_end(peer):
 @needs_root
 def test_another_user_gets_not_a_byte(start, potluck_dir):
     trainer = start()
-    trainer.call("read()")
+    trainer.read()
     (path,) = Path(potluck_dir).iterdir()
     with as_nobody(), pytest.raises(PermissionError):
         connect(path)
@@ -139,13 +142,13 @@ def test_another_user_gets_not_a_byte(start, potluck_dir):
     with as_nobody():
         peer = connect(path)
     assert read_to_end(peer) == b""
-    assert_exact(trainer.call("finish()"), 200)
+    assert_exact(trainer.finish(), 200)
 
 
 @needs_root
 def test_another_user_cannot_pose_as_the_hub(start, potluck_dir):
     first = start()
-    first.call("read()")
+    first.read()
     (path,) = Path(potluck_dir).iterdir()
     first.quit()
     assert_nothing_left()
@@ -154,7 +157,7 @@ def test_another_user_cannot_pose_as_the_hub(start, potluck_dir):
         with as_nobody():
             impostor.listen()
         second = start()
-        assert_exact(second.call("finish()"), 200)
+        assert_exact(second.finish(), 200)
         assert "belongs to another user" in second.log()
         assert read_to_end(impostor.accept()[0]) == b""
 
@@ -163,14 +166,14 @@ def test_another_user_cannot_pose_as_the_hub(start, potluck_dir):
 def test_another_users_directory_is_refused(start, potluck_dir):
     os.chown(potluck_dir, NOBODY, NOBODY)
     trainer = start()
-    assert_exact(trainer.call("finish()"), 200)
+    assert_exact(trainer.finish(), 200)
     assert "belongs to another user" in trainer.log()
     assert os.listdir(potluck_dir) == []
 
 
 def test_nonsense_drops_that_one_connection(start, potluck_dir):
     trainer = start()
-    trainer.call("read()")
+    trainer.read()
     (path,), (hub,) = Path(potluck_dir).iterdir(), hubs()
     with connect(path) as peer:
         peer.sendall(b"p")
@@ -185,12 +188,12 @@ def test_nonsense_drops_that_one_connection(start, potluck_dir):
         peer = connect(path)
         peer.sendall(sent)
         assert complaint in read_to_end(peer)
-    assert_exact(trainer.call("finish(2)"), 200)
+    assert_exact(trainer.finish(2), 200)
     assert hubs() == [hub]
 
 
 def test_status_reports_a_hub_that_does_not_answer(start):
-    start().call("finish()")
+    start().finish()
     (hub,) = hubs()
     os.kill(hub, signal.SIGSTOP)
     try:

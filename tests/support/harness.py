@@ -4,18 +4,24 @@ import contextlib
 import functools
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 import pytest
 
+from preloader import ForkedProcess
+
 SUPPORT = Path(__file__).parent
 NOBODY = 65534
+Rows = list[tuple[int, int]]
+"""The `(index, copy)` pairs of one pass."""
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
 
 # A shell's background job ignores SIGINT, and so would every process that a test starts. A signal
@@ -41,43 +47,139 @@ class TrainerError(Exception):
 
 
 class Trainer:
-    """A `puppet.py` process, in a process group of its own as a shell would start it."""
+    """A process with one loader over `samples.Samples`, in its own process group as from a shell.
 
-    def __init__(self, dataset=None, prefix=(), variables=None, **options):
+    `dataset` holds the dataset's arguments, and `options` the loader's. The process is forked from
+    `preloader.py`, and its batches are tensors. With `has_torch=False`, or behind a command
+    `prefix`, it is a new interpreter that finds no torch, since importing that takes seconds.
+
+    A method returns when the trainer has done it. One that ends in `_in_background` returns at
+    once, and `answer` waits for its result.
+    """
+
+    def __init__(
+        self,
+        dataset: dict | None = None,
+        prefix: Sequence = (),
+        variables: dict[str, str] | None = None,
+        *,
+        has_torch: bool = True,
+        namespaces: Sequence[str] = (),
+        directory: Path | str = ".",
+        **options,
+    ):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*prefix, sys.executable, SUPPORT / "puppet.py"],
-            env=os.environ | (variables or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            start_new_session=True,
-        )
+        environment, directory = os.environ | (variables or {}), os.path.abspath(directory)
+        if has_torch and not prefix:
+            self.process = ForkedProcess(environment, directory, self._log, namespaces)
+        else:
+            assert not namespaces, "a new interpreter enters namespaces by a prefix"
+            self.process = subprocess.Popen(
+                [*prefix, sys.executable, SUPPORT / "puppet.py"],
+                env=environment,
+                cwd=directory,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                start_new_session=True,
+            )
         self.pid = self.process.pid
         self._unanswered = 0
-        self.send(f"make({dataset or {}!r}, **{options!r})")
+        self._send("make_loader", dataset or {}, options)
 
-    def send(self, line):
-        self._unanswered += 1
-        print(line, file=self.process.stdin, flush=True)
-        return self
+    def read(self, count: int = 1, pause: float = 0.0) -> None:
+        """Read batches, going on into the next pass if need be, and pause after each."""
+        self.read_in_background(count, pause).answer()
+
+    def read_in_background(self, count: int = 1, pause: float = 0.0) -> "Trainer":
+        return self._send("read", count, pause)
+
+    def finish(self, total: int = 1, pause: float = 0.0) -> list[Rows]:
+        """Read until `total` passes are complete, and return them."""
+        return self.finish_in_background(total, pause).answer()
+
+    def finish_in_background(self, total: int = 1, pause: float = 0.0) -> "Trainer":
+        return self._send("finish", total, pause)
+
+    def check_passes_in_background(self, report: Path) -> "Trainer":
+        """Read and check pass after pass, until there is a file REPORT.stop.
+
+        The time of each batch goes into `report`. The number of open descriptors after each pass
+        goes into REPORT.fds.
+        """
+        return self._send("check_passes", report)
+
+    def passes(self) -> list[Rows]:
+        """What `read` and `finish` have read so far."""
+        return self._call("passes")
+
+    def new_pass(self, keeps_batches: bool = False) -> Rows:
+        """One whole pass from a new iterator, which `passes` leaves out."""
+        return self._call("new_pass", keeps_batches)
+
+    def widths(self, *, in_new_pass: bool) -> set[int]:
+        """The widths of the payloads in a new pass, or else in the rest of the present one."""
+        return self._call("widths", in_new_pass)
+
+    def column_types(self) -> set[str]:
+        """The full names of the types in the first batch of a new pass."""
+        return self._call("column_types")
+
+    def stats(self):
+        return self._call("stats")
+
+    def state_dict(self) -> dict:
+        return self._call("state_dict")
+
+    def load_state_dict(self, state: dict) -> None:
+        self._call("load_state_dict", state)
+
+    def set_width(self, width: int) -> None:
+        """Change the dataset in the trainer's process, where running workers do not see it."""
+        self._call("set_width", width)
+
+    def seed_numpy(self, seed: int) -> None:
+        self._call("seed_numpy", seed)
+
+    def drop_loader(self) -> None:
+        """Let go of the loader and its iterator, and close neither."""
+        self._call("drop_loader")
+
+    def begin_pass_with_quirk_in_background(self, quirk: str) -> "Trainer":
+        """Give the trainer's workers a quirk (see `Samples`), and read a batch of a new pass."""
+        return self._send("begin_pass_with_quirk", quirk)
+
+    def run_child(self, *, reads: bool) -> int:
+        """Fork a child that exits, perhaps after checking a pass. Returns its wait status."""
+        return self._call("run_child", reads)
+
+    def leave_child(self) -> int:
+        """Fork a child that only sleeps, and return its process id."""
+        return self._call("leave_child")
+
+    def wrap_hubs(self, script: str) -> None:
+        """Start every hub as `python -c SCRIPT`, with the real script as the first argument."""
+        self._call("wrap_hubs", script)
 
     def answer(self):
-        """Wait for everything that was sent, and return the last value."""
+        """Wait for every command that was sent, and return the result of the last."""
         value = None
         while self._unanswered:
             self._unanswered -= 1
-            line = self.process.stdout.readline()
-            assert line, f"the trainer died:\n{self.log()}"
-            answer = json.loads(line)
-            if "error" in answer:
-                raise TrainerError(answer["error"])
-            value = answer["value"]
+            assert self.process.stdout.peek(1), f"the trainer died:\n{self.log()}"
+            value, error = pickle.load(self.process.stdout)
+            if error:
+                raise TrainerError(error)
         return value
 
-    def call(self, line):
-        return self.send(line).answer()
+    def _send(self, name, *arguments):
+        self._unanswered += 1
+        self.process.stdin.write(pickle.dumps((name, arguments)))
+        self.process.stdin.flush()
+        return self
+
+    def _call(self, name, *arguments):
+        return self._send(name, *arguments).answer()
 
     def workers(self):
         """Under forkserver, they are the children of that server."""

@@ -53,16 +53,15 @@ class Table:
 
     def seat(self, place):
         trainer = Trainer(self.dataset, window="2MiB", **KINDS[place])
-        return trainer.send(f"forever({str(self.folder / str(place))!r})")
+        return trainer.check_passes_in_background(self.folder / str(place))
 
     def invite(self, quirk):
         self.dismiss_guest()
         self.guest = Trainer(self.dataset, window="2MiB")
         # A difference that began after its admission could rightly reach the others for a while.
         if quirk != "differ":
-            self.guest.send("read(4)")
-        mark = str(self.folder / str(self.guest.pid))
-        self.guest.send(f"open({mark!r}, 'w').write({quirk!r})").send("next(iter(loader)) and 0")
+            self.guest.read_in_background(4)
+        self.guest.begin_pass_with_quirk_in_background(quirk)
 
     def dismiss_guest(self):
         if self.guest:

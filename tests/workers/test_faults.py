@@ -33,13 +33,13 @@ def trio(start):
     trainers = []
     for options in (KEPT, {"collate_fn": "stack", **KEPT}, {"num_workers": 0}):
         trainers.append(start(SLOW, **options))
-        trainers[-1].call("read(2)")
+        trainers[-1].read(2)
     return trainers
 
 
 def finish_exactly(trainers, passes=2):
     for trainer in trainers:
-        trainer.send(f"finish({passes})")
+        trainer.finish_in_background(passes)
     for trainer in trainers:
         assert_exact(trainer.answer(), SLOW["length"])
 
@@ -62,20 +62,20 @@ def test_killed_workers_are_replaced(trio):
 
 @pytest.mark.parametrize("share", [None, "test"])
 def test_a_segfault_and_a_lost_hub_change_no_byte(start, tmp_path, share):
-    expected = start(seed=1, share=None, num_workers=0).call("finish(2)")
+    expected = start(seed=1, share=None, num_workers=0).finish(2)
     dataset = {"folder": str(tmp_path), "traps": {17: "crash once", 150: "crash once"}}
     trainer = start(dataset, seed=1, share=share, num_workers=2)
-    trainer.call("read(3)")
+    trainer.read(3)
     for hub in hubs():
         os.kill(hub, signal.SIGKILL)
-    assert trainer.call("finish(2)") == expected
+    assert trainer.finish(2) == expected
     assert trainer.log().count("killed by signal 11") == 2
     trainer.quit()
 
 
 @pytest.mark.parametrize("victim", range(3))
 def test_any_trainer_may_be_killed(trio, victim):
-    trio.pop(victim).send("finish(100)").kill()
+    trio.pop(victim).finish_in_background(100).kill()
     finish_exactly(trio)
     leave(trio)
 
@@ -83,13 +83,13 @@ def test_any_trainer_may_be_killed(trio, victim):
 def test_killing_every_trainer_leaves_nothing_even_if_a_worker_is_stopped(trio):
     os.kill(*trio[0].workers(), signal.SIGSTOP)
     for trainer in trio:
-        trainer.send("finish(100)").kill()
+        trainer.finish_in_background(100).kill()
     assert_nothing_left()
 
 
 def test_the_hub_may_be_killed_again_while_it_is_replaced(trio):
     for trainer in trio:
-        trainer.send("finish(3, 0.002)")
+        trainer.finish_in_background(3, 0.002)
     killed = set()
     while len(killed) < 6:
         for hub in wait_until(lambda: set(hubs()) - killed):
@@ -119,13 +119,13 @@ def test_a_hub_that_is_stopped_at_the_end_does_not_stay(trio):
 def test_ctrl_z_holds_up_nobody_and_corrupts_nothing(start):
     dataset = {**SLOW, "width": 4096}
     sleeper = start(dataset, num_workers=3, window="256KiB")
-    sleeper.call("read()")
+    sleeper.read()
     other = start(dataset)
-    other.call("read()")
-    sleeper.send("finish(4)")
+    other.read()
+    sleeper.finish_in_background(4)
     os.killpg(sleeper.pid, signal.SIGSTOP)
-    assert_exact(other.call("finish(2)"), 400)
-    other.send("finish(4)")
+    assert_exact(other.finish(2), 400)
+    other.finish_in_background(4)
     os.killpg(sleeper.pid, signal.SIGCONT)
     assert_exact(sleeper.answer(), 400)
     assert_exact(other.answer(), 400)
@@ -137,7 +137,7 @@ def test_ctrl_z_holds_up_nobody_and_corrupts_nothing(start):
 def test_a_hung_workers_task_goes_to_another(start, tmp_path, options):
     dataset = {"folder": str(tmp_path), "traps": {17: "hang once"}}
     trainer = start(dataset, num_workers=2, **options)
-    assert_exact(trainer.call("finish(2)"), 200)
+    assert_exact(trainer.finish(2), 200)
     leave([trainer])
 
 
@@ -145,7 +145,7 @@ def test_a_hung_workers_task_goes_to_another(start, tmp_path, options):
 def test_timeout_names_the_index_that_is_stuck(start, share, index):
     trainer = start({"traps": {index: "hang"}}, timeout=1.5, share=share)
     with pytest.raises(TrainerError, match=rf"timed out after 1.5 .* for dataset\[{index}\]"):
-        trainer.call("finish()")
+        trainer.finish()
     leave([trainer])
 
 
@@ -154,7 +154,7 @@ def test_32_trainers_that_start_at_once_meet_in_one_feed(start):
     for trainer in trainers:
         trainer.answer()
     for trainer in trainers:
-        trainer.send("finish(2)")
+        trainer.finish_in_background(2)
     for trainer in trainers:
         assert_exact(trainer.answer(), 200)
     assert [len(feed["trainers"]) for feed in feeds()] == [32]
@@ -184,16 +184,15 @@ def test_loaders_made_in_threads_outlive_them():
 
 def test_a_forked_child_may_exit_read_or_linger(start):
     trainer = start(SLOW)
-    trainer.call("read()")
+    trainer.read()
     workers = trainer.workers()
-    assert trainer.call("os.waitpid(os.fork() or sys.exit(), 0)[1]") == 0
-    reads = "samples.assert_exact([samples.one_pass(loader)], 400) or sys.exit()"
-    assert trainer.call(f"os.waitpid(os.fork() or {reads}, 0)[1]") == 0
+    assert trainer.run_child(reads=False) == 0
+    assert trainer.run_child(reads=True) == 0
     assert trainer.workers() == workers
     finish_exactly([trainer])
     assert "Traceback" not in trainer.log()
 
-    lingering = psutil.Process(trainer.call("os.fork() or time.sleep(600)"))
+    lingering = psutil.Process(trainer.leave_child())
     try:
         trainer.kill()
         wait_until(lambda: not hubs(), 10)
@@ -209,15 +208,15 @@ def test_a_loader_that_is_dropped_mid_pass_frees_everything(start, share):
     trainer.answer()
     process = psutil.Process(trainer.pid)
     before = process.num_fds(), process.num_threads()
-    trainer.call("read()")
-    trainer.call("globals().update(loader=None, batches=None)")
+    trainer.read()
+    trainer.drop_loader()
     assert trainer.workers() == []
     wait_until(lambda: not hubs() and process.num_fds() == before[0], 10)
     wait_until(lambda: process.num_threads() <= before[1], 10)
 
 
 def test_ctrl_c_exits_with_one_traceback(start, tmp_path):
-    trainer = start({"folder": str(tmp_path), "traps": {17: "hang once"}}).send("finish()")
+    trainer = start({"folder": str(tmp_path), "traps": {17: "hang once"}}).finish_in_background()
     wait_until(lambda: (tmp_path / "caught-17").is_symlink())
     os.killpg(trainer.pid, signal.SIGINT)
     assert trainer.process.wait(10) == -signal.SIGINT
@@ -263,11 +262,9 @@ def test_a_hub_that_keeps_crashing_ends_in_an_error_with_the_cause(
     start, has_trainer, fault, cause
 ):
     trainer = start({"delay": 0.05}, batch_size=32)
-    script = CRASHING_HUB.format(has_trainer=has_trainer, fault=fault)
-    trainer.call("(hub := sys.modules['potluck._servers.hub_script']) and (real := hub.command())")
-    trainer.call(f"setattr(hub, 'command', lambda: [*real[:3], '-c', {script!r}, *real[3:]])")
+    trainer.wrap_hubs(CRASHING_HUB.format(has_trainer=has_trainer, fault=fault))
     with pytest.raises(TrainerError, match=f"(?s)Internal: .* hub was lost .* in a row.*{cause}"):
-        trainer.call("finish()")
+        trainer.finish()
     leave([trainer])
 
 
@@ -278,10 +275,10 @@ def test_the_hub_returns_memory_that_it_no_longer_needs(start):
 
     dataset = {"length": 256, "width": 1 << 17}
     small, large = start(dataset, batch_size=1, window="4MiB"), start(dataset, batch_size=128)
-    small.call("read()")
-    large.call("read()")
+    small.read()
+    large.read()
     (hub,) = hubs()
     assert resident_mebibytes() >= 128
     large.quit()
     wait_until(lambda: resident_mebibytes() < 64)
-    assert_exact(small.call("finish(2)"), 256)
+    assert_exact(small.finish(2), 256)

@@ -34,6 +34,6 @@ def test_a_sample_that_always_hangs_ends_in_an_error_with_its_stack():
 
 
 def test_without_a_timeout_a_hang_is_reported(start):
-    trainer = start({"traps": {17: "hang"}}, share=None, shuffle=False).send("finish()")
+    trainer = start({"traps": {17: "hang"}}, share=None, shuffle=False).finish_in_background()
     report = r"(?s)dataset\[17\] for 1\d s; timeout= would replace it.* in _spring"
     wait_until(lambda: re.search(report, trainer.log()))
