@@ -70,7 +70,7 @@ class Trainer(transformers.Trainer):
             return super().get_resumed_dataloader(dataloader, num_batches)
         assert self._resumed_from
         checkpoints.load(dataloader, self.accelerator, self._resumed_from, 0)
-        if not dataloader._engine.epochs.resumed:
+        if not dataloader._describe_position().is_mid_pass:
             raise InvalidArgument(
                 f"{self._resumed_from} holds no unfinished pass of a Potluck loader. Set "
                 "ignore_data_skip=True to begin the epoch again"
@@ -91,7 +91,7 @@ class Trainer(transformers.Trainer):
         )
 
     def _save_rng_state(self, output_dir: str) -> None:
-        # The one step of a checkpoint that every rank takes, before older ones are deleted.
+        # Every rank calls this method, and does so before older checkpoints are deleted.
         super()._save_rng_state(output_dir)
         if isinstance(loader := self.callback_handler.train_dataloader, DataLoader):
             checkpoints.save(loader, self.accelerator, output_dir, 0)

@@ -8,24 +8,14 @@ import json
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from potluck._frameworks.adapter import Loader
 from potluck._support.log import warn
 from potluck.errors import InvalidArgument
 
 
-class Resumable(Protocol):
-    @property
-    def _prepared(self) -> Any: ...
-
-    def set_epoch(self, epoch: int) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state_dict: list[dict[str, Any]]) -> None: ...
-
-
-def add_hooks(loader: Resumable, accelerator: Any) -> None:
+def add_hooks(loader: Loader, accelerator: Any) -> None:
     """Make `save_state` and `load_state` cover the loader, for as long as it is prepared."""
     loader_ref, accelerator_ref = weakref.ref(loader), weakref.ref(accelerator)
 
@@ -45,8 +35,9 @@ def _path(folder: str, number: int, rank: int) -> Path:
     return Path(folder, f"potluck_{number}_rank_{rank}.json")
 
 
-def save(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
+def save(loader: Loader, accelerator: Any, folder: str, number: int) -> None:
     """Store this rank's state of the job's `number`-th loader."""
+    assert loader._prepared
     stored = {
         "processes": accelerator.num_processes,
         "seed": loader._prepared.seed,
@@ -57,7 +48,8 @@ def save(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
     path.write_text(json.dumps(stored))
 
 
-def load(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
+def load(loader: Loader, accelerator: Any, folder: str, number: int) -> None:
+    """Restore the job's `number`-th loader from the files of all ranks."""
     if not _path(folder, number, 0).exists():
         warn(f"{folder} holds no state of this Potluck loader, which begins a new pass")
         return
@@ -66,7 +58,7 @@ def load(loader: Resumable, accelerator: Any, folder: str, number: int) -> None:
     is_whole = all(path.exists() for path in paths)
     if is_whole:
         loader.load_state_dict([_read(path)["state"] for path in paths])
-    if loader._prepared.seed is not None and first["seed"] is not None:
+    if loader._prepared and loader._prepared.seed is not None and first["seed"] is not None:
         loader._prepared.seed = first["seed"]
     if is_whole:
         return

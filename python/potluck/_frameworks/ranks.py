@@ -48,7 +48,7 @@ def _place() -> tuple[int, int]:
 
 
 def gathered(own: dict[str, Any]) -> dict[str, Any]:
-    """A collective: every rank must call it."""
+    """The stored states of all ranks, as one state. Every rank must call this."""
     states = [own] * _place()[1]
     if len(states) == 1:
         return own
@@ -57,7 +57,10 @@ def gathered(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def narrowed(stored: Any) -> Any:
-    """Pick by process where the states name no shards, as with a stream or a batch sampler."""
+    """This process's state out of a list of states, where the loader could not pick it itself.
+
+    The loader picks by the rank of its `DistributedSampler`. A stream has no such sampler.
+    """
     states = stored.get("ranks") if isinstance(stored, Mapping) else stored
     if not isinstance(states, list | tuple) or not all(isinstance(s, Mapping) for s in states):
         return stored

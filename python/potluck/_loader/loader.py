@@ -4,19 +4,18 @@ import inspect
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from potluck._frameworks import callers, checkpoints, lightning, ranks
+from potluck import _frameworks
+from potluck._frameworks import lightning, ranks
+from potluck._frameworks.adapter import Adapter, Position, Sampling
 from potluck._loader import arguments, base, state
 from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
 from potluck._loader.stats import Stats
 from potluck._workers.process import makes_threads
-from potluck.errors import Internal, InvalidArgument
-
-if TYPE_CHECKING:
-    from potluck._frameworks.accelerate import Prepared
+from potluck.errors import InvalidArgument
 
 _Sample = TypeVar("_Sample", covariant=True)
 _Self = TypeVar("_Self")
@@ -44,10 +43,9 @@ class DataLoader(base.Loader[_Sample]):
         replay: Such a file, whose batches are delivered again.
     """
 
-    timeout: Any = callers.NotForCopying()
-    _prepared: "Prepared | None" = None
+    timeout: Any = _frameworks.RefusesCopying()
+    _prepared: Adapter | None = None
     _stands_for_shuffle = False
-    """Whether a framework has put the sampler in the place of a shuffle that was free."""
     _iterator: Any = None
 
     def __init__(
@@ -82,7 +80,7 @@ class DataLoader(base.Loader[_Sample]):
         record: str | os.PathLike[str] | None = None,
         replay: str | os.PathLike[str] | None = None,
     ) -> None:
-        for_torch = {name: value for name, value in locals().items() if name in _TORCH_ARGUMENTS}
+        for_torch = {name: value for name, value in locals().items() if name in TORCH_ARGUMENTS}
         base.check_torch_version()
         arguments.check_torch_arguments(for_torch)
         # torch has `in_order` only from 2.6 on.
@@ -101,8 +99,9 @@ class DataLoader(base.Loader[_Sample]):
         self.endpoint = endpoint
         self.record, self.replay = record, replay
         if isinstance(sampler, base.DistributedSampler):
-            original = lightning.rebuilt_from(callers.caller_of(self))
-            self._stands_for_shuffle = isinstance(original, DataLoader) and original._is_free()
+            original = lightning.rebuilt_loader()
+            if isinstance(original, DataLoader):
+                self._stands_for_shuffle = original._plan().order == "any"
         self._engine = Engine(self._attributes())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -114,21 +113,19 @@ class DataLoader(base.Loader[_Sample]):
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ATTRIBUTES}
 
-    def _is_free(self) -> bool:
-        """Whether the loader shuffles, and the script has left the order to chance."""
-        keys = self._plan().keys
-        return keys.is_uniform_shuffle and (self._stands_for_shuffle or not keys.chosen_by)
-
     def _plan(self) -> Plan:
         return self._engine.follow(self._attributes())
 
+    def _describe_order(self) -> tuple[bool, str | None]:
+        """Whether order="any" accepts the sampler, and any sign that the script chose an order."""
+        plan = arguments.resolve(self._attributes() | {"order": None})
+        return arguments.may_reorder(plan.keys, plan.dataset), plan.keys.chosen_by
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        epochs, caller = self._engine.epochs, callers.caller_of(self)
-        self._engine.is_read_ahead = lightning.reading_ahead(caller)
-        if lightning.catch_up(caller, epochs.number, epochs.is_loaded):
-            self.set_epoch(epochs.number)
+        adapter = _frameworks.adapter_for(self)
+        self._engine.is_read_ahead = adapter.reading_ahead()
         self._plan()
-        return self._prepared.run(self._next_pass) if self._prepared else self._next_pass()
+        return adapter.iterate(self)
 
     def _next_pass(self) -> Iterator[Any]:
         """As in torch, persistent workers belong to one iterator, which each pass starts over."""
@@ -157,30 +154,6 @@ class DataLoader(base.Loader[_Sample]):
         if base.HAS_TORCH and self.executor is None:
             super().check_worker_number_rationality()
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Accelerate replaces a loader unless this is true, so its asking prepares this one."""
-        caller = callers.caller_of(self)
-        asker = callers.module_of(caller), caller.f_code.co_name
-        if not self._prepared and asker == ("accelerate.accelerator", "prepare_data_loader"):
-            from potluck._frameworks.accelerate import Prepared
-
-            accelerator, placement = caller.f_locals["self"], caller.f_locals["device_placement"]
-            try:
-                self._stands_for_shuffle = self._is_free()
-                prepared = Prepared(self._engine, accelerator, placement)
-                # Through `vars`, because torch forbids assigning a sampler or a dataset.
-                vars(self).update(prepared.attributes(), _prepared=prepared)
-                checkpoints.add_hooks(self, accelerator)
-            except AttributeError as error:
-                # Accelerate asks with a default, which would hide this error.
-                raise Internal(f"this version of Accelerate is not supported: {error}") from error
-        return self._prepared is not None
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None:
-        pass
-
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass, and tell the samplers and an iterable dataset."""
         if not isinstance(epoch, numbers.Integral):
@@ -194,17 +167,8 @@ class DataLoader(base.Loader[_Sample]):
         return self._engine.stats()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where this loader is. `"epoch"` is the number of the pass to go on with.
-
-        Lightning asks every rank and stores only the first's answer, so it gets all ranks' states.
-        """
-        caller = callers.caller_of(self)
-        self._plan()
-        if lightning.is_calling(caller):
-            return ranks.gathered(self._engine.save(lightning.has_ended_epoch(caller)))
-        return self._engine.save(
-            False, is_as_stock=bool(self._prepared and self._prepared.is_as_stock)
-        )
+        """Where this loader is. `"epoch"` is the number of the pass to go on with."""
+        return _frameworks.adapter_for(self).state_dict(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass the rest of the stored one.
@@ -213,10 +177,8 @@ class DataLoader(base.Loader[_Sample]):
         world size.
         """
         stored = ranks.narrowed(state_dict)
-        if self._prepared and self._prepared.is_as_stock and not state.is_as_stock(stored):
-            # The run that is resumed was sharded in Potluck's own way, and must go on so.
-            self._prepared.is_as_stock = False
-            vars(self).update(self._prepared.attributes())
+        if self._prepared:
+            self._prepared.before_load(self, state.is_as_stock(stored))
         self._plan()
         self._engine.load(stored)
 
@@ -230,7 +192,56 @@ class DataLoader(base.Loader[_Sample]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    # The rest is for the frameworks. `_frameworks.adapter.Loader` describes the methods.
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate replaces a loader unless this is true, so the loader prepares when asked."""
+        if not self._prepared:
+            _frameworks.prepare_if_asked(self)
+        return self._prepared is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
+
+    def _describe_sampling(self) -> Sampling:
+        plan = self._plan()
+        keys = plan.keys
+        return Sampling(
+            dataset=plan.dataset,
+            is_stream=plan.is_stream,
+            order=plan.order,
+            output=plan.output,
+            seed=plan.seed,
+            gives_torch_batches=not (plan.share or plan.is_seeded_by_row),
+            source=keys.source,
+            sampler=keys.sampler,
+            is_plain_random=keys.is_plain_random,
+            generator=keys.torch_generators().get("own"),
+            is_batched=keys.is_batched,
+            batch_size=keys.batch_size,
+            drop_last=keys.drop_last,
+            padding=keys.padding,
+        )
+
+    def _describe_position(self) -> Position:
+        epochs = self._engine.epochs
+        return Position(epochs.number, epochs.is_loaded, bool(epochs.resumed))
+
+    def _mark_last_batch(self, reads_ahead: bool) -> Iterator[tuple[Any, bool]]:
+        engine, batches = self._engine, self._next_pass()
+        for batch in batches:
+            if reads_ahead and isinstance(batches, Batches):
+                yield batch, not batches.has_next()
+            else:
+                yield batch, bool(engine.epochs.current and engine.epochs.current.is_complete)
+
+    def _save_state(self, is_pass_over: bool = False, is_as_stock: bool = False) -> dict[str, Any]:
+        self._plan()
+        return self._engine.save(is_pass_over, is_as_stock)
+
 
 _ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[1:]
 _ATTRIBUTES = [*(name for name in _ARGUMENTS if name != "shuffle"), "_stands_for_shuffle"]
-_TORCH_ARGUMENTS = _ARGUMENTS[: _ARGUMENTS.index("share")]
+TORCH_ARGUMENTS = _ARGUMENTS[: _ARGUMENTS.index("share")]
