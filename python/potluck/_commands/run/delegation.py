@@ -1,0 +1,143 @@
+"""The `potluck.DataLoader` that reads for one of torch's loaders, called its delegate."""
+
+import multiprocessing
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils import data
+
+from potluck._frameworks import is_read_by_accelerate
+from potluck._loader.arguments import text
+from potluck._loader.loader import TORCH_ARGUMENTS, DataLoader
+from potluck._loader.notices import order_kept
+from potluck._support.log import say, warn
+from potluck._workers.process import makes_threads
+
+TorchLoader: TypeAlias = "data.DataLoader[Any]"
+
+# torch ignores these once a script has set `num_workers` to 0, and Potluck would not.
+_WITHOUT_WORKERS = {
+    "multiprocessing_context": None,
+    "persistent_workers": False,
+    "prefetch_factor": None,
+}
+# A subclass that overrides one of these changes how torch's own iterator reads.
+_ITERATOR_HOOKS = ("_index_sampler", "_auto_collation")
+
+
+class Delegation:
+    """Holds a torch loader's delegate, or the reason why it has none."""
+
+    def __init__(self, loader: TorchLoader) -> None:
+        self._owner = weakref.ref(loader)
+        self._delegate: DataLoader[Any] | None = None
+        self._refusal = "its class makes its own iterator"
+        self._logged: str | None = None
+        self._has_warned = False
+
+    @staticmethod
+    def of(loader: TorchLoader) -> "Delegation | None":
+        """A loader inside a worker is part of a dataset, and gets none. Nor does Potluck's own."""
+        if data.get_worker_info() is not None or isinstance(loader, DataLoader):
+            return None
+        delegation = vars(loader).get("_potluck_delegation")
+        # A shallow copy of a loader arrives with the delegation of the original.
+        if delegation is None or delegation._owner() is not loader:
+            delegation = vars(loader)["_potluck_delegation"] = Delegation(loader)
+        return delegation
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """In a pickle or a deep copy this becomes None, which needs no Potluck to load."""
+        return type(None), ()
+
+    def iterator(
+        self, loader: TorchLoader, share: str | None, order: str | None, first_seed: int
+    ) -> Iterator[Any] | None:
+        """The delegate's next iterator, or None if torch has to read.
+
+        `first_seed` is the seed that torch gave its generator, before the script could set one.
+        """
+        kind = type(loader)
+        if any(getattr(kind, it) is not getattr(data.DataLoader, it) for it in _ITERATOR_HOOKS):
+            return None
+        if makes_threads(loader.multiprocessing_context or multiprocessing):
+            self._refusal = "its workers are threads"
+            return None
+        name = _describe(loader)
+        chosen, line = (
+            "fixed",
+            f"{name} has no workers, so it is read in this process and not shared",
+        )
+        try:
+            delegate = self._updated(loader)
+            # Without workers the script reads its own dataset, and may rely on that.
+            delegate.share = text("share", share) if loader.num_workers else None
+            if delegate.share:
+                chosen, line = _choose_order(delegate, name, order, first_seed)
+            delegate.order = chosen
+            delegate._plan()
+        except (ValueError, NotImplementedError) as refusal:
+            self._refusal = str(refusal)
+            return None
+        if share and line != self._logged:
+            self._logged = line
+            say(line)
+        return delegate._get_iterator()
+
+    def _updated(self, loader: TorchLoader) -> DataLoader[Any]:
+        """The delegate, with the attributes that the loader has now. It notices changes itself."""
+        # `shuffle` is no attribute, and older releases of torch lack some others.
+        names = [name for name in TORCH_ARGUMENTS if name != "shuffle" and hasattr(loader, name)]
+        attributes = {name: getattr(loader, name) for name in names}
+        if not loader.num_workers:
+            attributes |= _WITHOUT_WORKERS
+        if self._delegate is None:
+            # torch's constructor made the samplers from other arguments, and refuses to get both.
+            arguments: dict[str, Any] = attributes | {"sampler": None, "batch_sampler": None}
+            if not isinstance(loader.dataset, data.IterableDataset):
+                del arguments["batch_size"], arguments["drop_last"]
+            with warnings.catch_warnings():
+                # The script has had the constructor's warnings already.
+                warnings.simplefilter("ignore")
+                self._delegate = DataLoader(**arguments)
+        for name, value in attributes.items():
+            # torch's `__setattr__` forbids assigning a sampler or a dataset.
+            object.__setattr__(self._delegate, name, value)
+        return self._delegate
+
+    def warn_once(self, loader: TorchLoader) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{_describe(loader)} runs on torch's class and shares nothing: {self._refusal}")
+
+
+def _choose_order(
+    delegate: DataLoader[Any], name: str, asked: str | None, first_seed: int
+) -> tuple[str, str]:
+    """The order of a delegate that shares, and a line that explains it to the user.
+
+    The loader judges its sampler. This adds the reasons that lie in the rest of the script.
+    """
+    may_reorder, why_kept = delegate._describe_order()
+    if not may_reorder:
+        why = "its sampler is not one that Potluck may reorder"
+        return "fixed", f"{name} keeps its sampler's order (order='fixed'), because {why}"
+    if asked:
+        why_kept = None if asked == "any" else "--order says so"
+    elif not why_kept and torch.initial_seed() != first_seed:
+        why_kept = (
+            "the script has seeded torch, and may resume by skipping batches or be a replicate"
+        )
+    elif not why_kept and is_read_by_accelerate():
+        # The run that is interrupted must keep the order too, or the wrong batches are skipped.
+        why_kept = "Accelerate resumes it by skipping batches"
+    if why_kept:
+        return "fixed", order_kept(name, why_kept, "--order any")
+    return "any", f"{name} reads with order='any', which shares with jobs of any offset and speed"
+
+
+def _describe(loader: TorchLoader) -> str:
+    return f"the {type(loader).__name__} over {type(loader.dataset).__name__}"
