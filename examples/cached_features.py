@@ -2,8 +2,9 @@
 
     python examples/cached_features.py
 
-The encoder is too dear to run again for a recheck, and on a GPU it repeats only roughly. So
-`version=` vouches for its code. Its weights are data, so other weights get entries of their own.
+The cache normally computes a few of its hits again, to check them. The encoder is too costly for
+that, and on a GPU its results vary a little, so `version=` turns those checks off. The cache then
+compares the version in place of the code. It still notices if the weights change.
 """
 
 import torch

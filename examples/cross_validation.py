@@ -1,5 +1,7 @@
 """Five-fold cross-validation, with one process for each fold.
 
+    python examples/cross_validation.py
+
 Each fold trains on a `Subset` of one dataset. The folds share the samples that they have in
 common, and none ever receives a sample that it holds out.
 """
@@ -24,7 +26,7 @@ def train_fold(fold, everyone):
     model = torch.nn.Linear(SIDE * SIDE, CLASSES)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     with DataLoader(training, 32, shuffle=True, num_workers=1, share="folds") as loader:
-        # Jobs share only while they overlap, and these are over in seconds.
+        # Jobs share only while they run at the same time. These are short, so start together.
         everyone.wait()
         for _ in range(EPOCHS):
             for inputs, labels in loader:

@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 2 examples/ddp_mixup.py run.pt
 
 The second run may have another number of processes. Jobs with another --alpha share their
-samples with this one, because `collate_fn` is applied for each trainer.
+samples with this one, because `collate_fn` runs separately for each job.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def train(options):
         num_workers=1,
         collate_fn=functools.partial(mixup, alpha=options.alpha),
         share="stripes",
-        order="any",  # Trials share whatever their seeds, epochs and world sizes.
+        order="any",  # Lets jobs share even if their seeds, epochs or world sizes differ.
     )
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(SIDE * SIDE, CLASSES))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

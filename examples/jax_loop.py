@@ -1,6 +1,8 @@
-"""A JAX training loop. With output="jax" the batches arrive as arrays on the default device.
+"""A JAX training loop.
 
-python examples/jax_loop.py
+    python examples/jax_loop.py
+
+With output="jax" the batches arrive as JAX arrays on the default device.
 """
 
 from stripes import CLASSES, SIDE, Stripes

@@ -1,6 +1,6 @@
 """Four linear-probe trials on one pretrained ResNet-18, which is loaded and run once for all.
 
-    python examples/linear_probes.py            # shared encoder, shared feed
+    python examples/linear_probes.py            # the trials share the encoder and the samples
     python examples/linear_probes.py --alone    # for comparison: each trial has its own encoder
 
 The task is to tell the direction of noisy stripes, so there is no data to download.

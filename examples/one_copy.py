@@ -2,8 +2,8 @@
 
     python examples/one_copy.py [MEGABYTES]
 
-One trial computes the array while the others wait. Each then maps the cache's copy, and pays only
-for the pages that it writes to.
+One trial computes the array while the others wait. Each then maps the cache's copy, and needs
+memory only for the pages that it writes to.
 """
 
 import multiprocessing
@@ -25,7 +25,7 @@ def load(megabytes):
 
 
 def proportional_bytes():
-    """This process's memory, in which a page that several processes share counts by its share."""
+    """This process's memory, where a page that N processes share counts as 1/N of a page."""
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
 

@@ -1,7 +1,7 @@
 """An Optuna sweep over learning rate and batch size, whose trials prepare their samples together.
 
-Trials share only while they overlap, so they run in several processes. A pruned trial closes its
-loaders and the others carry on.
+Trials share only while they run at the same time, so they run in several processes. A pruned trial
+closes its loaders and the others carry on.
 
     python examples/optuna_sweep.py
 """

@@ -1,6 +1,6 @@
 """Training with workers that are Ray actors.
 
-It uses the cluster that RAY_ADDRESS names or that `ray start` made, and else starts a local one.
+It uses the cluster that RAY_ADDRESS names or that `ray start` made, or else starts a local one.
 
     python examples/ray_workers.py
 """

@@ -1,7 +1,8 @@
 """Gymnasium rollouts feed two learners, and go on when a rollout worker is killed.
 
-Under order="latest" each learner reads the shared stream at its own pace. One that falls behind
-the window skips ahead, and never holds up the other.
+Under order="latest" each learner reads the shared stream at its own pace. Only the newest
+samples (`window=`) are kept, so a learner that falls behind skips some, and never holds up the
+other.
 
     python examples/rollouts.py
 """
@@ -32,7 +33,7 @@ class Rollouts:
 
 def learn(name, seconds_per_step, has_joined, may_stop):
     """Fit a linear model of the dynamics."""
-    # Of this run alone, so that the worker to be killed is one of its own.
+    # The name is unique to this run, so that it never kills a worker of another run.
     share = f"cartpole-{multiprocessing.parent_process().pid}"
     loader = DataLoader(Rollouts(), 64, num_workers=1, share=share, order="latest", window="256KiB")
     weights, workers = np.zeros((5, 4)), set()

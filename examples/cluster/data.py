@@ -1,4 +1,4 @@
-"""The dataset. It has a module of its own so that lending hosts can build it too."""
+"""The dataset. It has a module of its own so that `potluck lend` can import it too."""
 
 import time
 

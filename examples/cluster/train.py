@@ -1,6 +1,8 @@
-"""DDP on the CPUs of any number of hosts. It names no host: the launcher sets that up.
+"""DDP on the CPUs of any number of hosts.
 
-potluck launch --nproc-per-node 2 examples/cluster/train.py --epochs 3
+    potluck launch --nproc-per-node 2 examples/cluster/train.py --epochs 3
+
+The script names no host, because `potluck launch` finds them in the scheduler's variables.
 """
 
 import argparse
