@@ -17,10 +17,11 @@ import uuid
 from pathlib import Path
 
 import torch
+from processes import Trainers, serve
 
 import potluck
 from potluck._commands.demo.display import table
-from potluck._commands.demo.processes import Trainers, children, serve
+from potluck._commands.demo.jobs import children
 
 MIB = 1 << 20
 TRAINERS = 4

@@ -17,10 +17,11 @@ COMMAND = [sys.executable, "-m", "potluck", "demo"]
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
-    """The demo's temporary folder, whose name also marks its processes."""
+    """The demo's temporary folder, whose name also marks its processes' environment."""
     folder = tmp_path / "scratch"
     folder.mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("DEMO_MARK", str(folder))
     return folder
 
 
@@ -28,7 +29,7 @@ def leftovers(scratch):
     found = list(scratch.glob("potluck-demo-*"))
     for environment in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
-            if f"TMPDIR={scratch}\0".encode() in environment.read_bytes():
+            if f"DEMO_MARK={scratch}\0".encode() in environment.read_bytes():
                 found.append(environment.parent)
     return found
 
@@ -94,22 +95,19 @@ def test_a_bad_folder_gets_one_line(tmp_path, files, complaint):
     assert complaint in line
 
 
-def test_a_missing_package_gets_its_pip_command():
-    code = "import sys; sys.modules['PIL'] = None"
+@pytest.mark.parametrize(("module", "package"), [("PIL", "Pillow"), ("torchvision",) * 2])
+def test_a_missing_package_gets_its_pip_command(module, package):
+    code = f"import sys; sys.modules[{module!r}] = None"
     code += "; from potluck._commands.demo import main; exit(main([]))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stderr == "potluck demo: Pillow is missing; run: pip install Pillow\n"
+    assert result.stderr == f"potluck demo: {package} is missing; run: pip install {package}\n"
 
 
 @pytest.mark.parametrize("stage", ["python", "shared loader"])
 def test_ctrl_c_leaves_nothing(scratch, stage):
-    # Without torchvision, the demo goes straight to the sweep.
-    code = "import sys; sys.modules['torchvision'] = None; import potluck._commands.demo as demo"
-    without_torch = [sys.executable, "-c", f"{code}; exit(demo.main(sys.argv[1:]))"]
-    command = COMMAND if stage == "python" else without_torch
     with subprocess.Popen(
-        [*command, "--images", "40", "--trainers", "2", "--epochs", "25"],
+        [*COMMAND, "--images", "40", "--trainers", "2", "--epochs", "25"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from potluck._commands.demo.errors import DemoError
+from potluck.errors import Internal, PotluckError
 
 
 def main(argv: list[str]) -> int:
@@ -16,12 +16,13 @@ def main(argv: list[str]) -> int:
         signal.signal(request, lambda number, _: sys.exit(128 + number))
     try:
         _require("PIL", "Pillow")
+        _require("torchvision", "torchvision")
         if options.data is None:
             _require("skimage", "scikit-image")
-        from potluck._commands.demo.sweep import compare  # This imports Pillow.
+        from potluck._commands.demo.comparisons import compare  # This imports Pillow.
 
         compare(options.data, options.images, options.trainers, options.epochs)
-    except (DemoError, OSError) as error:
+    except (PotluckError, OSError) as error:
         print(f"potluck demo: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -44,8 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     for flag, default, meaning in [
         ("--images", 1000, "use at most this many images"),
-        ("--trainers", 6, "trainer processes, one per learning rate"),
-        ("--epochs", 3, "passes of each trainer"),
+        ("--trainers", 6, "jobs in the sweep, one per learning rate"),
+        ("--epochs", 3, "epochs of each job"),
     ]:
         parser.add_argument(
             flag,
@@ -65,4 +66,4 @@ def _positive(text: str) -> int:
 
 def _require(module: str, package: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise DemoError(f"{package} is missing; run: pip install {package}")
+        raise Internal(f"{package} is missing; run: pip install {package}")

@@ -24,8 +24,8 @@ class Progress:
         if self._live:
             print()
 
-    def advance(self, count: int = 1) -> None:
-        self._done += count
+    def advance(self) -> None:
+        self._done += 1
         step = self._done * (100 if self._live else 4) // self._total
         if step > self._shown:
             self._shown = step

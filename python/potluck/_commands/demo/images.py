@@ -1,57 +1,76 @@
-"""A folder of images as a dataset."""
+"""Splits a folder of images into a training set and a test set."""
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from potluck._commands.demo.errors import DemoError
+from potluck import _native
+from potluck._commands.demo.display import Progress
+from potluck.errors import InvalidArgument
 
-SIDE = 32
+FEWEST_IMAGES = 5
 _EXTENSIONS = {".jpg", ".jpeg", ".png", ".bmp", ".webp"}
 
 # A file and the number of its class.
 Example = tuple[str, int]
 
 
-class AugmentedImages:
-    """Decodes an image, crops it at random, and flips it half of the time."""
+def split_images(folder: Path, limit: int, scratch: Path) -> tuple[int, int, int]:
+    """Links a fifth of the readable images into `scratch/test`, and the rest into `scratch/train`.
 
-    def __init__(self, examples: list[Example], tally: str) -> None:
-        self.examples = examples
-        self.tally = tally
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        path, label = self.examples[index]
-        with open(self.tally, "ab", buffering=0) as tally:
-            tally.write(b".")  # The file's size counts the decodes of all processes.
-        pixels = load(path, random.uniform(0.6, 1), random.random(), random.random())
-        return (np.fliplr(pixels).copy() if random.random() < 0.5 else pixels), label
-
-
-def load(path: str, share: float = 0.8, across: float = 0.5, down: float = 0.5) -> Any:
-    """A crop that spans `share` of each side, as a small RGB array. By default, the centre."""
-    with Image.open(path) as file:
-        image = file if file.mode == "RGB" else file.convert("RGB")
-        width, height = max(1, int(image.width * share)), max(1, int(image.height * share))
-        left, top = int((image.width - width) * across), int((image.height - height) * down)
-        box = (left, top, left + width, top + height)
-        return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box))
+    Returns the numbers of classes, of training images and of test images.
+    """
+    examples = _readable(_list_examples(folder, limit))
+    if len(examples) < FEWEST_IMAGES:
+        raise InvalidArgument(
+            f"needs {FEWEST_IMAGES} readable images or more, and found {len(examples)}"
+        )
+    classes = len({label for _, label in examples})
+    if classes < 2:
+        raise InvalidArgument("needs readable images of at least two classes")
+    random.Random(0).shuffle(examples)
+    test = len(examples) // 5
+    for number, (path, label) in enumerate(examples):
+        link = scratch / ("test" if number < test else "train") / str(label) / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    return classes, len(examples) - test, test
 
 
-def list_examples(folder: Path, limit: int) -> list[Example]:
+def _readable(examples: list[Example]) -> list[Example]:
+    readable, unreadable = [], []
+    pool = ThreadPoolExecutor(_native.cpus())
+    with Progress("checking images", len(examples)) as progress, pool:
+        for example, decodes in zip(examples, pool.map(_decodes, examples), strict=True):
+            if decodes:
+                readable.append(example)
+            else:
+                unreadable.append(example[0])
+            progress.advance()
+    if unreadable:
+        print(f"Skipping {len(unreadable)} that cannot be decoded, such as {min(unreadable)!r}.")
+    return readable
+
+
+def _decodes(example: Example) -> bool:
+    try:
+        with Image.open(example[0]) as image:
+            image.convert("RGB")
+    except Exception:  # Pillow's decoders raise many kinds.
+        return False
+    return True
+
+
+def _list_examples(folder: Path, limit: int) -> list[Example]:
     """At most `limit` images of `folder`, taken from each class in turn."""
     if not folder.is_dir():
-        raise DemoError(f"{str(folder)!r} is not a folder")
+        raise InvalidArgument(f"{str(folder)!r} is not a folder")
     classes = [files for child in sorted(folder.absolute().iterdir()) if (files := _images(child))]
     if len(classes) < 2:
-        raise DemoError(
+        raise InvalidArgument(
             f"{str(folder)!r} needs at least two subfolders of images, one per class, "
             f"and has {len(classes)}"
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from potluck import _native
-from potluck._commands.demo.errors import DemoError
+from potluck.errors import Internal
 
 # Each photograph is one class. They are read as files, because importing scikit-image is slow.
 _PHOTOGRAPHS = [
@@ -55,6 +55,6 @@ def _photograph(name: str) -> Image.Image:
     package = importlib.util.find_spec("skimage")
     path = Path(package.origin).parent / "data" / name if package and package.origin else None
     if path is None or not path.is_file():
-        raise DemoError(f"cannot find scikit-image's {name}; run: pip install -U scikit-image")
+        raise Internal(f"cannot find scikit-image's {name}; run: pip install -U scikit-image")
     with Image.open(path) as photograph:
         return photograph.convert("RGB")

@@ -1,29 +1,22 @@
-"""Separately started trainers that begin on a common signal, for the demo and the benchmarks.
+"""Separately started trainers that begin on a common signal.
 
 Orders and reports are lines of JSON on a trainer's standard input and output.
 """
 
 import contextlib
-import ctypes
 import json
 import os
-import resource
 import select
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-from potluck._commands.demo.errors import DemoError
+from potluck._commands.demo.jobs import adopting_orphans
 
 Message = dict[str, Any]
 
-_PR_SET_CHILD_SUBREAPER = 36
-_EXIT_SECONDS = 10
 # Each trainer would otherwise start a math thread per core.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -69,11 +62,11 @@ class _Trainer:
         if (status := self.process.poll()) is not None:
             self._log.seek(0)
             log = self._log.read().decode(errors="replace")
-            raise DemoError(f"a trainer ended with status {status}\n{log}".rstrip())
+            raise RuntimeError(f"a trainer ended with status {status}\n{log}".rstrip())
 
-    def close(self, kill: bool) -> None:
+    def close(self, failure: object, *_: object) -> None:
         with self._log, self.process:
-            if kill:
+            if failure:
                 self.process.kill()
 
 
@@ -85,20 +78,17 @@ class Trainers:
         self._trainers: list[_Trainer] = []
 
     def __enter__(self) -> "Trainers":
-        # The hub detaches itself. Adopting it lets this process measure it and wait for it.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        with contextlib.ExitStack() as on_failure:
-            on_failure.push(self)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(adopting_orphans())
             for _ in range(self._count):
-                self._trainers.append(_Trainer(self._arguments))
+                self._trainers.append(trainer := _Trainer(self._arguments))
+                stack.push(trainer.close)
             list(self._reports(self._trainers))
-            on_failure.pop_all()
+            self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        for trainer in self._trainers:
-            trainer.close(kill=kind is not None)
-        _reap_children()
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
 
     def run(self, orders: list[Message]) -> Iterator[tuple[int, Message]]:
         """Give the first trainers an order each, and yield their numbered reports."""
@@ -118,30 +108,3 @@ class Trainers:
                         busy.remove(trainer)
             for trainer in busy:
                 trainer.check()
-
-
-def finished_cpu_seconds() -> float:
-    """The CPU time of all descendants that have ended: trainers, workers and hubs."""
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def children(parent: int) -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == parent:
-                found.append(int(stat.parent.name))
-    return found
-
-
-def _reap_children() -> None:
-    deadline = time.monotonic() + _EXIT_SECONDS
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            if os.waitpid(-1, os.WNOHANG)[0]:
-                continue
-            if time.monotonic() > deadline:
-                for child in children(os.getpid()):
-                    os.kill(child, signal.SIGKILL)
-            time.sleep(0.02)
