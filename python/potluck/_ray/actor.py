@@ -41,7 +41,7 @@ class Answer:
 
 
 class _Collector:
-    """A link that has no hub behind it."""
+    """Takes the place of a worker's link to the hub, and keeps the answer for the trainer."""
 
     def __init__(self) -> None:
         self.answer = Answer()
@@ -62,7 +62,7 @@ class _Collector:
 
 
 class _Column(np.ndarray[Any, Any]):
-    """Stands in for the trainer's memory."""
+    """An array with the `lender` attribute that decoding expects of the trainer's own memory."""
 
     lender = None
 
@@ -84,7 +84,7 @@ class PotluckWorker:
         try:
             recipe = unpack(pickled_recipe)
             if expected and expected.keys:
-                _prove(recipe, config, expected)
+                _repeat_probe(recipe, config, expected)
             self._collector = _Collector()
             self._tasks = Tasks(recipe, config, self._collector)
         except Exception as error:
@@ -95,15 +95,16 @@ class PotluckWorker:
         pass
 
     def do(self, task: Task) -> Answer:
-        # A copy, since Ray's arrays are read-only and a collate_fn may change its samples.
+        # Ray's arrays are read-only and a collate_fn may change its samples, so it gets copies.
         self._tasks.do(with_columns(task, lambda column: column.copy().view(_Column)))
         answer, self._collector.answer = self._collector.answer, Answer()
         return answer
 
 
-def _prove(recipe: Recipe, config: WorkerConfig, expected: Findings) -> None:
+def _repeat_probe(recipe: Recipe, config: WorkerConfig, expected: Findings) -> None:
+    """Repeats the trainer's probe on this node, and raises if the samples differ."""
     if config.uses_torch:
-        # Before the fork, so that it is imported once.
+        # torch is imported before the fork, so that the probe need not import it too.
         importlib.import_module("torch")
     prober = dataclasses.replace(config, trainer_pid=os.getpid())
     recipe = dataclasses.replace(recipe, collate_fn=None)

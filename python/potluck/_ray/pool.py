@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import threading
+import time
 from typing import Any
 
 import ray
@@ -10,14 +12,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from potluck import _native
 from potluck._ray import cluster
 from potluck._ray.actor import PotluckWorker
-from potluck._ray.dispatcher import Dispatcher, shut_down
 from potluck._ray.pickled_recipe import pack
 from potluck._ray.proxy import ActorProxy
 from potluck._workers.probe import Findings
 from potluck._workers.recipe import Recipe
 from potluck._workers.setup import WorkerConfig
 
-# Reserving no CPU, as a worker process reserves none. Trials that hold every CPU of the cluster
+_END_SECONDS = 5.0
+# An actor reserves no CPU, like a worker process. Trials that hold every CPU of the cluster
 # would otherwise wait for their workers for ever.
 _Actor: Any = ray.remote(num_cpus=0)(PotluckWorker)
 
@@ -27,28 +29,27 @@ class Actors:
         self._expected = expected
         self._pid = os.getpid()
         self._pickled_recipe: Any = None
-        self._dispatcher: Dispatcher | None = None
+        self._connection: cluster.Connection | None = None
         self._placed: dict[int, tuple[ActorProxy, dict[str, Any]]] = {}
         """Each worker's proxy, and its node."""
 
     def start(self, session: _native.Session, recipe: Recipe, config: WorkerConfig) -> None:
-        if self._dispatcher is None:
+        if self._connection is None:
             pickled_recipe = pack(recipe)
-            cluster.connect()
-            self._pickled_recipe, self._dispatcher = ray.put(pickled_recipe), Dispatcher()
+            self._connection = cluster.Connection()
+            self._pickled_recipe = ray.put(pickled_recipe)
             # Registered after Ray's own handler, so that it runs before that one.
             atexit.register(self.end)
-        if not self._dispatcher.is_connected():
+        if not self._connection.is_open():
             session.close()
-            raise shut_down()
+            raise cluster.shut_down()
         node = cluster.roomiest_node([node["NodeID"] for _, node in self._placed.values()])
         placement = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         actor = _Actor.options(scheduling_strategy=placement).remote()
-        proxy = ActorProxy(
-            session, config.number, actor, (self._pickled_recipe, config, self._expected)
-        )
+        arguments = self._pickled_recipe, config, self._expected
+        proxy = ActorProxy(session, config.number, self._connection, actor, arguments)
         self._placed[config.number] = proxy, node
-        self._dispatcher.add(proxy)
+        proxy.start()
 
     def first_draws(self, number: int, timeout: float) -> bytes | None:
         proxy = self._placed[number][0]
@@ -65,12 +66,17 @@ class Actors:
         return ""
 
     def kill(self, number: int) -> None:
-        if self._dispatcher and self._dispatcher.is_connected():
-            ray.kill(self._placed[number][0].actor)
+        self._placed[number][0].kill_actor()
 
     def end(self) -> None:
         atexit.unregister(self.end)
-        if self._dispatcher and os.getpid() == self._pid:
-            self._dispatcher.end()
-            self._placed.clear()
-            self._pickled_recipe = None
+        if os.getpid() != self._pid:
+            return
+        proxies = [proxy for proxy, _ in self._placed.values()]
+        self._placed, self._pickled_recipe = {}, None
+        for proxy in proxies:
+            proxy.dismiss()
+        deadline = time.monotonic() + _END_SECONDS
+        # The garbage collector may end a loader on any thread, and a thread cannot join itself.
+        for proxy in set(proxies) - {threading.current_thread()}:
+            proxy.join(max(0, deadline - time.monotonic()))
