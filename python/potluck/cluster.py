@@ -61,7 +61,8 @@ class ClusterSpec:
 class Resolver:
     """The base of the resolvers. Each reads its source anew at each use.
 
-    An argument of a call wins over one given here or set later, and that over the source.
+    The task's type, id and RPC layer come from the first of these that has them: the arguments
+    of a call, the resolver's attributes, and the source.
     `port` is the port of each host's first task.
     """
 
@@ -95,7 +96,7 @@ class Resolver:
     def master(
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
-        """The address of this task or of the one named; empty if it is alone or unknown."""
+        """The address of this task, or of the one named. A lone or unknown task's is empty."""
         return self._resolve().overridden(task_type, _index(task_id), rpc_layer).master()
 
     @property

@@ -95,7 +95,7 @@ class PeriodicTimer:
         self._thread.start()
 
     def cancel(self) -> None:
-        """Ends the thread, after any call under way. From the function itself it only signals."""
+        """Ends the thread and waits for it. Called by the function itself, it does not wait."""
         self._stop()
 
     def _refuse_if_started(self) -> None:

@@ -125,6 +125,34 @@ def test_without_share_the_losses_are_those_of_plain_python(script):
     assert seen == expected and len(seen) == 36
 
 
+EDITS = """
+import copy, torch
+from torch.utils.data import DataLoader
+
+def show(loader):
+    print([batch.tolist() for batch in loader])
+
+torch.manual_seed(0)
+loader = DataLoader(range(6), 2, shuffle=True, num_workers=1, persistent_workers=True)
+show(loader)
+twin = copy.copy(loader)
+vars(twin).update(dataset=range(10, 16), persistent_workers=False)
+show(twin), show(loader)
+twin.batch_sampler.batch_size, twin.num_workers = 3, 0
+show(twin)
+twin.num_workers, twin.collate_fn = 2, lambda samples: -torch.tensor(samples)
+vars(twin)["dataset"] = range(20, 26)
+show(twin), show(loader)
+"""
+
+
+def test_a_loader_that_is_copied_and_edited_reads_as_under_plain_python(script, capfd):
+    script(EDITS)
+    with python("train.py") as plain, python(*RUN[:3], "train.py") as ours:
+        assert output_of(ours) == output_of(plain)
+    assert "runs on torch's class" not in capfd.readouterr().err
+
+
 def test_a_pickled_loader_needs_no_potluck(script):
     script(
         "import pickle\n"

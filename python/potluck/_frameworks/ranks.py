@@ -22,7 +22,7 @@ class Rank(NamedTuple):
 
 
 def own_rank() -> Rank:
-    """This never waits for another rank, since a script may read a loader in only one of them."""
+    """This process's rank. It waits for no other, since a script may use a loader in only one."""
     number, world_size = _place()
     if world_size > 1:
         return Rank(_job_in_group(), number, world_size)

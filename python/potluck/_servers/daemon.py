@@ -5,9 +5,9 @@ import os
 
 
 def detach(output_path: str | None = None, *, keeps_stderr: bool = False) -> None:
-    """Ends this process, which tells its starter that all is well, and continues in a child.
+    """Continues in a child. This process exits, which tells its starter that the server is up.
 
-    Standard error is a file in memory, in which the starter looks for the cause of a crash.
+    With `keeps_stderr`, the starter can still read standard error to find the cause of a crash.
     """
     output = os.open(output_path or os.devnull, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     os.setsid()

@@ -1,4 +1,4 @@
-"""The script that becomes a hub: it detaches itself and runs Rust. It imports no user code."""
+"""The script that becomes a hub: it detaches itself, and then runs the server, which is Rust."""
 
 import faulthandler
 import importlib.util

@@ -52,13 +52,13 @@ def main(argv: list[str]) -> NoReturn:
         os.execvpe(command[0], command, os.environ | variables)
     except OSError as error:
         if error.errno == errno.ENOEXEC:
-            # A shell runs a script without a first line of `#!` itself.
+            # The file has no `#!` line. A shell would run it as a shell script, so do the same.
             os.execvpe("sh", ["sh", *command], os.environ | variables)
         parser.error(f"cannot run {command[0]!r}: {error.strerror}")
 
 
 def _is_program(name: str) -> bool:
-    """Whether a shell would start it. Anything else is for Python, which says if it is missing."""
+    """Whether to execute it directly. Otherwise Python gets it, and says if it is missing."""
     if not os.path.isfile(name):
         return bool(shutil.which(name)) and not os.path.exists(os.path.join(name, "__main__.py"))
     if name.lower().endswith((".py", ".pyc", ".pyz")):
@@ -69,7 +69,7 @@ def _is_program(name: str) -> bool:
     except OSError:
         return os.access(name, os.X_OK)
     if start.startswith(b"#!") and b"python" in start:
-        # An installed command names the Python that has its packages.
+        # An installed command's `#!` line names the Python that has its packages.
         return os.access(name, os.X_OK)
     return start.startswith(b"#!") or os.access(name, os.X_OK) or name.lower().endswith(".sh")
 
