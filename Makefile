@@ -46,8 +46,7 @@ test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "slow and not idle"
-	$(BIN)/pytest -m idle tests/commands/test_watching.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py

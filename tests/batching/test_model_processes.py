@@ -13,6 +13,7 @@ import pytest
 import torch
 from model_bench import BLOCK, CRASH, RAISE, SLOW, is_running, load_doubler, rows, wait_until
 
+from harness import stretched
 from potluck.batching import _shared_model
 from potluck.errors import Internal, InvalidArgument
 
@@ -110,10 +111,11 @@ def test_repeated_kills_under_load_lose_nothing(bench):
 
 
 def test_a_stopped_process_is_replaced_but_a_busy_one_is_not(bench, monkeypatch):
-    monkeypatch.setattr(_shared_model, "_PATIENCE_NS", 500_000_000)
+    patience = stretched(0.5)
+    monkeypatch.setattr(_shared_model, "_PATIENCE_NS", int(patience * 1e9))
     model = bench.model()
     future = bench.occupy(model)
-    assert not concurrent.futures.wait([future], timeout=2).done
+    assert not concurrent.futures.wait([future], timeout=4 * patience).done
     [first] = bench.loads()
     os.kill(first, signal.SIGSTOP)
     bench.release()

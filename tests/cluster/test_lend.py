@@ -7,7 +7,7 @@ import pytest
 from hosts import finish
 from simulated import sagemaker_groups, slurm
 
-from harness import assert_nothing_left, wait_until
+from harness import assert_nothing_left, stretched, wait_until
 from samples import assert_exact
 
 pytestmark = pytest.mark.slow
@@ -31,18 +31,19 @@ def lend(host, *options):
     return host.potluck("lend", "builders:slow", "--workers", 6, "--linger", 0, *options)
 
 
-def test_a_lender_works_on_many_samples_at_once_for_a_latency_bound_trainer(hosts):
+def test_a_lender_works_on_many_samples_at_once_for_a_latency_bound_trainer(hosts, tmp_path):
     lender = lend(hosts[2])
     trainer = hosts[0].trainer(SLOW)
     trainer.read()
     wait_until(lambda: workers(hosts[0]) == 7)
-    [before] = hosts[0].feeds()
-    assert_exact(trainer.finish(6), 200)
-    [after] = hosts[0].feeds()
+    trainer.finish()
+    trainer.check_passes_in_background(tmp_path / "report")
     # The trainer's one worker could wait for only one sample at a time.
-    blocked = after["work"]["blocked_seconds"] - before["work"]["blocked_seconds"]
-    assert blocked > 2 * trainer.stats().waited_seconds
-    assert len(after["trainers"]) == 1
+    wait_until(lambda: [it["state"] for it in hosts[0].feeds()[0]["workers"]].count("busy") > 3)
+    (tmp_path / "report.stop").touch()
+    assert trainer.answer()
+    assert_exact(trainer.passes(), 200)
+    assert len(hosts[0].feeds()[0]["trainers"]) == 1
 
     trainer.quit()
     finish(lender)
@@ -51,7 +52,8 @@ def test_a_lender_works_on_many_samples_at_once_for_a_latency_bound_trainer(host
 
 def test_a_lost_lending_host_loses_no_sample(hosts):
     lend(hosts[2])
-    trainers = [host.trainer(SLOW, endpoint="auto,read_timeout=1") for host in hosts[:2]]
+    endpoint = f"auto,read_timeout={stretched(1)}"
+    trainers = [host.trainer(SLOW, endpoint=endpoint) for host in hosts[:2]]
     for trainer in trainers:
         trainer.read()
     wait_until(lambda: workers(hosts[0]) == 8)

@@ -8,7 +8,7 @@ import pytest
 from hosts import finish
 from simulated import sagemaker, slurm
 
-from harness import TrainerError, assert_nothing_left, wait_until
+from harness import TrainerError, assert_nothing_left, stretched, wait_until
 from samples import assert_exact, calls
 
 pytestmark = pytest.mark.slow
@@ -91,7 +91,7 @@ def test_large_blocks_stay_whole_when_the_trainer_that_asked_for_them_dies(hosts
 
 
 def test_passes_stay_exact_through_a_partition_and_a_restarted_hub(either_scheduler):
-    endpoint = "auto,read_timeout=1"
+    endpoint = f"auto,read_timeout={stretched(1)}"
     trainers = [joined(host, {}, endpoint=endpoint) for host in either_scheduler]
     leader, _, third = either_scheduler
 
@@ -110,7 +110,8 @@ def test_passes_stay_exact_through_a_partition_and_a_restarted_hub(either_schedu
 @pytest.mark.parametrize("role", ["Gateway", "Relay", "hub"])
 def test_any_server_may_die_or_stop(hosts, role, number):
     leader, other = hosts[:2]
-    trainers = [joined(host, {}, endpoint="auto,read_timeout=1") for host in (leader, other)]
+    endpoint = f"auto,read_timeout={stretched(1)}"
+    trainers = [joined(host, {}, endpoint=endpoint) for host in (leader, other)]
     found = [server.pid for host in hosts for server in host.servers(role)]
     [victim] = found or [leader.feeds()[0]["hub_pid"]]
     os.kill(victim, number)

@@ -11,6 +11,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 import urllib.error
 import urllib.request
 
@@ -101,6 +102,12 @@ def doctor():
     return " ".join(potluck("doctor", "--seconds", "1").split())
 
 
+def doctor_on_active_feeds():
+    """A report for which the doctor saw work. A busy machine can hold up a job for a second."""
+    saw_nothing = re.compile("Idle: |only just started|No sample was finished")
+    return wait_until(lambda: not saw_nothing.search(report := doctor()) and report)
+
+
 def load_negation():
     return np.negative
 
@@ -136,18 +143,42 @@ def test_top_without_a_terminal():
     assert done.returncode == 1 and "needs a terminal" in done.stderr
 
 
-# Beside other tests the CPUs can be full, and doctor then rightly advises against more workers.
-@pytest.mark.slow
-@pytest.mark.idle
-def test_doctor_tells_a_starved_job_from_a_fed_one(start):
+def test_doctor_finds_a_starved_job_and_what_its_samples_cost(start):
+    """Whether more workers would help depends on the machine's other work, and rightly so.
+
+    The doctor's own tests give it figures and check its advice. This one checks the figures.
+    """
     assert "No feeds are running" in doctor()
+    began = time.monotonic()
     starved = training(start({"length": 10**5, "delay": 0.01}))
-    report = doctor()
+    report = doctor_on_active_feeds()
     assert f"Input-bound: 1 of 1 trainers. Pid {starved.pid}" in report
-    assert "More workers would help" in report and "Each further job" in report
-    starved.kill()
-    training(start({"length": 10**5}), pause=0.1)
-    assert "Not input-bound" in doctor()
+    assert "Each further job" in report
+    costs = re.search(r"takes (\S+) ms of CPU and is blocked for (\S+) ms", report)
+    cpu, blocked = map(float, costs.groups())
+    assert cpu < 2 and blocked > 9
+
+    [feed] = feeds()
+    work = feed["work"]
+    assert feed["useful_workers"] > 5 * feed["cpus"]
+    assert work["blocked_seconds"] > 0.009 * feed["prepared"]
+    working = work["cpu_seconds"] + work["blocked_seconds"]
+    assert 0.9 * working < work["busy_seconds"] < time.monotonic() - began
+
+
+def test_doctor_finds_a_job_that_never_waits(start):
+    training(start({"length": 10**5}), pause=0.2)
+
+    def waited():
+        [feed] = feeds()
+        return feed["trainers"][0]["activity"]["waited_seconds"]
+
+    def report_if_fed():
+        # A trainer that loses its CPU within `next()` does wait, and then the report may say so.
+        before, report = waited(), doctor_on_active_feeds()
+        return waited() - before < 0.02 and report
+
+    assert "Not input-bound" in wait_until(report_if_fed, 120)
 
 
 def test_doctor_says_what_sharing_saves_and_what_keeps_feeds_apart(start):
@@ -155,8 +186,9 @@ def test_doctor_says_what_sharing_saves_and_what_keeps_feeds_apart(start):
         training(start(), pause=0.01)
     for options in [{"dataset": {"width": 17}}, {"seed": 1}, {"share": HOSTILE}]:
         start(**options).read()
-    report = doctor()
-    assert "Sharing saves" in report and "Idle: no trainer asked" in report
+    # The doctor has nothing to say of sharing if a busy machine let no batch through meanwhile.
+    report = wait_until(lambda: "Sharing saves" in (text := doctor()) and text)
+    assert "Idle: no trainer asked" in report
     status = potluck("status")
     for text in (report, status):
         assert "dataset.width: 17 against" in text and 'order=: "fixed" against "any"' in text

@@ -222,6 +222,17 @@ def signal_if_there(pid, number):
         os.kill(pid, number)
 
 
+def stretched(seconds):
+    """A time limit for Potluck that healthy work stays within, however busy the machine is.
+
+    It is `seconds` on an idle machine, and longer by as much as this thread has to wait for a CPU.
+    """
+    began, cpu_began = time.monotonic(), time.thread_time()
+    while time.thread_time() - cpu_began < 0.03:
+        pass
+    return seconds * round((time.monotonic() - began) / 0.03)
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

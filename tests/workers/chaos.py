@@ -11,6 +11,7 @@ import contextlib
 import os
 import random
 import signal
+import statistics
 import tempfile
 import time
 from dataclasses import dataclass
@@ -72,15 +73,21 @@ class Table:
         files = [self.folder / str(place) for place in range(len(KINDS))]
         return [file.read_bytes().count(b"\n") if file.exists() else 0 for file in files]
 
+    def descriptor_counts(self):
+        """Of each survivor, the counts that it has taken between its passes."""
+        files = [self.folder / f"{place}.fds" for place in range(SURVIVORS)]
+        return [list(map(int, it.read_text().split())) if it.exists() else [] for it in files]
+
     def settle(self):
         """Wait until everyone reads again, and measure the survivors."""
         marks = [count + 100 for count in self.batches()]
         wait_until(lambda: all(map(int.__ge__, self.batches(), marks)), 60)
-        survivors = [psutil.Process(trainer.pid) for trainer in self.trainers[:SURVIVORS]]
-        memory = [process.memory_info() for process in survivors]
-        # Workers come and go with each pass, so a trainer counts its descriptors between two.
-        counts = [(self.folder / f"{place}.fds").read_text().split() for place in range(SURVIVORS)]
-        return [int(it[-1]) for it in counts], [(m.rss - m.shared) / 1e6 for m in memory]
+        # A background thread may hold a descriptor for a moment, but a leak shows in every count.
+        marks = [len(counts) + 3 for counts in self.descriptor_counts()]
+        wait_until(lambda: all(map(int.__ge__, map(len, self.descriptor_counts()), marks)), 60)
+        descriptors = [statistics.median(counts[-3:]) for counts in self.descriptor_counts()]
+        memory = [psutil.Process(it.pid).memory_info() for it in self.trainers[:SURVIVORS]]
+        return descriptors, [(m.rss - m.shared) / 1e6 for m in memory]
 
     def strike(self, rng, stopped):
         """Cause one fault, and name it. None if there was no such process just now."""

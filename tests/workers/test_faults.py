@@ -16,6 +16,7 @@ from harness import (
     hubs,
     is_live,
     signal_if_there,
+    stretched,
     wait_until,
 )
 from potluck import DataLoader
@@ -136,6 +137,8 @@ def test_ctrl_z_holds_up_nobody_and_corrupts_nothing(start):
 @pytest.mark.parametrize("options", [{}, {"share": None, "seed": 1}, {"share": None, "timeout": 2}])
 def test_a_hung_workers_task_goes_to_another(start, tmp_path, options):
     dataset = {"folder": str(tmp_path), "traps": {17: "hang once"}}
+    if "timeout" in options:
+        options = options | {"timeout": stretched(options["timeout"])}
     trainer = start(dataset, num_workers=2, **options)
     assert_exact(trainer.finish(2), 200)
     leave([trainer])
@@ -143,8 +146,9 @@ def test_a_hung_workers_task_goes_to_another(start, tmp_path, options):
 
 @pytest.mark.parametrize(("share", "index"), [(None, 17), ("test", 17), ("test", 0)])
 def test_timeout_names_the_index_that_is_stuck(start, share, index):
-    trainer = start({"traps": {index: "hang"}}, timeout=1.5, share=share)
-    with pytest.raises(TrainerError, match=rf"timed out after 1.5 .* for dataset\[{index}\]"):
+    limit = stretched(1.5)
+    trainer = start({"traps": {index: "hang"}}, timeout=limit, share=share)
+    with pytest.raises(TrainerError, match=rf"timed out after {limit} .* for dataset\[{index}\]"):
         trainer.finish()
     leave([trainer])
 

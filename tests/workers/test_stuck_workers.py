@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import wait_until
+from harness import stretched, wait_until
 from potluck import DataLoader
 from potluck.errors import Unavailable
 from samples import Samples, assert_exact, calls, one_pass
@@ -22,13 +22,13 @@ def test_slow_samples_are_prepared_once(tmp_path):
 @pytest.mark.parametrize("options", [{"num_workers": 1}, {"num_workers": 0, "share": "s"}])
 def test_a_timeout_replaces_a_worker_that_hangs(tmp_path, caplog, options, index):
     dataset = Samples(40, folder=tmp_path, traps={index: "hang once"})
-    with DataLoader(dataset, 4, timeout=1, **options) as loader:
+    with DataLoader(dataset, 4, timeout=stretched(1), **options) as loader:
         assert_exact([one_pass(loader)], 40)
     assert re.search(rf"(?s)dataset\[{index}\].* in _spring\n.* in __getitem__", caplog.text)
 
 
 def test_a_sample_that_always_hangs_ends_in_an_error_with_its_stack():
-    loader = DataLoader(Samples(40, traps={17: "hang"}), 4, num_workers=1, timeout=0.5)
+    loader = DataLoader(Samples(40, traps={17: "hang"}), 4, num_workers=1, timeout=stretched(0.5))
     with pytest.raises(Unavailable, match=r"(?s)timed out .* dataset\[17\].* in _spring"):
         one_pass(loader)
 
