@@ -10,5 +10,5 @@ pub mod protocol;
 pub mod seeds;
 pub mod server;
 
-pub use feed::{Feed, Outgoing, PeerId, Probe};
+pub use feed::{Feed, Outgoing, PeerId, WorkerInspector};
 pub use open_requests::OpenRequests;

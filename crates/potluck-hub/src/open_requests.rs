@@ -4,11 +4,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::{BatchId, Pass, PassSeed, Request, ToHub};
+use crate::protocol::{BatchId, PassSeed, PassSettings, Request, ToHub};
 
 #[derive(Debug, Default)]
 pub struct OpenRequests {
-    pass: Pass,
+    pass: PassSettings,
     pub proposal: Option<PassSeed>,
     open: BTreeMap<BatchId, Request>,
     next_batch: BatchId,
@@ -16,14 +16,14 @@ pub struct OpenRequests {
 }
 
 impl OpenRequests {
-    pub fn begin(&mut self, pass: Pass) -> ToHub {
+    pub fn begin(&mut self, pass: PassSettings) -> ToHub {
         self.open.clear();
         self.pass = pass.clone();
         ToHub::Begin(pass)
     }
 
     pub fn rest(&mut self) -> ToHub {
-        self.begin(Pass::default());
+        self.begin(PassSettings::default());
         (self.is_resting, self.proposal) = (true, None);
         ToHub::Rest
     }

@@ -38,7 +38,7 @@ pub enum Key {
     Pickled(ByteBuf),
 }
 
-/// What a row is. Any worker can make the same row again from these two.
+/// A key and a seed, from which any worker can make the same row again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {
     pub key: Key,
@@ -60,7 +60,7 @@ pub enum ToHub {
     /// Offers a worker, with a socket to it and its pidfd.
     Lend(Loan),
     /// Abandons the trainer's pass, if any, and begins another.
-    Begin(Pass),
+    Begin(PassSettings),
     Request(BatchId, Request),
     /// Puts other samples at some positions of a batch that failed.
     Substitute(BatchId, Vec<(u32, Item)>),
@@ -104,11 +104,12 @@ pub struct Join {
 /// How one trainer reads the feed's dataset.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
-    /// Where the hub picks the indices, it picks them below this, or else from `map`.
+    /// If the hub picks the indices, it picks them from `0..samples`, unless there is a `map`.
     pub samples: u32,
-    /// Rising indices. Needs and deliveries then name each by its place in this list.
+    /// The indices that a trainer of a subset reads, in rising order. Its needs and deliveries then
+    /// name each index by its position in this list.
     pub map: Option<Vec<u32>>,
-    /// Set if `Want::Latest` draws indices with replacement. With no weights, it draws evenly.
+    /// Set if `RequestKind::Latest` draws indices with replacement. With no weights, it draws evenly.
     pub weights: Option<Vec<f64>>,
     /// Whether a block is seeded once, by its first item. A fixed batch is then one block.
     pub seeds_together: bool,
@@ -116,7 +117,7 @@ pub struct Profile {
     pub is_audited: bool,
     /// Whether the feed's rows are in random order.
     pub is_shuffled: bool,
-    /// Whether its dataset seems to draw no random number. Only `doctor` asks.
+    /// Whether its dataset seems to draw no random number. This is only shown by `doctor`.
     pub repeats: bool,
     /// Some random keys of its own, from which rows can be made to be checked.
     pub audit_keys: Vec<i64>,
@@ -133,12 +134,13 @@ pub struct Loan {
     pub pid: u32,
     /// The helper of a trainer without workers. It serves others only if nobody else can.
     pub standby: bool,
-    /// Workers with one number share their CPUs. The hub's own host is 0.
+    /// Workers with the same host number share their CPUs. The hub's own host is 0.
     pub host: u32,
 }
 
+/// What the hub must know of a trainer's pass.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pass {
+pub struct PassSettings {
     /// Under `order="any"`, bitmaps of the indices to serve, one after the other.
     pub needs: Vec<ByteBuf>,
     pub collation: Collation,
@@ -152,10 +154,11 @@ pub struct Pass {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PassSeed {
-    /// Names a pass and a rank, alike in every job.
-    pub pass: u64,
-    /// Equal for two trainers of one job exactly if torch would give them the same random draws.
-    pub draws: u64,
+    /// A hash of the pass's number and the trainer's rank, which is the same in every job.
+    pub pass_and_rank: u64,
+    /// A hash of the random generators that torch's loader would use for this pass. Two trainers
+    /// of one job have the same one exactly if torch would give them the same random numbers.
+    pub generators: u64,
     pub seed: u64,
 }
 
@@ -170,9 +173,10 @@ pub enum Collation {
     Fused,
 }
 
+/// A trainer's request for one batch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
-    pub want: Want,
+    pub kind: RequestKind,
     pub collate_seed: u64,
     pub lane: Option<Lane>,
 }
@@ -189,19 +193,18 @@ pub struct Lane {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Want {
-    /// This many of the pass's needs.
+pub enum RequestKind {
+    /// This many of the indices that the pass still needs. The hub picks which.
     Any(u32),
+    /// Exactly these items, in this order.
     Fixed(Vec<Item>),
     /// The rows of a recorded batch, made as they were made then.
     Recorded(Vec<Origin>),
     /// This many of the next rows in the window.
     Latest(u32),
-    /// The next rows of the iterator of the lane's worker, which starts anew when `pass` changes.
-    Stream {
-        rows: u32,
-        pass: u64,
-    },
+    /// The next rows of the stream of the lane's worker. The worker calls `iter()` on the dataset
+    /// again whenever `iteration` differs from that of its last task.
+    Stream { rows: u32, iteration: u64 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -229,8 +232,9 @@ pub enum ToTrainer {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mismatch {
-    /// How the check failed. See [`Work::Check`].
+    /// How the check failed. See [`TaskKind::Check`].
     pub cause: Cause,
+    /// False for a trainer that stays, and must only ask for its open batches again.
     pub must_leave: bool,
     /// Whether the trainer had been taking rows of others.
     pub was_admitted: bool,
@@ -294,6 +298,7 @@ pub struct Failures {
     pub lane_state: ByteBuf,
 }
 
+/// Why a task, or the batch that needed it, has failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
     /// Rows of a block, or positions of a batch, with their packed exceptions.
@@ -302,6 +307,20 @@ pub enum Cause {
     Task(ByteBuf),
     /// The task keeps killing workers, and no one sample is to blame.
     Deadly,
+    /// A [`TaskKind::Check`] has made a row again, and got another.
+    Differs(Verdict),
+    /// A [`TaskKind::CheckFiles`] has found a change. The text names the file.
+    FileChanged(String),
+}
+
+/// How a row that a worker made again differs from another trainer's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    /// Names the field and the sample, for the user.
+    pub difference: String,
+    /// True if the worker gets the same row each time that it tries, so that the two trainers'
+    /// code or data must differ. False if the row is not reproducible, as when it holds the time.
+    pub repeats: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -331,10 +350,15 @@ pub enum ToWorker {
     Refused(Error),
 }
 
+/// What a worker is given to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub id: TaskId,
-    pub work: Work,
+    pub kind: TaskKind,
+    /// The rows of other blocks that it collates or checks.
+    pub inputs: Vec<Part>,
+    /// Rows that have killed several workers. They are reported as failed without a try.
+    pub deadly: Vec<u32>,
     /// Set if the task is the next one of the worker's lane. See [`Lane::start`].
     pub lane_start: Option<ByteBuf>,
     /// Where to write the block. The size is a guess.
@@ -342,42 +366,33 @@ pub struct Task {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Work {
+pub enum TaskKind {
+    /// Reads these items of a map-style dataset. With a `collate_seed`, it collates them too.
     Fetch {
         items: Vec<Item>,
         collate_seed: Option<u64>,
-        /// Rows that kill their worker. They are reported as failed without a try.
-        deadly: Vec<u32>,
         /// Fetch and seed each row on its own, so that a death or an error points at one row.
         one_by_one: bool,
     },
-    Collate {
-        parts: Vec<Part>,
-        seed: u64,
-    },
-    Stream {
-        rows: u32,
-        collate: bool,
-        pass: u64,
-    },
-    /// Makes `origin` again and compares it with `parts`. It writes no block. It fails with
-    /// [`Cause::Samples`] if a row differs, and with [`Cause::Task`] if one cannot be made.
-    Check {
-        parts: Vec<Part>,
-        origin: Origin,
-    },
+    /// Calls `collate_fn` on the task's inputs.
+    Collate { seed: u64 },
+    /// Reads the next batch of the worker's own finite stream. See [`RequestKind::Stream`].
+    Stream { rows: u32, collate: bool, iteration: u64 },
+    /// Reads the next rows of an endless stream. The feed numbers the rows of all its workers
+    /// together, so that a trainer can count those that it misses.
+    Endless { rows: u32, first_row: u64 },
+    /// Makes these rows again and compares them with the task's inputs. It writes no block, and
+    /// fails with [`Cause::Differs`] if a row is not the same.
+    Check(Origin),
     /// Looks at the files in some workers' [`Notes`]. It writes no block, and fails with
-    /// [`Cause::Task`] and a text if one has changed.
+    /// [`Cause::FileChanged`] if one is no longer as it was.
     CheckFiles(Vec<ByteBuf>),
 }
 
-impl Work {
-    /// The rows of other blocks that it reads.
-    pub fn inputs(&mut self) -> &mut [Part] {
-        match self {
-            Self::Collate { parts, .. } | Self::Check { parts, .. } => parts,
-            Self::Fetch { .. } | Self::Stream { .. } | Self::CheckFiles(_) => &mut [],
-        }
+impl TaskKind {
+    /// Reads rows that any trainer can use.
+    pub fn fetch(items: Vec<Item>) -> Self {
+        Self::Fetch { items, collate_seed: None, one_by_one: false }
     }
 }
 
@@ -425,6 +440,13 @@ impl Progress {
 
     pub fn row(self) -> Option<u32> {
         (self.0 as u32).checked_sub(1)
+    }
+}
+
+impl Origin {
+    /// How many rows it stands for.
+    pub fn row_count(&self) -> usize {
+        self.rows.as_ref().map_or(self.items.len(), Vec::len)
     }
 }
 

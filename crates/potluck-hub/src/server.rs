@@ -10,8 +10,8 @@ use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Address, Link, Listener, Peers, socket_pair};
 use potluck_shm::{Allocation, Allocator, OwnedArena, Region, Uninherited, spawn};
 
+use crate::feed::{Feed, Outgoing, PeerId, WorkerInspector};
 use crate::protocol::{Progress, ToHub, ToTrainer, ToWorker, VERSION};
-use crate::{Feed, Outgoing, PeerId, Probe};
 
 /// Runs a hub that a trainer started as a process, until its last trainer has left.
 pub fn serve(listener: Listener) -> Result<()> {
@@ -74,7 +74,7 @@ struct Server {
 
 struct Inspector<'a>(&'a OwnedArena);
 
-impl Probe for Inspector<'_> {
+impl WorkerInspector for Inspector<'_> {
     fn progress(&mut self, region: Region) -> Progress {
         Progress(self.0.view(region).and_then(|view| view.load_word()).unwrap_or(0))
     }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Collation, Item, Join, Key, Lane, Loan, Notes, Origin, Outcome, Pass, PassSeed, Profile,
-    Progress, Request, TaskTime, ToHub, ToWorker, Want,
+    Cause, Collation, Item, Join, Key, Lane, Loan, Notes, Origin, Outcome, PassSeed, PassSettings,
+    Profile, Progress, Request, RequestKind, TaskTime, ToHub, ToWorker, Verdict,
 };
-use potluck_hub::{Feed, Outgoing, PeerId, Probe};
+use potluck_hub::{Feed, Outgoing, PeerId, WorkerInspector};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use serde_bytes::ByteBuf;
@@ -80,15 +80,15 @@ impl Babbler {
         }
     }
 
-    fn want(&mut self) -> Want {
+    fn kind(&mut self) -> RequestKind {
         // Sizes just within the limit are left out only because they are slow.
         let rows = [0, 1, 2, 3, 5, 40, u32::MAX][self.below(7)];
         match self.below(7) {
-            6 => Want::Recorded(self.list(Self::origin)),
-            0 => Want::Latest(rows),
-            1 => Want::Stream { rows, pass: self.number() },
-            2 | 3 => Want::Fixed(self.list(Self::item)),
-            _ => Want::Any(rows),
+            6 => RequestKind::Recorded(self.list(Self::origin)),
+            0 => RequestKind::Latest(rows),
+            1 => RequestKind::Stream { rows, iteration: self.number() },
+            2 | 3 => RequestKind::Fixed(self.list(Self::item)),
+            _ => RequestKind::Any(rows),
         }
     }
 
@@ -99,22 +99,29 @@ impl Babbler {
                     [Collation::Rows, Collation::Separate, Collation::Fused][self.below(3)];
                 let (own_order, wants_origins, checks_files) = self.0.random();
                 let needs = self.list(Self::bytes);
-                ToHub::Begin(Pass { needs, collation, own_order, wants_origins, checks_files })
+                ToHub::Begin(PassSettings {
+                    needs,
+                    collation,
+                    own_order,
+                    wants_origins,
+                    checks_files,
+                })
             }
             2 => ToHub::Substitute(self.number(), self.list(|b| (b.number() as u32, b.item()))),
             3..6 => ToHub::Release(self.number()),
             6 if self.0.random() => ToHub::Ping,
             6 => {
-                let (pass, draws, seed) = (self.number(), self.number(), self.number());
-                ToHub::ProposeSeed(PassSeed { pass, draws, seed })
+                let (pass_and_rank, generators, seed) =
+                    (self.number(), self.number(), self.number());
+                ToHub::ProposeSeed(PassSeed { pass_and_rank, generators, seed })
             }
             7 if self.below(4) == 0 => ToHub::Rest,
             7 => ToHub::Status,
             _ => {
-                let (want, worker) = (self.want(), self.number() as u32);
-                let has_lane = matches!(want, Want::Stream { .. }) || self.below(16) == 0;
+                let (kind, worker) = (self.kind(), self.number() as u32);
+                let has_lane = matches!(kind, RequestKind::Stream { .. }) || self.below(16) == 0;
                 let lane = has_lane.then(|| Lane { worker, start: self.bytes() });
-                ToHub::Request(self.number(), Request { want, collate_seed: 0, lane })
+                ToHub::Request(self.number(), Request { kind, collate_seed: 0, lane })
             }
         }
     }
@@ -127,6 +134,11 @@ impl Babbler {
         let failure = match self.below(10) {
             0 => Some(Cause::Deadly),
             1 => Some(Cause::Task(self.bytes())),
+            5 if self.0.random() => Some(Cause::FileChanged(String::new())),
+            5 => Some(Cause::Differs(Verdict {
+                difference: String::new(),
+                repeats: self.0.random(),
+            })),
             2..5 => {
                 let rows = BTreeSet::from_iter(self.list(|this| this.number() as u32));
                 Some(Cause::Samples(rows.into_iter().map(|row| (row, self.bytes())).collect()))
@@ -228,7 +240,7 @@ fn arbitrary_messages_never_bring_a_feed_down() {
 /// Shared memory in which every progress word is this one.
 struct Scribbled(Progress);
 
-impl Probe for Scribbled {
+impl WorkerInspector for Scribbled {
     fn progress(&mut self, _: potluck_shm::Region) -> Progress {
         self.0
     }

@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Item, Join, Key, Lane, Loan, Notes, Outcome, Pass, PassSeed, Profile, Progress, Request,
-    Task, TaskTime, ToHub, ToTrainer, ToWorker, Want, Work,
+    Cause, Item, Join, Key, Lane, Loan, Notes, Outcome, PassSeed, PassSettings, Profile, Progress,
+    Request, RequestKind, Task, TaskKind, TaskTime, ToHub, ToTrainer, ToWorker,
 };
-use potluck_hub::{Feed, Outgoing, PeerId, Probe};
+use potluck_hub::{Feed, Outgoing, PeerId, WorkerInspector};
 use serde_bytes::ByteBuf;
 
 const ROWS: u32 = 100;
 
 struct Blind;
 
-impl Probe for Blind {
+impl WorkerInspector for Blind {
     fn progress(&mut self, _: potluck_shm::Region) -> Progress {
         Progress::default()
     }
@@ -68,18 +68,23 @@ impl Table {
     fn begin(&mut self, trainer: PeerId) {
         let mut needs = vec![u8::MAX; ROWS as usize / 8];
         needs.push((1 << (ROWS % 8)) - 1);
-        let pass = Pass { needs: vec![needs.into()], checks_files: true, ..Pass::default() };
+        let pass = PassSettings {
+            needs: vec![needs.into()],
+            checks_files: true,
+            ..PassSettings::default()
+        };
         self.say(trainer, ToHub::Begin(pass));
     }
 
-    fn request(&mut self, trainer: PeerId, batch: u64, want: Want, lane: Option<Lane>) {
-        self.say(trainer, ToHub::Request(batch, Request { want, collate_seed: 0, lane }));
+    fn request(&mut self, trainer: PeerId, batch: u64, kind: RequestKind, lane: Option<Lane>) {
+        self.say(trainer, ToHub::Request(batch, Request { kind, collate_seed: 0, lane }));
     }
 
     /// Answers a worker's next task, and returns it.
     fn finish(&mut self, worker: PeerId, notes: Notes, failure: Option<Cause>) -> Option<Task> {
         let task = self.tasks.get_mut(&worker)?.pop_front()?;
-        let rows = if let Work::Fetch { items, .. } = &task.work { items.len() as u32 } else { 0 };
+        let rows =
+            if let TaskKind::Fetch { items, .. } = &task.kind { items.len() as u32 } else { 0 };
         let outcome = Outcome { bytes: 0, rows, failure, notes };
         self.say(worker, ToHub::Done(task.id, outcome, TaskTime::default()));
         Some(task)
@@ -89,9 +94,9 @@ impl Table {
     fn work(&mut self, worker: PeerId) -> (usize, usize) {
         let (mut fetched, mut checks) = (0, 0);
         while let Some(task) = self.finish(worker, Notes::default(), None) {
-            match task.work {
-                Work::Fetch { items, .. } => fetched += items.len(),
-                Work::Check { .. } => checks += 1,
+            match task.kind {
+                TaskKind::Fetch { items, .. } => fetched += items.len(),
+                TaskKind::Check(_) => checks += 1,
                 _ => {}
             }
         }
@@ -103,8 +108,8 @@ impl Table {
         heard.iter().filter(|message| matches!(message, ToTrainer::Batch(..))).count()
     }
 
-    fn seed(&mut self, trainer: PeerId, pass: u64, draws: u64, seed: u64) -> u64 {
-        self.say(trainer, ToHub::ProposeSeed(PassSeed { pass, draws, seed }));
+    fn seed(&mut self, trainer: PeerId, pass_and_rank: u64, generators: u64, seed: u64) -> u64 {
+        self.say(trainer, ToHub::ProposeSeed(PassSeed { pass_and_rank, generators, seed }));
         match self.heard.get_mut(&trainer).and_then(Vec::pop) {
             Some(ToTrainer::Seed(agreed)) => agreed.seed,
             other => panic!("{other:?} is no seed"),
@@ -116,12 +121,16 @@ fn bytes(text: &str) -> ByteBuf {
     text.as_bytes().to_vec().into()
 }
 
-fn one_row(index: i64) -> Want {
-    Want::Fixed(vec![Item { key: Key::Index(index), seed: 0 }])
+fn one_row(index: i64) -> RequestKind {
+    RequestKind::Fixed(vec![Item { key: Key::Index(index), seed: 0 }])
 }
 
 fn key_of(task: &Task) -> Option<&Key> {
-    if let Work::Fetch { items, .. } = &task.work { items.first().map(|it| &it.key) } else { None }
+    if let TaskKind::Fetch { items, .. } = &task.kind {
+        items.first().map(|it| &it.key)
+    } else {
+        None
+    }
 }
 
 #[test]
@@ -177,7 +186,7 @@ fn a_row_reaches_one_rank_of_each_job() {
         table.join(trainer, job, Profile::default());
         table.lend(trainer, 10 + trainer, 0);
         table.begin(trainer);
-        table.request(trainer, 0, Want::Any(ROWS), None);
+        table.request(trainer, 0, RequestKind::Any(ROWS), None);
         let rounds = (0..ROWS).flat_map(|_| 11..=10 + trainer);
         fetched.push(rounds.map(|worker| table.work(worker).0).sum::<usize>());
         assert_eq!(table.batches(trainer), 1);
@@ -199,15 +208,15 @@ fn a_pass_gets_no_row_until_the_files_of_earlier_rows_are_checked() {
         }
         table.join(2, 2, Profile::default());
         table.lend(2, 12, 0);
-        table.say(2, ToHub::Begin(Pass { checks_files: true, ..Pass::default() }));
+        table.say(2, ToHub::Begin(PassSettings { checks_files: true, ..PassSettings::default() }));
         table.request(2, 0, one_row(0), None);
         if is_late {
             table.finish(11, notes, None);
         }
         assert_eq!((table.batches(1), table.batches(2)), (1, 0));
 
-        let failure = has_changed.then(|| Cause::Task(bytes("changed")));
-        let Some(Task { work: Work::CheckFiles(mut files), .. }) =
+        let failure = has_changed.then(|| Cause::FileChanged("changed".into()));
+        let Some(Task { kind: TaskKind::CheckFiles(mut files), .. }) =
             table.finish(12, Notes::default(), failure)
         else {
             panic!("the files are not checked");
@@ -233,15 +242,15 @@ fn after_a_rest(rows: u32) -> Table {
     let mut table = Table::new();
     table.join(1, 1, audited());
     table.lend(1, 11, 0);
-    table.say(1, ToHub::Begin(Pass { own_order: true, ..Pass::default() }));
+    table.say(1, ToHub::Begin(PassSettings { own_order: true, ..PassSettings::default() }));
     let items = (0..rows).map(|row| Item { key: Key::Index(row.into()), seed: row.into() });
-    table.request(1, 0, Want::Fixed(items.collect()), None);
+    table.request(1, 0, RequestKind::Fixed(items.collect()), None);
     table.work(11);
     table.say(1, ToHub::Rest);
     table.join(2, 2, audited());
     table.lend(2, 12, 0);
     table.begin(2);
-    table.request(2, 0, Want::Any(ROWS), None);
+    table.request(2, 0, RequestKind::Any(ROWS), None);
     table
 }
 

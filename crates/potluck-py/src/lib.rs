@@ -18,6 +18,7 @@ mod process_local;
 mod rendezvous;
 mod session;
 mod shared_window;
+mod sharing_state;
 mod task_pool;
 mod vision;
 mod watch;
@@ -37,6 +38,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<endpoint::GatewaySupervisor>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<session::Session>()?;
+    module.add_class::<sharing_state::SharingState>()?;
     module.add_class::<worker::Worker>()?;
     module.add_function(wrap_pyfunction!(commands::parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(commands::run_command, module)?)?;

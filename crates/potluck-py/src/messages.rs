@@ -1,11 +1,13 @@
 //! Converts between the protocol's types and the named tuples of `potluck/_support/messages.py`.
 
-use potluck_hub::protocol::{Item, Key, Origin};
+use std::collections::BTreeMap;
+
+use potluck_hub::protocol::{Cause, Item, Key, Origin, Verdict};
 use potluck_shm::Piece;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyInt};
+use pyo3::types::{PyBytes, PyInt, PyString};
 use pyo3::{FromPyObject, IntoPyObjectExt};
 
 use crate::memory::Memory;
@@ -70,6 +72,49 @@ impl PyOrigin<'_> {
 pub fn from_origin(py: Python<'_>, Origin { items, rows }: Origin) -> PyResult<Object<'_>> {
     let seeds: Vec<_> = items.iter().map(|item| item.seed).collect();
     named(py, "Origin", (from_keys(py, items.iter().map(|item| &item.key))?, seeds, rows))
+}
+
+/// `Cause` in `messages.py`. Each of its named tuples is known by its fields.
+#[derive(FromPyObject)]
+pub enum PyCause<'py> {
+    RowErrors { errors: BTreeMap<u32, Vec<u8>> },
+    TaskError { error: Vec<u8> },
+    Verdict { difference: Bound<'py, PyString>, repeats: bool },
+    FileChanged { change: Bound<'py, PyString> },
+    WorkersDie([u8; 0]),
+}
+
+impl From<PyCause<'_>> for Cause {
+    fn from(cause: PyCause<'_>) -> Self {
+        // A text may hold a file's name, which need not be valid Unicode.
+        let text = |text: Bound<'_, PyString>| text.to_string_lossy().into_owned();
+        match cause {
+            PyCause::RowErrors { errors } => {
+                Self::Samples(errors.into_iter().map(|(row, error)| (row, error.into())).collect())
+            }
+            PyCause::TaskError { error } => Self::Task(error.into()),
+            PyCause::Verdict { difference, repeats } => {
+                Self::Differs(Verdict { difference: text(difference), repeats })
+            }
+            PyCause::FileChanged { change } => Self::FileChanged(text(change)),
+            PyCause::WorkersDie([]) => Self::Deadly,
+        }
+    }
+}
+
+pub fn from_cause(py: Python<'_>, cause: Cause) -> PyResult<Object<'_>> {
+    match cause {
+        Cause::Samples(failed) => {
+            let errors = failed.into_iter().map(|(row, error)| (row, error.into_vec()));
+            named(py, "RowErrors", (BTreeMap::from_iter(errors),))
+        }
+        Cause::Task(error) => named(py, "TaskError", (&error[..],)),
+        Cause::Differs(Verdict { difference, repeats }) => {
+            named(py, "Verdict", (difference, repeats))
+        }
+        Cause::FileChanged(change) => named(py, "FileChanged", (change,)),
+        Cause::Deadly => named(py, "WorkersDie", ()),
+    }
 }
 
 pub fn from_pieces(py: Python<'_>, pieces: Vec<Piece>) -> PyResult<Vec<Object<'_>>> {

@@ -1,6 +1,5 @@
 //! A trainer's session.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ptr::NonNull;
 use std::sync::Mutex;
@@ -11,8 +10,8 @@ use potluck_core::Error;
 use potluck_flight::GatewaySupervisor;
 use potluck_hub::client::{self, Event, HubAddress, Received, Sharing};
 use potluck_hub::protocol::{
-    BatchId, Cause, Collation, Failures, Lane, Loan, Mismatch, Pass, PassSeed, PendingTask,
-    Profile, Request, RowCounts, Want,
+    BatchId, Collation, Failures, Lane, Loan, Mismatch, PassSeed, PassSettings, PendingTask,
+    Profile, Request, RequestKind, RowCounts,
 };
 use potluck_hub::seeds;
 use potluck_link::RuntimeDir;
@@ -23,7 +22,9 @@ use crate::descriptor::duplicate;
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, to_python};
 use crate::loop_stats::LoopStats;
-use crate::messages::{Object, PyOrigin, from_keys, from_origin, from_pieces, named, to_keys};
+use crate::messages::{
+    Object, PyOrigin, from_cause, from_keys, from_origin, from_pieces, named, to_keys,
+};
 use crate::process_local::ProcessLocal;
 
 #[pyclass(frozen, module = "potluck._native")]
@@ -33,9 +34,9 @@ pub struct Session {
     supervisor: ProcessLocal<Mutex<Option<GatewaySupervisor>>>,
 }
 
-/// `Sharing` in `_messages.py`.
+/// `Sharing` in `messages.py`.
 #[derive(FromPyObject)]
-struct Feed {
+struct PySharing {
     name: String,
     order: String,
     fingerprint: Vec<u8>,
@@ -47,9 +48,9 @@ struct Feed {
     job: u64,
 }
 
-/// `PassSettings` in `_messages.py`.
+/// `PassSettings` in `messages.py`.
 #[derive(FromPyObject)]
-struct PassSettings {
+struct PyPassSettings {
     needs: Vec<Vec<u8>>,
     collation: String,
     own_order: bool,
@@ -57,7 +58,7 @@ struct PassSettings {
     checks_files: bool,
 }
 
-/// `Lane` in `_messages.py`.
+/// `Lane` in `messages.py`.
 #[derive(FromPyObject)]
 struct PyLane<'py>(u32, Bound<'py, PyBytes>);
 
@@ -67,7 +68,7 @@ impl From<PyLane<'_>> for Lane {
     }
 }
 
-/// `Profile` in `_messages.py`.
+/// `Profile` in `messages.py`.
 #[derive(FromPyObject)]
 struct PyProfile<'py> {
     samples: u32,
@@ -100,7 +101,7 @@ impl From<PyProfile<'_>> for Profile {
 }
 
 fn address_of(
-    feed: Option<Feed>,
+    feed: Option<PySharing>,
     profile: Profile,
     hub_command: Vec<OsString>,
 ) -> Result<(HubAddress, Option<GatewaySupervisor>), Error> {
@@ -126,13 +127,18 @@ fn address_of(
 }
 
 impl Session {
-    fn request(&self, want: Want, collate_seed: u64) -> PyResult<BatchId> {
-        self.request_in(None, want, collate_seed)
+    fn request(&self, kind: RequestKind, collate_seed: u64) -> PyResult<BatchId> {
+        self.request_in(None, kind, collate_seed)
     }
 
-    fn request_in(&self, lane: Option<PyLane>, want: Want, collate_seed: u64) -> PyResult<BatchId> {
+    fn request_in(
+        &self,
+        lane: Option<PyLane>,
+        kind: RequestKind,
+        collate_seed: u64,
+    ) -> PyResult<BatchId> {
         let lane = lane.map(Lane::from);
-        self.inner.get()?.request(Request { want, collate_seed, lane }).or_raise()
+        self.inner.get()?.request(Request { kind, collate_seed, lane }).or_raise()
     }
 }
 
@@ -141,7 +147,7 @@ impl Session {
     #[new]
     fn new(
         py: Python<'_>,
-        feed: Option<Feed>,
+        feed: Option<PySharing>,
         profile: PyProfile<'_>,
         hub_command: Vec<OsString>,
         cursor: Option<(u64, u64)>,
@@ -185,8 +191,8 @@ impl Session {
         self.inner.get().map(|session| session.report_from(loop_stats.0.clone()))
     }
 
-    fn begin(&self, settings: PassSettings) -> PyResult<()> {
-        let PassSettings { needs, collation, own_order, wants_origins, checks_files } = settings;
+    fn begin(&self, settings: PyPassSettings) -> PyResult<()> {
+        let PyPassSettings { needs, collation, own_order, wants_origins, checks_files } = settings;
         let collation = match collation.as_str() {
             "rows" => Collation::Rows,
             "separate" => Collation::Separate,
@@ -194,7 +200,7 @@ impl Session {
             other => return Err(to_python(Error::invalid(format!("no collation {other:?}")))),
         };
         let needs = needs.into_iter().map(Into::into).collect();
-        let pass = Pass { needs, collation, own_order, wants_origins, checks_files };
+        let pass = PassSettings { needs, collation, own_order, wants_origins, checks_files };
         self.inner.get()?.begin(pass).or_raise()
     }
 
@@ -206,20 +212,20 @@ impl Session {
         self.inner.get().map(client::Session::flush)
     }
 
-    fn propose_seed(&self, number: u64, draws: u64, seed: u64) -> PyResult<()> {
-        self.inner.get()?.propose_seed(PassSeed { pass: number, draws, seed }).or_raise()
+    fn propose_seed(&self, pass_and_rank: u64, generators: u64, seed: u64) -> PyResult<()> {
+        self.inner.get()?.propose_seed(PassSeed { pass_and_rank, generators, seed }).or_raise()
     }
 
     fn request_any(&self, rows: u32, collate_seed: u64) -> PyResult<BatchId> {
-        self.request(Want::Any(rows), collate_seed)
+        self.request(RequestKind::Any(rows), collate_seed)
     }
 
     fn request_latest(&self, rows: u32, collate_seed: u64) -> PyResult<BatchId> {
-        self.request(Want::Latest(rows), collate_seed)
+        self.request(RequestKind::Latest(rows), collate_seed)
     }
 
-    fn request_stream(&self, lane: PyLane<'_>, rows: u32, stream: u64) -> PyResult<BatchId> {
-        self.request_in(Some(lane), Want::Stream { rows, pass: stream }, 0)
+    fn request_stream(&self, lane: PyLane<'_>, rows: u32, iteration: u64) -> PyResult<BatchId> {
+        self.request_in(Some(lane), RequestKind::Stream { rows, iteration }, 0)
     }
 
     fn request_fixed(
@@ -232,7 +238,7 @@ impl Session {
     ) -> PyResult<BatchId> {
         let (seed, position, seeds_together) = seeding;
         let items = seeds::items(to_keys(&keys, &pickle)?, seed, position, seeds_together);
-        self.request_in(lane, Want::Fixed(items), collate_seed)
+        self.request_in(lane, RequestKind::Fixed(items), collate_seed)
     }
 
     fn request_recorded(
@@ -242,7 +248,7 @@ impl Session {
         collate_seed: u64,
     ) -> PyResult<BatchId> {
         let origins: PyResult<_> = origins.into_iter().map(|o| o.convert(&pickle)).collect();
-        self.request(Want::Recorded(origins?), collate_seed)
+        self.request(RequestKind::Recorded(origins?), collate_seed)
     }
 
     fn substitute(
@@ -320,17 +326,6 @@ fn from_task(py: Python<'_>, task: PendingTask) -> PyResult<Object<'_>> {
     named(py, "PendingTask", (worker_pid, own_worker, seconds, from_keys(py, &keys)?))
 }
 
-/// What failed at each row, and an error that no one row is to blame for.
-fn split(cause: Cause) -> (BTreeMap<u32, Vec<u8>>, Option<Vec<u8>>) {
-    match cause {
-        Cause::Samples(failed) => {
-            (failed.into_iter().map(|(at, e)| (at, e.into_vec())).collect(), None)
-        }
-        Cause::Task(error) => (BTreeMap::new(), Some(error.into_vec())),
-        Cause::Deadly => (BTreeMap::new(), None),
-    }
-}
-
 fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
     match event {
         Event::Batch(id, Received { pieces, indices, origins, counts, lane_state }) => {
@@ -347,16 +342,15 @@ fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
             )
         }
         Event::Failed(id, Failures { round, indices, cause, lane_state }) => {
-            let (samples, error) = split(cause);
-            named(py, "Failed", (id, round, indices, samples, error, &lane_state[..]))
+            named(py, "Failed", (id, round, indices, from_cause(py, cause)?, &lane_state[..]))
         }
         Event::Mismatch(Mismatch { cause, must_leave, was_admitted }) => {
-            let (rows, error) = split(cause);
-            named(py, "Mismatch", (rows.into_values().next(), error, must_leave, was_admitted))
+            named(py, "Mismatch", (from_cause(py, cause)?, must_leave, was_admitted))
         }
-        Event::Outdated(change) => named(py, "Outdated", (change,)),
+        Event::Outdated(change) => named(py, "FileChanged", (change,)),
         Event::Stuck(task) => from_task(py, task),
         Event::Joined(hub) => named(py, "Joined", (hub.window_bytes, hub.trainers, hub.workers)),
+        Event::HubReplaced => named(py, "HubReplaced", ()),
         Event::CutOff(why) => named(py, "CutOff", (why.message,)),
         Event::Seed(seed) => named(py, "SeedAgreed", (seed,)),
         Event::WorkerDied(number) => named(py, "WorkerDied", (number,)),

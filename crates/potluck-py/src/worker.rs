@@ -1,13 +1,12 @@
 //! A worker's end of the protocol.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use potluck_core::{Error, Result};
 use potluck_hub::client::{self, Wake};
-use potluck_hub::protocol::{Cause, Notes, Origin, Work};
+use potluck_hub::protocol::{Cause, Notes, Origin, Task, TaskKind};
 use potluck_shm::block::{Column, Header, Layout};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -15,7 +14,7 @@ use pyo3::types::PyBytes;
 use crate::descriptor::duplicate;
 use crate::errors::OrRaise;
 use crate::memory::Memory;
-use crate::messages::{Object, from_origin, from_pieces, named};
+use crate::messages::{Object, PyCause, from_origin, from_pieces, named};
 use crate::process_local::ProcessLocal;
 
 #[derive(FromPyObject)]
@@ -24,7 +23,7 @@ enum Width {
     Ragged(Vec<u64>),
 }
 
-/// `Notes` in `_messages.py`.
+/// `Notes` in `messages.py`.
 #[derive(FromPyObject)]
 struct PyNotes<'py>(Bound<'py, PyBytes>, Bound<'py, PyBytes>, Bound<'py, PyBytes>);
 
@@ -65,33 +64,32 @@ impl Worker {
     /// The current task, or `None` if there is none yet.
     fn next<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Option<Object<'py>>> {
         let timeout = (!wait).then_some(Duration::ZERO);
-        let task = match self.with(py, |worker| worker.next(timeout))? {
-            Wake::Idle => return Ok(None),
-            Wake::Dismissed => named(py, "Dismissed", ()),
-            Wake::Work(Work::Fetch { items, collate_seed, deadly, one_by_one }, start) => {
+        let Task { kind, inputs, deadly, lane_start, .. } =
+            match self.with(py, |worker| worker.next(timeout))? {
+                Wake::Idle => return Ok(None),
+                Wake::Dismissed => return named(py, "Dismissed", ()).map(Some),
+                Wake::Task(task) => task,
+            };
+        let mut pieces = Vec::new();
+        if !inputs.is_empty() {
+            let Some(gathered) = self.with(py, |worker| worker.gather(&inputs))? else {
+                return Ok(None);
+            };
+            pieces = from_pieces(py, gathered)?;
+        }
+        let lane_start = lane_start.map(|state| state.into_vec());
+        let task = match kind {
+            TaskKind::Fetch { items, collate_seed, one_by_one } => {
                 let origin = from_origin(py, Origin { items, rows: None })?;
-                named(
-                    py,
-                    "Fetch",
-                    (origin, collate_seed, deadly, one_by_one, start.map(|it| it.into_vec())),
-                )
+                named(py, "Fetch", (origin, collate_seed, deadly, one_by_one, lane_start))
             }
-            Wake::Work(Work::Collate { parts, seed }, _) => {
-                let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
-                    return Ok(None);
-                };
-                named(py, "Collate", (from_pieces(py, pieces)?, seed))
+            TaskKind::Collate { seed } => named(py, "Collate", (pieces, seed)),
+            TaskKind::Check(origin) => named(py, "Check", (pieces, from_origin(py, origin)?)),
+            TaskKind::Stream { rows, collate, iteration } => {
+                named(py, "ReadStream", (rows, collate, iteration, lane_start))
             }
-            Wake::Work(Work::Check { parts, origin }, _) => {
-                let Some(pieces) = self.with(py, |worker| worker.gather(&parts))? else {
-                    return Ok(None);
-                };
-                named(py, "Check", (from_pieces(py, pieces)?, from_origin(py, origin)?))
-            }
-            Wake::Work(Work::Stream { rows, collate, pass }, start) => {
-                named(py, "Draw", (rows, collate, pass, start.map(|it| it.into_vec())))
-            }
-            Wake::Work(Work::CheckFiles(notes), _) => {
+            TaskKind::Endless { rows, .. } => named(py, "ReadEndless", (rows,)),
+            TaskKind::CheckFiles(notes) => {
                 named(py, "CheckFiles", (Vec::from_iter(notes.iter().map(|note| &note[..])),))
             }
         };
@@ -129,14 +127,10 @@ impl Worker {
     fn finish(
         &self,
         py: Python<'_>,
-        failed: BTreeMap<u32, Vec<u8>>,
-        error: Option<Vec<u8>>,
+        failure: Option<PyCause<'_>>,
         notes: PyNotes<'_>,
     ) -> PyResult<()> {
-        let failed: Vec<_> = failed.into_iter().map(|(row, error)| (row, error.into())).collect();
-        let samples = (!failed.is_empty()).then_some(Cause::Samples(failed));
-        let failure = error.map(|error| Cause::Task(error.into())).or(samples);
-        let notes = notes.into();
+        let (failure, notes) = (failure.map(Cause::from), notes.into());
         self.with(py, |worker| worker.finish(failure, notes))
     }
 }

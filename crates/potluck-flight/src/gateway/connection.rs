@@ -240,7 +240,7 @@ impl GatewayConnection<'_> {
             }
             ToWorker::Task(task) => {
                 regions.push_back(task.region);
-                mirror.supply(task.work.inputs(), arena, &self.tunnel)?;
+                mirror.supply(&task.inputs, arena, &self.tunnel)?;
             }
             ToWorker::Enlarged(region) => {
                 *regions.front_mut().ok_or_else(out_of_turn)? = *region;

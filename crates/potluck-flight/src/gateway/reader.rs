@@ -5,7 +5,7 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use potluck_core::{Error, Result};
 use potluck_hub::client::{Event, HubAddress, Session, Sharing};
-use potluck_hub::protocol::{Key, Pass, Profile, Request, Want};
+use potluck_hub::protocol::{Key, PassSettings, Profile, Request, RequestKind};
 use tokio::sync::mpsc::Sender;
 
 use super::arrow::Converter;
@@ -49,7 +49,7 @@ fn read_pass(
     samples: Option<u64>,
     client: &Sender<Result<RecordBatch>>,
 ) -> Result<()> {
-    let (pass, mut wants) = plan(&sharing.order, samples)?;
+    let (pass, mut kinds) = plan(&sharing.order, samples)?;
     let samples = samples.map_or(0, |len| len.min(MAX_SHUFFLED) as u32);
     let profile = Profile { samples, is_shuffled: sharing.order == "any", ..Profile::default() };
     let sharing = Sharing { profile, ..sharing };
@@ -58,8 +58,8 @@ fn read_pass(
     let mut open = std::collections::VecDeque::new();
     let (mut converter, send) = (Converter::default(), |batch| _ = client.blocking_send(Ok(batch)));
     while !client.is_closed() {
-        for want in wants.by_ref().take(PREFETCH - open.len()) {
-            open.push_back(session.request(Request { want, collate_seed: 0, lane: None })?);
+        for kind in kinds.by_ref().take(PREFETCH - open.len()) {
+            open.push_back(session.request(Request { kind, collate_seed: 0, lane: None })?);
         }
         let Some(&batch) = open.front() else { break };
         match session.poll(Some(batch), true)? {
@@ -81,27 +81,34 @@ fn read_pass(
     Ok(())
 }
 
-fn plan(order: &str, samples: Option<u64>) -> Result<(Pass, Box<dyn Iterator<Item = Want>>)> {
+fn plan(
+    order: &str,
+    samples: Option<u64>,
+) -> Result<(PassSettings, Box<dyn Iterator<Item = RequestKind>>)> {
     let spans = |len: u64| {
         (0..len).step_by(BATCH_ROWS as usize).map(move |at| at..len.min(at + BATCH_ROWS))
     };
     Ok(match (order, samples) {
-        ("latest", _) => {
-            (Pass::default(), Box::new(std::iter::repeat(Want::Latest(BATCH_ROWS as u32))))
-        }
+        ("latest", _) => (
+            PassSettings::default(),
+            Box::new(std::iter::repeat(RequestKind::Latest(BATCH_ROWS as u32))),
+        ),
         ("any", Some(len @ ..=MAX_SHUFFLED)) => {
             let mut everything = vec![u8::MAX; len as usize / 8];
             everything.push((1 << (len % 8)) - 1);
-            let wants = spans(len).map(|span| Want::Any(span.count() as u32));
-            (Pass { needs: vec![everything.into()], ..Pass::default() }, Box::new(wants))
+            let kinds = spans(len).map(|span| RequestKind::Any(span.count() as u32));
+            (
+                PassSettings { needs: vec![everything.into()], ..PassSettings::default() },
+                Box::new(kinds),
+            )
         }
         ("fixed", Some(len)) => {
             let seed = rand::random();
-            let wants = spans(len).map(move |span| {
+            let kinds = spans(len).map(move |span| {
                 let keys = span.clone().map(|index| Key::Index(index.cast_signed())).collect();
-                Want::Fixed(potluck_hub::seeds::items(keys, seed, span.start, false))
+                RequestKind::Fixed(potluck_hub::seeds::items(keys, seed, span.start, false))
             });
-            (Pass::default(), Box::new(wants))
+            (PassSettings::default(), Box::new(kinds))
         }
         ("drawn", _) => {
             return Err(Error::invalid("a feed that draws with replacement has no pass"));

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use potluck_core::{Error, Result};
 use potluck_hub::Outgoing;
-use potluck_hub::protocol::{BatchId, Collation, Loan, Pong, ToHub, ToTrainer, ToWorker, Work};
+use potluck_hub::protocol::{BatchId, Collation, Loan, Pong, TaskKind, ToHub, ToTrainer, ToWorker};
 use potluck_hub::server::queue;
 use potluck_link::{PeerId, Peers, out_of_turn};
 use potluck_shm::{Allocation, Part, Region, View};
@@ -223,9 +223,9 @@ impl RelayConnection<'_> {
         match &mut message {
             ToWorker::Welcome(region) => *region = worker.progress.0.region,
             ToWorker::Task(task) => {
-                let collates = matches!(task.work, Work::Collate { .. });
+                let collates = matches!(task.kind, TaskKind::Collate { .. });
                 let guess = if collates { worker.collated_bytes } else { task.region.len };
-                let _inputs = localise(task.work.inputs(), &self.blocks)?;
+                let _inputs = localise(&mut task.inputs, &self.blocks)?;
                 let block = self.tunnel.arena.allocate(guess)?;
                 task.region = block.region;
                 worker.tasks.push_back(LocalTask { block, _inputs, collates });

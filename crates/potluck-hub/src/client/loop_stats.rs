@@ -83,13 +83,15 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub fn joined(&mut self) {
+    /// Returns whether this hub takes the place of an earlier one.
+    pub fn joined(&mut self) -> bool {
         let is_successor = std::mem::replace(&mut self.has_had_a_hub, true);
         if is_successor {
             tracing::warn!("continuing with a new hub");
         }
         self.loop_stats.hub_restarts.fetch_add(is_successor.into(), Relaxed);
         self.reported = None;
+        is_successor
     }
 
     pub fn news(&mut self) -> Option<ToHub> {

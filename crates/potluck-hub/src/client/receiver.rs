@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::attachment::{Attachment, BEAT, Hub, HubAddress};
 use super::losses::Losses;
 use super::reconnect;
-use super::session::{Event, Received, Shared, State};
+use super::state::{Event, Received, Shared, State};
 use crate::protocol::{BatchId, Delivery, ToHub, ToTrainer, Welcome};
 
 /// How long a trainer waits for a remote feed that it has lost: enough for a restart.
@@ -49,7 +49,8 @@ impl Receiver {
             {
                 break error;
             }
-            // A trainer that wants nothing cannot tell whether hubs work, so it only slows down.
+            // With no request open, a trainer cannot tell a working hub from a broken one. So it
+            // does not count the loss, and only pauses before it tries again.
             if !self.shared.lock().requests.is_waiting() {
                 std::thread::sleep(BEAT.saturating_sub(began.elapsed()));
             } else if let Err(error) = self.losses.count(&error) {
@@ -115,7 +116,7 @@ impl Receiver {
         {
             let mut state = self.shared.lock();
             state.link = Some(link);
-            state.is_cut_off = cut_off.is_some();
+            let was_cut_off = std::mem::replace(&mut state.is_cut_off, cut_off.is_some());
             if !state.is_cut_off && state.cursor.is_none_or(|(hub, _)| hub != welcome.hub_id) {
                 state.cursor = Some((welcome.hub_id, 0));
             }
@@ -123,13 +124,17 @@ impl Receiver {
             (state.unanswered, state.pending_task) = (0, None);
             state.has_had_company |= welcome.has_company;
             state.failed.clear();
-            state.reporter.joined();
+            let is_successor = state.reporter.joined();
             state.arrived.retain(|_, event| matches!(event, Event::Batch(..)));
             let replay: Vec<_> = state.requests.replay().collect();
             replay.iter().try_for_each(|message| state.queue(message))?;
             let workers: Vec<_> = state.workers.keys().copied().collect();
             workers.into_iter().try_for_each(|number| state.introduce(number))?;
-            state.notices.push_back(cut_off.map_or(Event::Joined(welcome), Event::CutOff));
+            state.notices.push_back(match cut_off {
+                Some(why) => Event::CutOff(why),
+                None if is_successor && !was_cut_off => Event::HubReplaced,
+                None => Event::Joined(welcome),
+            });
             self.notify(&mut state);
         }
 
@@ -224,7 +229,12 @@ impl Receiver {
                 }
                 ToTrainer::Company => state.has_had_company = true,
                 ToTrainer::Seed(agreed) => {
-                    if state.requests.proposal.take_if(|own| own.pass == agreed.pass).is_some() {
+                    if state
+                        .requests
+                        .proposal
+                        .take_if(|own| own.pass_and_rank == agreed.pass_and_rank)
+                        .is_some()
+                    {
                         state.notices.push_back(Event::Seed(agreed.seed));
                         self.notify(&mut state);
                     }

@@ -9,7 +9,7 @@ use potluck_shm::spawn;
 
 use super::attachment::{ATTEMPTS, HubAddress};
 use super::losses::Losses;
-use super::session::{Event, Shared};
+use super::state::{Event, Shared};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

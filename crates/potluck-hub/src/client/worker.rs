@@ -16,9 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::time::{ClockId, clock_gettime};
 use serde_bytes::ByteBuf;
 
-use crate::protocol::{
-    Cause, Notes, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, VERSION, Work,
-};
+use crate::protocol::{Cause, Notes, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, VERSION};
 
 /// Only tiny tasks come in a long line, and waking the hub would cost more than one of them.
 const ANSWERS_AT_ONCE: usize = 16;
@@ -41,8 +39,7 @@ pub fn die_with(pid: u32) -> Result<()> {
 
 #[derive(Debug)]
 pub enum Wake {
-    /// With [`Task::lane_start`].
-    Work(Work, Option<ByteBuf>),
+    Task(Task),
     /// The wait ran out, or a signal came.
     Idle,
     /// The trainer has no more use for this worker.
@@ -102,7 +99,7 @@ impl Worker {
                 progress.write(0, &Progress::new(task.id, None).0.to_le_bytes())?;
                 *outcome = (0, 0);
                 self.stopwatch.lap();
-                return Ok(Wake::Work(task.work.clone(), task.lane_start.clone()));
+                return Ok(Wake::Task(task.clone()));
             }
             let mut fds = vec![PollFd::new(&self.trainer, PollFlags::IN)];
             fds.extend(self.hub.iter().map(|hub| PollFd::new(&hub.link, hub.link.interest())));

@@ -6,22 +6,16 @@
 //! admitted at once. Checks go on afterwards, at a small share of the feed's work.
 
 use std::rc::Rc;
-use std::time::Duration;
 
-use potluck_core::window::Cursor;
 use rand::RngExt;
 
-use super::block::{Block, BlockId, Claim, Job};
+use super::admission::{ADMISSION_ROWS, Audit};
+use super::block::{Block, Claim};
+use super::peer::PeerId;
+use super::state::Feed;
 use super::trainer::Trainer;
-use super::{Feed, PeerId};
-use crate::protocol::{Cause, Item, Key, Mismatch, TaskTime, ToTrainer};
+use crate::protocol::{Cause, Item, Key, Mismatch, TaskKind, TaskTime, ToTrainer};
 
-/// This many rows miss a difference in one sample of ten once in 848 times.
-const ADMISSION_ROWS: usize = 64;
-/// A trainer's requests wait for its admission, until its workers have spent this long on checks or
-/// have had nothing to check for this long. Then they serve it. Time that they wait for a CPU does
-/// not count: on a crowded machine, working alone would only make everyone slower.
-const ADMISSION_PATIENCE: Duration = Duration::from_secs(1);
 /// Later checks take at most one row in this many, and this share of the workers' time.
 const ROWS_PER_CHECKED_ROW: usize = 64;
 const TIME_SHARE: f64 = 0.018;
@@ -29,151 +23,22 @@ const ROWS_PER_CHECK: usize = 4;
 /// Rows that are fetched together have one seed, so there a check takes fewer.
 const ROWS_PER_SEED: usize = 2;
 /// A trainer is checked again once others have prepared this many blocks that it failed on.
-const REFUTED_FAILURES: u32 = 3;
-
-/// One trainer's part in the audit.
-#[derive(Debug, Default)]
-pub struct Audit {
-    /// `None` once the trainer is admitted.
-    admission: Option<Admission>,
-    /// Set once it has been told to leave. It is then served no more.
-    is_dismissed: bool,
-    /// Set once its `collate_fn` has had the dataset's own objects, and so may have changed them.
-    /// It is then served by its own workers, which serve nobody else.
-    is_isolated: bool,
-    /// Set while it is between two passes and has no workers, so that it can check nothing.
-    pub is_resting: bool,
-    was_admitted: bool,
-    /// Rows of others that it will check once they are prepared.
-    references: Vec<Claim>,
-    checks: Vec<Claim>,
-    last_checked: BlockId,
-    refuted_failures: u32,
-}
-
-#[derive(Debug)]
-struct Admission {
-    agreed_rows: usize,
-    /// How many rows may still be prepared only to be checked, should some of them fail.
-    spare_rows: usize,
-    cursor: Cursor,
-    /// The last of the store's references that it has taken.
-    last_reference: BlockId,
-    /// Rows on which it has disagreed with another trainer. They are checked first.
-    disputed: Vec<Item>,
-    has_planned_disputed: bool,
-    /// Since when it has had a worker ready and nothing to check.
-    since: Option<Duration>,
-    /// What its checks have taken, for each of its workers.
-    check_seconds: f64,
-    is_overdue: bool,
-}
-
-/// What the feed may spend on later checks.
-#[derive(Debug, Default)]
-pub struct Budget {
-    rows: usize,
-    seconds: f64,
-    pub checked_rows: u64,
-}
-
-impl Audit {
-    pub fn new(is_audited: bool) -> Self {
-        let mut audit = Self::default();
-        if is_audited {
-            audit.restart(Vec::new());
-        }
-        audit
-    }
-
-    pub fn is_admitted(&self) -> bool {
-        self.admission.is_none() && !self.is_dismissed && !self.is_isolated
-    }
-
-    /// Whether the trainer's requests have to wait.
-    pub fn defers(&self) -> bool {
-        self.is_dismissed || self.is_awaited()
-    }
-
-    pub fn is_awaited(&self) -> bool {
-        !self.is_resting && self.admission.as_ref().is_some_and(|admission| !admission.is_overdue)
-    }
-
-    pub fn tick(&mut self, now: Duration, has_worker: bool) {
-        if let Some(admission) = self.admission.as_mut().filter(|_| has_worker) {
-            admission.since.take_if(|_| !self.checks.is_empty());
-            let idle = now.saturating_sub(*admission.since.get_or_insert(now));
-            let spent = idle.as_secs_f64() + admission.check_seconds;
-            admission.is_overdue |= spent >= ADMISSION_PATIENCE.as_secs_f64();
-        }
-    }
-
-    fn restart(&mut self, mut disputed: Vec<Item>) {
-        let earlier = self.admission.take();
-        let (since, is_overdue) =
-            earlier.as_ref().map_or((None, false), |a| (a.since, a.is_overdue));
-        disputed.extend(earlier.into_iter().flat_map(|earlier| earlier.disputed));
-        self.admission = (!self.is_dismissed && !self.is_isolated).then_some(Admission {
-            agreed_rows: 0,
-            spare_rows: 2 * ADMISSION_ROWS,
-            cursor: 0,
-            last_reference: 0,
-            disputed,
-            has_planned_disputed: false,
-            since,
-            check_seconds: 0.0,
-            is_overdue,
-        });
-        self.drop_checks();
-    }
-
-    /// Its workers are gone. The next ones are new, so its `collate_fn` has not touched them.
-    pub fn rest(&mut self) {
-        self.drop_checks();
-        self.is_resting = true;
-        if std::mem::take(&mut self.is_isolated) {
-            self.restart(Vec::new());
-        }
-        if let Some(admission) = &mut self.admission {
-            (admission.since, admission.check_seconds, admission.is_overdue) = (None, 0.0, false);
-        }
-    }
-
-    fn drop_checks(&mut self) {
-        self.references.clear();
-        self.checks.clear();
-    }
-
-    fn pending(&self) -> usize {
-        self.references.len() + self.checks.len()
-    }
-
-    /// The blocks that hold up its admission.
-    pub fn claims(&self) -> impl Iterator<Item = &Claim> {
-        self.checks.iter().chain(&self.references)
-    }
-}
-
-impl Trainer {
-    /// Whether others are admitted by agreeing with it. A lender's dataset proves nothing.
-    fn sets_standard(&self) -> bool {
-        self.profile.is_audited && !self.lends_only && self.audit.is_admitted()
-    }
-}
+const MAX_OWN_FAILURES: u32 = 3;
 
 impl Feed {
     pub(super) fn audit(&mut self) {
-        self.appoint_standard();
+        self.choose_reference_trainer();
         let is_active = |t: &Trainer| t.audit.admission.is_some() || t.audit.pending() > 0;
         let active: Vec<_> =
             self.trainers.iter().filter(|(_, t)| is_active(t)).map(|(id, _)| *id).collect();
         for id in active {
-            // A row from a file that has changed since says nothing about its maker's code.
-            if self.trainers.get(&id).is_some_and(|t| !t.file_checks.is_settled()) {
+            // Checks wait until the files are known to be unchanged. Otherwise a row made from an
+            // older file would count as a difference between the trainers.
+            if self.trainers.get(&id).is_some_and(|t| !t.file_checks.pending.is_empty()) {
                 continue;
             }
             self.judge_checks(id);
-            self.plan_references(id);
+            self.find_rows_to_check(id);
             self.plan_checks(id);
         }
         if !self.trainers.values().any(|trainer| trainer.audit.is_awaited()) {
@@ -181,18 +46,19 @@ impl Feed {
         }
     }
 
-    /// With nobody to compare with, the oldest trainer is admitted, and takes over no older row.
-    fn appoint_standard(&mut self) {
-        if self.trainers.values().any(Trainer::sets_standard) {
+    /// If no admitted trainer is left to compare with, the oldest newcomer is admitted unchecked.
+    /// The window is emptied then, because that trainer has not compared the rows in it.
+    fn choose_reference_trainer(&mut self) {
+        if self.trainers.values().any(Trainer::is_reference) {
             return;
         }
         let can_be = |t: &Trainer| t.audit.admission.is_some() && !t.lends_only;
         if let Some((&id, _)) = self.trainers.iter().find(|(_, trainer)| can_be(trainer)) {
-            self.make_standard(id);
+            self.make_reference_trainer(id);
         }
     }
 
-    fn make_standard(&mut self, id: PeerId) {
+    fn make_reference_trainer(&mut self, id: PeerId) {
         self.store.clear();
         for id in self.audited() {
             self.check_again(id, Vec::new());
@@ -243,18 +109,20 @@ impl Feed {
 
     fn judge_checks(&mut self, id: PeerId) {
         while let Some(Trainer { audit, .. }) = self.trainers.get_mut(&id)
-            && let Some(place) = audit.checks.iter().position(|check| check.block.is_prepared())
+            && let Some(place) =
+                audit.checks.iter().position(|(check, _)| check.block.is_prepared())
         {
-            let check = audit.checks.swap_remove(place);
-            let Job::Check { origin, maker, .. } = &check.block.job else { continue };
+            let (check, maker) = audit.checks.swap_remove(place);
+            let TaskKind::Check(origin) = &check.block.task else { continue };
             self.budget.checked_rows += origin.items.len() as u64;
             match (check.block.failure().cloned(), &mut audit.admission) {
                 (None, Some(admission)) => admission.agreed_rows += check.block.checked_rows(),
                 (Some(cause), Some(_)) => self.dismiss(id, cause),
-                (Some(cause @ Cause::Samples(_)), None) => {
-                    self.settle_dispute([id, *maker], &origin.items, cause)
+                (Some(cause @ Cause::Differs(_)), None) => {
+                    self.settle_dispute([id, maker], &origin.items, cause)
                 }
-                // A trainer whose code begins to fail has learnt nothing about the others' rows.
+                // An admitted trainer's worker could not make the row. That is no evidence that
+                // the other trainer's row is wrong.
                 (_, None) => {}
             }
         }
@@ -265,7 +133,7 @@ impl Feed {
     fn settle_dispute(&mut self, parties: [PeerId; 2], items: &[Item], cause: Cause) {
         self.store.clear();
         let has_third =
-            self.trainers.iter().any(|(id, t)| t.sets_standard() && !parties.contains(id));
+            self.trainers.iter().any(|(id, t)| t.is_reference() && !parties.contains(id));
         for id in self.audited() {
             let is_party = parties.contains(&id);
             if is_party && !has_third {
@@ -286,15 +154,15 @@ impl Feed {
     }
 
     /// Finds rows for a trainer that is not admitted yet, or admits it.
-    fn plan_references(&mut self, id: PeerId) {
-        let standards = || self.trainers.values().filter(|trainer| trainer.sets_standard());
-        let has_standard = standards().next().is_some();
-        let has_rested = standards().all(|trainer| trainer.audit.is_resting);
+    fn find_rows_to_check(&mut self, id: PeerId) {
+        let reference_trainers = || self.trainers.values().filter(|trainer| trainer.is_reference());
+        let has_reference = reference_trainers().next().is_some();
+        let has_rested = reference_trainers().all(|trainer| trainer.audit.is_resting);
         let Some(Trainer { audit, profile, lends_only, .. }) = self.trainers.get_mut(&id) else {
             return;
         };
         let Audit { admission: Some(admission), references, checks, .. } = audit else { return };
-        if !has_standard || self.pool.lent_by(id) == 0 {
+        if !has_reference || self.pool.lent_by(id) == 0 {
             return;
         }
         // While every admitted trainer is between two passes, nobody can make a row to compare with.
@@ -304,8 +172,8 @@ impl Feed {
             && !std::mem::replace(&mut admission.has_planned_disputed, true)
             && !admission.disputed.is_empty()
         {
-            let job = Job::fetch(admission.disputed.clone());
-            references.push(Claim::all_of(self.store.plan(job, id)));
+            let task = TaskKind::fetch(admission.disputed.clone());
+            references.push(Claim::all_of(self.store.plan(task, id)));
         }
         let most = if profile.seeds_together { ROWS_PER_SEED } else { ROWS_PER_CHECK };
         // The window's rows are a fair sample only if the order is random, and each has a seed.
@@ -313,7 +181,7 @@ impl Feed {
         let uses_window =
             !can_make || keys.is_empty() || profile.is_shuffled && !profile.seeds_together;
         while references.len() + checks.len() < 2 * self.pool.lent_by(id).max(1) {
-            let checking: usize = checks.iter().map(|check| check.block.checked_rows()).sum();
+            let checking: usize = checks.iter().map(|(check, _)| check.block.checked_rows()).sum();
             let waiting: usize = references.iter().map(|claim| claim.rows.len()).sum();
             let lacking = ADMISSION_ROWS.saturating_sub(admission.agreed_rows + checking + waiting);
             if lacking == 0 {
@@ -339,7 +207,7 @@ impl Feed {
                 };
                 let items: Vec<_> = (0..lacking.min(most)).map(item).collect();
                 admission.spare_rows = admission.spare_rows.saturating_sub(items.len());
-                let block = self.store.plan(Job::fetch(items), id);
+                let block = self.store.plan(TaskKind::fetch(items), id);
                 if uses_window {
                     admission.last_reference = block.id;
                     self.store.references.push(block.clone());
@@ -357,7 +225,7 @@ impl Feed {
         if admission.agreed_rows >= ADMISSION_ROWS {
             self.admit(id);
         } else if !can_make && !*lends_only {
-            self.make_standard(id);
+            self.make_reference_trainer(id);
         }
     }
 
@@ -372,9 +240,8 @@ impl Feed {
                 continue;
             };
             let origin = reference.origin(profile.seeds_together);
-            let (rows, inputs) = (reference.rows.len(), vec![reference].into());
-            let check = self.store.plan(Job::Check { inputs, origin, rows, maker }, id);
-            audit.checks.push(Claim::all_of(check));
+            let check = self.store.plan_on(TaskKind::Check(origin), vec![reference], id);
+            audit.checks.push((Claim::all_of(check), maker));
         }
         self.has_more_to_do |= has_dropped;
     }
@@ -382,7 +249,8 @@ impl Feed {
     /// Takes note of a finished task, and now and then has another trainer check its rows.
     pub(super) fn audit_block(&mut self, block: &Rc<Block>, time: TaskTime) {
         let seconds = f64::from(time.cpu + time.blocked).max(0.0).min(f64::from(u32::MAX));
-        if let (Job::Check { .. }, Some(lead)) = (&block.job, self.trainers.get_mut(&block.lead)) {
+        if let (TaskKind::Check(_), Some(lead)) = (&block.task, self.trainers.get_mut(&block.lead))
+        {
             match &mut lead.audit.admission {
                 Some(admission) => {
                     admission.since = None;
@@ -396,7 +264,7 @@ impl Feed {
             return;
         }
         if let Some(failed) = block.failed_in.get() {
-            self.refute(failed, block.lead);
+            self.count_own_failure(failed, block.lead);
         }
         let (samples, maker) = (block.items().len(), block.maker());
         if block.is_own_only() || samples == 0 {
@@ -423,15 +291,16 @@ impl Feed {
         }
     }
 
-    /// A trainer whose workers fail where others succeed would cost everyone a retry for each block.
-    fn refute(&mut self, failed: PeerId, by: PeerId) {
-        if self.trainers.get(&by).is_some_and(Trainer::sets_standard)
+    /// Counts a block that failed in one trainer's worker and was then prepared by another's. Such
+    /// workers cost everyone a retry for each block, so after a few they leave the pool.
+    fn count_own_failure(&mut self, failed: PeerId, by: PeerId) {
+        if self.trainers.get(&by).is_some_and(Trainer::is_reference)
             && let Some(Trainer { audit, profile, .. }) = self.trainers.get_mut(&failed)
             && profile.is_audited
             && audit.is_admitted()
         {
-            audit.refuted_failures += 1;
-            if audit.refuted_failures >= REFUTED_FAILURES {
+            audit.own_failures += 1;
+            if audit.own_failures >= MAX_OWN_FAILURES {
                 self.check_again(failed, Vec::new());
             }
         }

@@ -1,14 +1,12 @@
 //! One batch, from the trainer's request until the trainer has copied it.
 
-use std::cell::RefCell;
-
 use potluck_core::{Error, Result};
 use serde_bytes::ByteBuf;
 
-use super::PeerId;
-use super::block::{Claim, Job, claims_of};
+use super::block::{Claim, claims_of};
+use super::peer::PeerId;
 use super::store::Store;
-use crate::protocol::{Cause, Failures, Item, Origin, RowCounts};
+use crate::protocol::{Cause, Failures, Item, Origin, RowCounts, TaskKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -87,18 +85,18 @@ impl Batch {
             }
             has_retried = true;
             let mut plan =
-                |job| store.plan_with(job, trainer, true, block.failed_in_other_than(trainer));
-            match &block.job {
-                Job::Fetch { items, one_by_one, .. } if seeds_together => {
-                    let job = Job::Fetch {
+                |task| store.plan_with(task, trainer, true, block.failed_in_other_than(trainer));
+            match &block.task {
+                TaskKind::Fetch { items, one_by_one, .. } if seeds_together => {
+                    let task = TaskKind::Fetch {
                         items: items.clone(),
                         collate_seed: None,
                         one_by_one: *one_by_one,
                     };
-                    self.claims.push(Claim::new(plan(job), claim.rows.clone()));
+                    self.claims.push(Claim::new(plan(task), claim.rows.clone()));
                 }
-                Job::Fetch { items, .. } => {
-                    let again = plan(Job::fetch(
+                TaskKind::Fetch { items, .. } => {
+                    let again = plan(TaskKind::fetch(
                         failed.iter().map(|row| items[**row as usize].clone()).collect(),
                     ));
                     let mut next = 0..;
@@ -109,10 +107,11 @@ impl Batch {
                         }
                     })));
                 }
-                _ => {
-                    let job = Job::Endless { rows: claim.rows.len() as u32, first_row: 0 };
-                    self.claims.push(Claim::all_of(plan(job)));
+                &TaskKind::Endless { first_row, .. } => {
+                    let task = TaskKind::Endless { rows: claim.rows.len() as u32, first_row };
+                    self.claims.push(Claim::all_of(plan(task)));
                 }
+                other => self.claims.push(Claim::all_of(plan(other.clone()))),
             }
         }
         has_retried
@@ -151,12 +150,13 @@ impl Batch {
 
     /// Hands the rows to a collate task, whose block becomes the batch.
     pub fn collate(&mut self, store: &mut Store, trainer: PeerId) {
-        let inputs = RefCell::new(std::mem::take(&mut self.claims));
-        let block = store.plan(Job::Collate { inputs, seed: self.collate_seed }, trainer);
+        let inputs = std::mem::take(&mut self.claims);
+        let block = store.plan_on(TaskKind::Collate { seed: self.collate_seed }, inputs, trainer);
         self.claims = vec![Claim::all_of(block)];
     }
 
-    /// Substitutes are the trainer's own work: they are not a random draw from anyone's needs.
+    /// Substitutes stay out of the window, because they are not a random draw from anyone's needs
+    /// and would bias the order of a trainer that took them.
     pub fn substitute(
         &mut self,
         substitutes: Vec<(u32, Item)>,
@@ -176,18 +176,19 @@ impl Batch {
         self.counts.skipped += if self.round == 0 { substitutes.len() as u64 } else { 0 };
         self.round += 1;
 
-        if let Job::Fetch { items, collate_seed: collate_seed @ Some(_), .. } = &rows[0].0.job {
+        if let TaskKind::Fetch { items, collate_seed: collate_seed @ Some(_), .. } = &rows[0].0.task
+        {
             // A task that also collates has kept nothing, so all of it is done again.
             let mut items = items.clone();
             for (position, item) in substitutes {
                 *items.get_mut(position as usize).ok_or_else(unfit)? = item;
             }
-            let job = Job::Fetch { items, collate_seed: *collate_seed, one_by_one: true };
-            self.claims = vec![Claim::all_of(store.plan(job, trainer))];
+            let task = TaskKind::Fetch { items, collate_seed: *collate_seed, one_by_one: true };
+            self.claims = vec![Claim::all_of(store.plan(task, trainer))];
         } else {
             let (positions, items): (Vec<_>, _) = substitutes.into_iter().unzip();
-            let job = Job::Fetch { items, collate_seed: None, one_by_one: true };
-            let block = store.plan_with(job, trainer, true, None);
+            let task = TaskKind::Fetch { items, collate_seed: None, one_by_one: true };
+            let block = store.plan_with(task, trainer, true, None);
             for (row, position) in (0..).zip(positions) {
                 rows[position as usize] = (block.clone(), row);
             }

@@ -10,9 +10,8 @@ use potluck_core::window::Cursor;
 use potluck_shm::{Allocation, Part};
 use serde_bytes::ByteBuf;
 
-use super::PeerId;
-use super::files::KeptFiles;
-use crate::protocol::{Cause, Item, Key, Lane, Origin, TaskId, Work};
+use super::peer::PeerId;
+use crate::protocol::{Cause, Item, Key, Lane, Origin, TaskId, TaskKind, Verdict};
 
 /// Block ids rise in the order of planning.
 pub type BlockId = u64;
@@ -24,44 +23,8 @@ const ROW_OVERHEAD: u64 = 96;
 /// A task that has killed this many workers at one spot is to blame.
 const DEATHS_TO_BLAME: usize = 3;
 
-#[derive(Debug)]
-pub enum Job {
-    Fetch {
-        items: Vec<Item>,
-        collate_seed: Option<u64>,
-        one_by_one: bool,
-    },
-    /// The inputs are let go once the block is prepared.
-    Collate {
-        inputs: RefCell<Vec<Claim>>,
-        seed: u64,
-    },
-    /// Makes the `rows` of another trainer's worker again. The inputs are those rows.
-    Check {
-        inputs: RefCell<Vec<Claim>>,
-        origin: Origin,
-        rows: usize,
-        maker: PeerId,
-    },
-    /// Rows of an endless stream, numbered over the whole feed.
-    Endless {
-        rows: u32,
-        first_row: u64,
-    },
-    Stream {
-        rows: u32,
-        collate: bool,
-        pass: u64,
-    },
-    CheckFiles(Vec<ByteBuf>),
-}
-
-impl Job {
-    /// Rows that any trainer can use.
-    pub fn fetch(items: Vec<Item>) -> Self {
-        Self::Fetch { items, collate_seed: None, one_by_one: false }
-    }
-}
+/// The files that one worker may hold in memory. Its blocks keep the list after the worker is gone.
+pub type KeptFiles = Rc<RefCell<Vec<ByteBuf>>>;
 
 /// A trainer, as the reader of a block.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,7 +49,10 @@ pub struct Prepared {
 #[derive(Debug)]
 pub struct Block {
     pub id: BlockId,
-    pub job: Job,
+    /// The task that prepares it.
+    pub task: TaskKind,
+    /// The rows that the task collates or checks. They are let go once the block is prepared.
+    pub inputs: RefCell<Vec<Claim>>,
     /// The trainer that it was planned for.
     pub lead: PeerId,
     /// Its place in the window, while it is there.
@@ -112,10 +78,11 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(id: BlockId, job: Job, lead: PeerId, avoids_pool: bool) -> Rc<Self> {
+    pub fn new(id: BlockId, task: TaskKind, lead: PeerId, avoids_pool: bool) -> Rc<Self> {
         Rc::new(Self {
             id,
-            job,
+            task,
+            inputs: RefCell::default(),
             lead,
             place: Cell::new(None),
             prepared: OnceCell::new(),
@@ -151,8 +118,8 @@ impl Block {
     }
 
     pub fn items(&self) -> &[Item] {
-        match &self.job {
-            Job::Fetch { items, .. } => items,
+        match &self.task {
+            TaskKind::Fetch { items, .. } => items,
             _ => &[],
         }
     }
@@ -166,16 +133,16 @@ impl Block {
 
     /// How many samples it takes from the dataset.
     pub fn samples(&self) -> u32 {
-        match &self.job {
-            Job::Fetch { items, .. } => items.len() as u32,
-            Job::Collate { .. } | Job::Check { .. } | Job::CheckFiles(_) => 0,
-            Job::Endless { rows, .. } | Job::Stream { rows, .. } => *rows,
+        match &self.task {
+            TaskKind::Fetch { items, .. } => items.len() as u32,
+            TaskKind::Collate { .. } | TaskKind::Check(_) | TaskKind::CheckFiles(_) => 0,
+            TaskKind::Endless { rows, .. } | TaskKind::Stream { rows, .. } => *rows,
         }
     }
 
-    /// Whether it is a whole batch for its lead, rather than rows for anyone.
+    /// True if it is of use only to the trainer that it was planned for, as a collated batch is.
     pub fn is_private(&self) -> bool {
-        !matches!(self.job, Job::Fetch { collate_seed: None, .. } | Job::Endless { .. })
+        !matches!(self.task, TaskKind::Fetch { collate_seed: None, .. } | TaskKind::Endless { .. })
     }
 
     pub fn is_own_only(&self) -> bool {
@@ -185,12 +152,12 @@ impl Block {
     /// Whether it is a first try at some rows, which any of its lead's workers may make.
     pub fn is_ordinary_fetch(&self) -> bool {
         let is_first_try = self.failed_in.get().is_none();
-        matches!(self.job, Job::Fetch { .. }) && is_first_try && self.lane.get().is_none()
+        matches!(self.task, TaskKind::Fetch { .. }) && is_first_try && self.lane.get().is_none()
     }
 
-    /// How many rows it compares.
+    /// How many rows it compares, if it is a check.
     pub fn checked_rows(&self) -> usize {
-        if let Job::Check { rows, .. } = self.job { rows } else { 0 }
+        if let TaskKind::Check(origin) = &self.task { origin.row_count() } else { 0 }
     }
 
     pub fn maker(&self) -> Option<PeerId> {
@@ -212,7 +179,8 @@ impl Block {
         self.prepared.get()?.failure.as_ref()
     }
 
-    /// Whether a row is worth claiming. An error goes only to those who claimed before it came.
+    /// False for a row that has failed. Its error goes only to the trainers that had claimed it by
+    /// then, and any other trainer gets that index from a new block.
     pub fn offers(&self, row: u32) -> bool {
         self.stored_row(row).is_some()
     }
@@ -234,7 +202,10 @@ impl Block {
         let errors = match self.failure() {
             Some(Cause::Samples(failed)) => failed.iter().map(|(_, error)| error.len()).sum(),
             Some(Cause::Task(error)) => error.len(),
-            _ => 0,
+            Some(Cause::Differs(Verdict { difference: text, .. }) | Cause::FileChanged(text)) => {
+                text.len()
+            }
+            Some(Cause::Deadly) | None => 0,
         };
         let files = self.prepared.get().map_or(0, |prepared| prepared.files.0.len());
         let overhead = BLOCK_OVERHEAD + ROW_OVERHEAD * self.items().len() as u64;
@@ -243,9 +214,7 @@ impl Block {
 
     pub fn finish(&self, prepared: Prepared) {
         let _ = self.prepared.set(prepared);
-        if let Job::Collate { inputs, .. } | Job::Check { inputs, .. } = &self.job {
-            inputs.take();
-        }
+        self.inputs.take();
     }
 
     /// Notes that a worker died in this task, and gives up if no retry can help.
@@ -264,33 +233,19 @@ impl Block {
     }
 
     fn is_one_by_one(&self) -> bool {
-        matches!(self.job, Job::Fetch { one_by_one: true, .. })
+        matches!(self.task, TaskKind::Fetch { one_by_one: true, .. })
             || self.deaths_at(None) >= DEATHS_TO_BLAME
     }
 
-    /// What to tell a worker, and the blocks that the worker will read.
-    pub fn work(&self) -> (Work, Vec<Claim>) {
-        let inputs = match &self.job {
-            Job::Collate { inputs, .. } | Job::Check { inputs, .. } => inputs.borrow().clone(),
-            _ => Vec::new(),
-        };
-        let parts = inputs.iter().filter_map(Claim::part).collect();
-        let work = match &self.job {
-            Job::Fetch { items, collate_seed, .. } => {
-                let deaths = self.deaths.borrow();
-                let rows = deaths.iter().filter_map(|(row, _)| *row);
-                let deadly =
-                    rows.filter(|row| self.deaths_at(Some(*row)) >= DEATHS_TO_BLAME).collect();
-                let (items, one_by_one) = (items.clone(), self.is_one_by_one());
-                Work::Fetch { items, collate_seed: *collate_seed, deadly, one_by_one }
-            }
-            &Job::Collate { seed, .. } => Work::Collate { parts, seed },
-            Job::Check { origin, .. } => Work::Check { parts, origin: origin.clone() },
-            Job::Endless { rows, .. } => Work::Stream { rows: *rows, collate: false, pass: 0 },
-            &Job::Stream { rows, collate, pass } => Work::Stream { rows, collate, pass },
-            Job::CheckFiles(files) => Work::CheckFiles(files.clone()),
-        };
-        (work, inputs)
+    /// The task as a worker gets it, and the rows that have killed too many workers to try again.
+    pub fn next_attempt(&self) -> (TaskKind, Vec<u32>) {
+        let mut kind = self.task.clone();
+        if let TaskKind::Fetch { one_by_one, .. } = &mut kind {
+            *one_by_one = self.is_one_by_one();
+        }
+        let deaths = self.deaths.borrow();
+        let rows = deaths.iter().filter_map(|(row, _)| *row);
+        (kind, rows.filter(|row| self.deaths_at(Some(*row)) >= DEATHS_TO_BLAME).collect())
     }
 }
 

@@ -5,39 +5,18 @@
 //! trainer gets no batch until they have. A change is rare, so the answer to one is simple: the
 //! window is emptied, and every trainer joins again with new workers.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
-use super::block::{Claim, Job};
-use super::{Feed, PeerId};
-use crate::protocol::{Cause, TaskId, ToTrainer};
+use super::block::{Claim, KeptFiles};
+use super::peer::PeerId;
+use super::state::Feed;
+use crate::protocol::{Cause, TaskId, TaskKind, ToTrainer};
 
 /// The notes of one check take about this much, so that several workers can share the checking.
 const BYTES_PER_CHECK: usize = 1 << 20;
-
-/// The files that one worker may hold in memory. Its blocks keep the list after the worker is gone.
-pub type KeptFiles = Rc<RefCell<Vec<ByteBuf>>>;
-
-/// One trainer's checks for its present pass.
-#[derive(Debug, Default)]
-pub struct FileChecks {
-    pending: Vec<Claim>,
-    /// The last task that was given out before the pass. The notes of such a task may still come.
-    last_earlier_task: TaskId,
-}
-
-impl FileChecks {
-    pub fn is_settled(&self) -> bool {
-        self.pending.is_empty()
-    }
-
-    pub fn claims(&self) -> impl Iterator<Item = &Claim> {
-        self.pending.iter()
-    }
-}
 
 impl Feed {
     pub(super) fn check_files(&mut self, id: PeerId) {
@@ -67,7 +46,7 @@ impl Feed {
                 bytes += note.len();
                 some.push(note);
             }
-            let check = self.store.plan(Job::CheckFiles(some), id);
+            let check = self.store.plan(TaskKind::CheckFiles(some), id);
             trainer.file_checks.pending.push(Claim::all_of(check));
         }
     }
@@ -98,7 +77,7 @@ impl Feed {
             let pending = &mut trainer.file_checks.pending;
             for check in pending.extract_if(.., |check| check.block.is_prepared()) {
                 change = change.or(check.block.failure().map(|cause| match cause {
-                    Cause::Task(text) => String::from_utf8_lossy(text).into_owned(),
+                    Cause::FileChanged(change) => change.clone(),
                     _ => "its files could not be checked".into(),
                 }));
             }

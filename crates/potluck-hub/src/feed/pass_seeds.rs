@@ -20,13 +20,17 @@ impl PassSeeds {
         let of_job = || self.0.iter().filter(|(known, _)| *known == job).map(|(_, given)| given);
         let is_new = |seed: &u64| of_job().all(|given| given.seed != *seed);
         let earlier = || self.0.iter().rev().map(|(_, given)| given);
-        let of_pass = earlier().filter(|given| given.pass == proposal.pass);
-        // Where ranks draw alike, another job's answer may so far have gone only to its other rank.
-        let of_draws = earlier().filter(|given| given.draws == proposal.draws);
-        let mut candidates = of_pass.chain(of_draws).map(|given| given.seed).chain([proposal.seed]);
-        let seed = (of_job().find(|given| given.draws == proposal.draws).map(|given| given.seed))
-            .or_else(|| candidates.find(is_new))
-            .unwrap_or_else(|| hash(&proposal.draws.to_le_bytes(), proposal.seed) >> 1);
+        let of_pass = earlier().filter(|given| given.pass_and_rank == proposal.pass_and_rank);
+        // If the ranks of another job draw alike, only one of them may have asked so far. Its seed
+        // is then found by the generators, and not by the rank.
+        let of_generators = earlier().filter(|given| given.generators == proposal.generators);
+        let mut candidates =
+            of_pass.chain(of_generators).map(|given| given.seed).chain([proposal.seed]);
+        let seed = (of_job()
+            .find(|given| given.generators == proposal.generators)
+            .map(|given| given.seed))
+        .or_else(|| candidates.find(is_new))
+        .unwrap_or_else(|| hash(&proposal.generators.to_le_bytes(), proposal.seed) >> 1);
         let agreed = PassSeed { seed, ..proposal };
         self.0.truncate(KEPT);
         self.0.push_front((job, agreed));

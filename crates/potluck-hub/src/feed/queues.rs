@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::rc::{Rc, Weak};
 
-use super::PeerId;
 use super::block::{Block, BlockId};
+use super::peer::PeerId;
 
 /// A trainer, whether the block is an ordinary fetch, which may wait, and the block.
 pub type OwnPlace = (PeerId, bool, BlockId);

@@ -10,9 +10,10 @@ use potluck_core::planner::Needs;
 use potluck_core::window::Cursor;
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-use super::block::{Block, BlockId, Claim, Job, Taker};
+use super::block::{Block, BlockId, Claim, Taker};
 use super::members::{Members, Union};
 use super::store::Store;
+use crate::protocol::TaskKind;
 
 #[derive(Debug)]
 pub struct Reader {
@@ -206,7 +207,7 @@ impl Reader {
                 let rest = claim.rows.split_off(lacking);
                 pass.claims.push_front((Claim::new(claim.block.clone(), rest), passed_over));
             }
-            if let Job::Endless { first_row, .. } = claim.block.job {
+            if let TaskKind::Endless { first_row, .. } = claim.block.task {
                 let start = first_row + u64::from(claim.rows[0]);
                 skipped += start - self.next_row.unwrap_or(start);
                 self.next_row = Some(start + claim.rows.len() as u64);

@@ -7,10 +7,11 @@ use std::time::Duration;
 use potluck_core::{Result, planner};
 use rand::RngExt;
 
-use super::block::{Block, BlockId, Job};
+use super::block::{Block, BlockId};
+use super::peer::{Outgoing, PeerId};
+use super::state::Feed;
 use super::trainer::Trainer;
-use super::{Feed, Outgoing, PeerId};
-use crate::protocol::{Item, Key, ToWorker};
+use crate::protocol::{Item, Key, TaskKind, ToWorker};
 
 impl Feed {
     /// Does all that can be done now. Call it after each round of messages.
@@ -121,7 +122,9 @@ impl Feed {
     }
 
     fn deliver(&mut self) {
-        for (id, trainer) in self.trainers.iter_mut().filter(|(_, t)| t.file_checks.is_settled()) {
+        for (id, trainer) in
+            self.trainers.iter_mut().filter(|(_, t)| t.file_checks.pending.is_empty())
+        {
             let send = |message| self.outbox.push((*id, Outgoing::Trainer(message)));
             self.counts += trainer.deliver(&mut self.store, self.prepared, send);
         }
@@ -144,18 +147,20 @@ impl Feed {
         let lead = &self.trainers[&id];
         let rows = self.costs.block_rows(lead.batch_rows, self.store.window.max_bytes());
         let is_alone = !lead.audit.is_admitted() || lead.reader.pass.is_apart;
-        let (wanted, unwanted) = match &lead.draws {
-            Some(draws) if lead.reader.pass.takes_all => (draws.draw(rows, &mut self.rng), vec![]),
+        let (wanted, unwanted) = match &lead.sampler {
+            Some(sampler) if lead.reader.pass.takes_all => {
+                (sampler.draw(rows, &mut self.rng), vec![])
+            }
             None if lead.reader.pass.takes_all => {
-                let job = Job::Endless { rows: rows as u32, first_row: self.streamed };
+                let task = TaskKind::Endless { rows: rows as u32, first_row: self.streamed };
                 self.streamed += rows as u64;
-                return self.offer(Some(job), id, is_alone, &[]);
+                return self.offer(Some(task), id, is_alone, &[]);
             }
             _ => self.draw(id, rows, is_alone),
         };
         if is_alone {
-            let job = self.fetch(&wanted);
-            return self.offer(job, id, true, &unwanted);
+            let task = self.fetch(&wanted);
+            return self.offer(task, id, true, &unwanted);
         }
         // The rows that nobody wants now make a block of their own, which is prepared only if a
         // slower trainer claims it. Either may come first, so that no row tends to be early.
@@ -164,8 +169,8 @@ impl Feed {
             blocks.reverse();
         }
         for indices in blocks {
-            let job = self.fetch(&indices);
-            self.offer(job, id, false, &[]);
+            let task = self.fetch(&indices);
+            self.offer(task, id, false, &[]);
         }
     }
 
@@ -188,15 +193,15 @@ impl Feed {
         })
     }
 
-    fn fetch(&mut self, indices: &[u32]) -> Option<Job> {
+    fn fetch(&mut self, indices: &[u32]) -> Option<TaskKind> {
         let item = |index: &u32| Item { key: Key::Index((*index).into()), seed: self.rng.random() };
-        (!indices.is_empty()).then(|| Job::fetch(indices.iter().map(item).collect()))
+        (!indices.is_empty()).then(|| TaskKind::fetch(indices.iter().map(item).collect()))
     }
 
     /// Puts a new block in the window, or gives it to its lead alone, who passes over `others`.
-    fn offer(&mut self, job: Option<Job>, id: PeerId, is_alone: bool, others: &[u32]) {
+    fn offer(&mut self, task: Option<TaskKind>, id: PeerId, is_alone: bool, others: &[u32]) {
         let Some(lead) = self.trainers.get_mut(&id) else { return };
-        let block = job.map(|job| lead.plan(job, &mut self.store));
+        let block = task.map(|task| lead.plan(task, &mut self.store));
         if is_alone {
             lead.reader.claim_own(block.as_ref(), others);
         } else if let Some(block) = &block {

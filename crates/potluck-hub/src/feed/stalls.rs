@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
-use super::{Feed, Probe};
-use crate::protocol::{Progress, ToTrainer};
+use super::peer::WorkerInspector;
+use super::state::Feed;
+use crate::protocol::ToTrainer;
 
 /// A worker whose process is stopped loses its tasks after this long.
 const STOPPED_DEADLINE: Duration = Duration::from_millis(300);
@@ -21,23 +22,8 @@ const REPORT_AFTER: Duration = Duration::from_secs(10);
 /// A worker that is not ready by then no longer keeps standby workers idle.
 const START_DEADLINE: Duration = Duration::from_secs(1);
 
-/// How long one worker has been at one place.
-#[derive(Debug, Default)]
-pub struct Stillness {
-    progress: Progress,
-    pub duration: Duration,
-    /// The duration at which its trainer was last told.
-    reported: Option<Duration>,
-}
-
-impl Stillness {
-    pub fn is_reported(&self) -> bool {
-        self.reported.is_some()
-    }
-}
-
 impl Feed {
-    pub(super) fn find_stalls(&mut self, elapsed: Duration, probe: &mut dyn Probe) {
+    pub(super) fn find_stalls(&mut self, elapsed: Duration, inspector: &mut dyn WorkerInspector) {
         let usual = self.costs.slowest().map(|slowest| 3 * slowest);
         let least = match usual {
             None => FIRST_DEADLINE,
@@ -51,14 +37,15 @@ impl Feed {
         for id in self.pool.workers.keys().copied().collect::<Vec<_>>() {
             let Some(worker) = self.pool.workers.get_mut(&id) else { continue };
             let (progress, is_at_work) =
-                (probe.progress(worker.progress_region()), worker.is_at_work());
+                (inspector.progress(worker.progress_region()), worker.is_at_work());
             let still = &mut worker.stillness;
             let has_moved = std::mem::replace(&mut still.progress, progress) != progress;
             still.duration =
                 if has_moved || !is_at_work { Duration::ZERO } else { still.duration + elapsed };
             let is_local = worker.loan.host == 0;
-            let is_stopped =
-                still.duration >= STOPPED_DEADLINE && is_local && probe.is_stopped(worker.loan.pid);
+            let is_stopped = still.duration >= STOPPED_DEADLINE
+                && is_local
+                && inspector.is_stopped(worker.loan.pid);
             if is_stopped {
                 // A stop is no hang, and must not count as one when the worker goes on.
                 still.duration = Duration::ZERO;
@@ -88,7 +75,7 @@ impl Feed {
                 }
             }
             if let Some(owner) = owner.filter(|_| !is_leaving && (is_stuck || has_recovered)) {
-                let task = is_stuck.then(|| self.pool.describe(id, owner, probe));
+                let task = is_stuck.then(|| self.pool.describe(id, owner, inspector));
                 self.tell(owner, ToTrainer::Stuck(number, task));
             }
         }

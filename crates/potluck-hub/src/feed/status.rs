@@ -1,68 +1,9 @@
-//! What a feed counts for those who watch it. No decision depends on any of it.
+//! The answer to `potluck status`, `top` and `doctor`.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use super::block::{Block, Job};
-use super::{Feed, PeerId};
-use crate::protocol::{
-    Activity, FeedStatus, Loan, TaskTime, TrainerStatus, WorkDone, WorkerStatus,
-};
-
-#[derive(Debug, Default)]
-pub struct Counters {
-    work: WorkDone,
-    worker_restarts: u64,
-    task_retries: u64,
-    trainers: BTreeMap<PeerId, Record>,
-}
-
-#[derive(Debug, Default)]
-struct Record {
-    activity: Activity,
-    /// The numbers of all the workers that it has lent.
-    lent: BTreeSet<u32>,
-}
-
-impl Counters {
-    pub fn reported(&mut self, trainer: PeerId, activity: Activity) {
-        self.trainers.entry(trainer).or_default().activity = activity;
-    }
-
-    pub fn lent(&mut self, trainer: PeerId, loan: &Loan) {
-        let lent = &mut self.trainers.entry(trainer).or_default().lent;
-        if !loan.standby && !lent.insert(loan.number) {
-            tracing::warn!(trainer, worker_pid = loan.pid, "a worker was restarted");
-            self.worker_restarts += 1;
-        }
-    }
-
-    /// The workers that it lends next are no restarts.
-    pub fn rested(&mut self, trainer: PeerId) {
-        self.trainers.entry(trainer).or_default().lent.clear();
-    }
-
-    pub fn assigned(&mut self, block: &Block) {
-        self.task_retries += u64::from(block.was_assigned.replace(true));
-    }
-
-    pub fn finished(&mut self, block: &Block, effort: TaskTime, took: Duration) {
-        // One NaN or infinity would spoil a sum for ever.
-        let seconds = |said: f32| if said.is_finite() { said.max(0.0).into() } else { 0.0 };
-        let (cpu, blocked) = (seconds(effort.cpu), seconds(effort.blocked));
-        if matches!(block.job, Job::Collate { .. }) {
-            self.work.collate_seconds += cpu + blocked;
-        } else {
-            self.work.cpu_seconds += cpu;
-            self.work.blocked_seconds += blocked;
-        }
-        self.work.busy_seconds += took.as_secs_f64();
-    }
-
-    pub fn left(&mut self, peer: PeerId) {
-        self.trainers.remove(&peer);
-    }
-}
+use super::state::Feed;
+use crate::protocol::{FeedStatus, TrainerStatus, WorkerStatus};
 
 impl Feed {
     pub fn status(&self) -> FeedStatus {
@@ -86,7 +27,7 @@ impl Feed {
             hits: trainer.counts.hits,
             misses: trainer.counts.misses,
             skipped: trainer.counts.skipped,
-            activity: self.counters.trainers.get(id).map(|r| r.activity).unwrap_or_default(),
+            activity: self.counters.activity(*id),
         });
         let founder = self.founder.as_ref();
         let cpus = self.pool.cpus.values().map(|of_host| of_host.len() as u32).sum();

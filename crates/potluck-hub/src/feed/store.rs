@@ -8,10 +8,10 @@ use std::rc::{Rc, Weak};
 use potluck_core::window::{Cursor, Window};
 use rustc_hash::FxHashMap;
 
-use super::PeerId;
-use super::block::{Block, BlockId, Job};
+use super::block::{Block, BlockId, Claim};
+use super::peer::PeerId;
 use super::queues::Queues;
-use crate::protocol::{Item, Lane};
+use crate::protocol::{Item, Lane, TaskKind};
 
 /// What a window keeps for a latecomer when every trainer has gone past it.
 const SPENT_BYTES: u64 = 64 << 20;
@@ -42,34 +42,41 @@ impl Store {
     }
 
     /// Plans a block that stays out of the window.
-    pub fn plan(&mut self, job: Job, lead: PeerId) -> Rc<Block> {
-        self.plan_with(job, lead, false, None)
+    pub fn plan(&mut self, task: TaskKind, lead: PeerId) -> Rc<Block> {
+        self.plan_with(task, lead, false, None)
+    }
+
+    /// Plans a block whose task reads the rows of others.
+    pub fn plan_on(&mut self, task: TaskKind, inputs: Vec<Claim>, lead: PeerId) -> Rc<Block> {
+        let block = self.plan(task, lead);
+        block.inputs.replace(inputs);
+        block
     }
 
     /// See [`Block::avoids_pool`] and [`Block::failed_in`].
     pub fn plan_with(
         &mut self,
-        job: Job,
+        task: TaskKind,
         lead: PeerId,
         avoids_pool: bool,
         failed_in: Option<PeerId>,
     ) -> Rc<Block> {
-        let block = self.new_block(job, lead, avoids_pool);
+        let block = self.new_block(task, lead, avoids_pool);
         block.failed_in.set(failed_in);
         self.queues.add(&block);
         block
     }
 
-    pub fn plan_in_lane(&mut self, job: Job, lead: PeerId, lane: Lane) -> Rc<Block> {
-        let block = self.new_block(job, lead, true);
+    pub fn plan_in_lane(&mut self, task: TaskKind, lead: PeerId, lane: Lane) -> Rc<Block> {
+        let block = self.new_block(task, lead, true);
         block.lane.get_or_init(|| lane);
         self.queues.add(&block);
         block
     }
 
-    fn new_block(&mut self, job: Job, lead: PeerId, avoids_pool: bool) -> Rc<Block> {
+    fn new_block(&mut self, task: TaskKind, lead: PeerId, avoids_pool: bool) -> Rc<Block> {
         self.last_id += 1;
-        let block = Block::new(self.last_id, job, lead, avoids_pool);
+        let block = Block::new(self.last_id, task, lead, avoids_pool);
         for Item { key, seed } in block.items() {
             tracing::trace!(block = block.id, lead, ?key, seed, "planned");
         }

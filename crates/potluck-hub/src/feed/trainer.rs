@@ -7,19 +7,18 @@ use std::time::Duration;
 use potluck_core::window::Cursor;
 use potluck_core::{Error, Result};
 
-use super::PeerId;
-use super::audit::Audit;
+use super::admission::Audit;
 use super::batch::{Batch, Stage};
-use super::block::{Block, Claim, Job, Taker, claims_of};
+use super::block::{Block, Claim, Taker, claims_of};
 use super::costs::Costs;
-use super::draws::Draws;
-use super::files::FileChecks;
 use super::members::{Members, Union};
+use super::peer::PeerId;
 use super::reader::Reader;
+use super::replacement::ReplacementSampler;
 use super::store::Store;
 use crate::protocol::{
-    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Origin, Pass, Profile,
-    Request, RowCounts, ToTrainer, Want,
+    BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Origin, PassSettings,
+    Profile, Request, RequestKind, RowCounts, TaskId, TaskKind, ToTrainer,
 };
 
 /// After this many batches that were ready when asked for, workers are not a trainer's limit.
@@ -29,13 +28,21 @@ const IDLE_AFTER: Duration = Duration::from_secs(10);
 /// In fixed order or on a stream, the window is the only way to share with a job that comes later.
 const IDLE_AFTER_IN_COMPANY: Duration = Duration::from_secs(120);
 
+/// The checks of files that one trainer's present pass waits for. See `files.rs`.
+#[derive(Debug, Default)]
+pub struct FileChecks {
+    pub pending: Vec<Claim>,
+    /// The last task that was given out before the pass. The notes of such a task may still come.
+    pub last_earlier_task: TaskId,
+}
+
 #[derive(Debug)]
 pub struct Trainer {
     id: PeerId,
     pub pid: u32,
     pub lends_only: bool,
     pub profile: Profile,
-    pub draws: Option<Draws>,
+    pub sampler: Option<ReplacementSampler>,
     pub audit: Audit,
     pub file_checks: FileChecks,
     pub has_had_company: bool,
@@ -47,7 +54,7 @@ pub struct Trainer {
     requests: BTreeMap<BatchId, Request>,
     pub batches: BTreeMap<BatchId, Batch>,
     /// The settings of its pass, without the needs.
-    pass: Pass,
+    pass: PassSettings,
     /// The rows that its open batches wait for.
     pub open_rows: usize,
     /// The size of its largest batch in this pass.
@@ -57,11 +64,13 @@ pub struct Trainer {
     prompt_batches: usize,
 }
 
-fn rows_of(want: &Want) -> usize {
-    match want {
-        Want::Any(rows) | Want::Latest(rows) | Want::Stream { rows, .. } => *rows as usize,
-        Want::Fixed(items) => items.len(),
-        Want::Recorded(origins) => origins.iter().map(|origin| origin.items.len()).sum(),
+fn rows_of(kind: &RequestKind) -> usize {
+    match kind {
+        RequestKind::Any(rows) | RequestKind::Latest(rows) | RequestKind::Stream { rows, .. } => {
+            *rows as usize
+        }
+        RequestKind::Fixed(items) => items.len(),
+        RequestKind::Recorded(origins) => origins.iter().map(|origin| origin.items.len()).sum(),
     }
 }
 
@@ -74,7 +83,7 @@ impl Trainer {
             id,
             pid: join.pid,
             lends_only: join.lends_only,
-            draws: Draws::of(&mut profile)?,
+            sampler: ReplacementSampler::of(&mut profile)?,
             audit: Audit::new(profile.is_audited),
             file_checks: FileChecks::default(),
             has_had_company: false,
@@ -85,7 +94,7 @@ impl Trainer {
             profile,
             requests: BTreeMap::new(),
             batches: BTreeMap::new(),
-            pass: Pass::default(),
+            pass: PassSettings::default(),
             open_rows: 0,
             batch_rows: 0,
             counts: RowCounts::default(),
@@ -93,7 +102,7 @@ impl Trainer {
         })
     }
 
-    pub fn begin(&mut self, mut pass: Pass) {
+    pub fn begin(&mut self, mut pass: PassSettings) {
         tracing::debug!(parent: &self.span, pass.own_order, "began a pass");
         self.requests.clear();
         self.file_checks = FileChecks::default();
@@ -103,7 +112,7 @@ impl Trainer {
     }
 
     pub fn request(&mut self, id: BatchId, request: Request, now: Duration) -> Result<()> {
-        let rows = rows_of(&request.want);
+        let rows = rows_of(&request.kind);
         if rows > MAX_BATCH_ROWS {
             return Err(Error::invalid(format!("batch_size {rows} is over {MAX_BATCH_ROWS}")));
         }
@@ -114,12 +123,13 @@ impl Trainer {
         let lacks_row = |Origin { items, rows }: &Origin| {
             rows.iter().flatten().any(|row| *row as usize >= items.len())
         };
-        if matches!(&request.want, Want::Recorded(origins) if origins.iter().any(lacks_row)) {
+        if matches!(&request.kind, RequestKind::Recorded(origins) if origins.iter().any(lacks_row))
+        {
             return Err(Error::invalid("a recorded batch names a row that it lacks"));
         }
-        let fits_lane = match request.want {
-            Want::Stream { .. } => request.lane.is_some(),
-            Want::Fixed(_) => true,
+        let fits_lane = match request.kind {
+            RequestKind::Stream { .. } => request.lane.is_some(),
+            RequestKind::Fixed(_) => true,
             _ => request.lane.is_none(),
         };
         if !fits_lane {
@@ -144,45 +154,50 @@ impl Trainer {
     }
 
     /// Plans a block for this trainer, which only its own workers prepare unless it is admitted.
-    pub fn plan(&self, job: Job, store: &mut Store) -> Rc<Block> {
-        store.plan_with(job, self.id, !self.audit.is_admitted(), None)
+    pub fn plan(&self, task: TaskKind, store: &mut Store) -> Rc<Block> {
+        store.plan_with(task, self.id, !self.audit.is_admitted(), None)
     }
 
     pub fn take_up_requests(&mut self, store: &mut Store, costs: &Costs, union: Option<&Union>) {
         while !self.audit.defers()
-            && let Some((id, Request { want, collate_seed, lane })) = self.requests.pop_first()
+            && let Some((id, Request { kind, collate_seed, lane })) = self.requests.pop_first()
         {
-            let rows = rows_of(&want);
+            let rows = rows_of(&kind);
             self.batch_rows = self.batch_rows.max(rows);
             let mut batch = Batch::open(rows, collate_seed);
             let collate_seed = (self.pass.collation == Collation::Fused).then_some(collate_seed);
             let is_laned = lane.is_some();
-            let mut plan = |job| match lane.clone() {
-                Some(lane) => Claim::all_of(store.plan_in_lane(job, self.id, lane)),
-                None => Claim::all_of(self.plan(job, store)),
+            let mut plan = |task| match lane.clone() {
+                Some(lane) => Claim::all_of(store.plan_in_lane(task, self.id, lane)),
+                None => Claim::all_of(self.plan(task, store)),
             };
-            let claims = match want {
-                Want::Any(_) | Want::Latest(_) => {
-                    self.reader.pass.takes_all = matches!(want, Want::Latest(_));
+            let claims = match kind {
+                RequestKind::Any(_) | RequestKind::Latest(_) => {
+                    self.reader.pass.takes_all = matches!(kind, RequestKind::Latest(_));
                     self.open_rows += rows;
                     None
                 }
-                Want::Fixed(items) if is_laned || collate_seed.is_some() => {
-                    Some(vec![plan(Job::Fetch { items, collate_seed, one_by_one: false })])
+                RequestKind::Fixed(items) if is_laned || collate_seed.is_some() => {
+                    Some(vec![plan(TaskKind::Fetch { items, collate_seed, one_by_one: false })])
                 }
-                Want::Fixed(items) => Some(self.find_or_plan(items, store, costs, union)),
-                Want::Recorded(origins) => {
+                RequestKind::Fixed(items) => Some(self.find_or_plan(items, store, costs, union)),
+                RequestKind::Recorded(origins) => {
                     let plan = |Origin { items, rows }| {
-                        let mut claim =
-                            plan(Job::Fetch { items, collate_seed, one_by_one: rows.is_none() });
+                        let mut claim = plan(TaskKind::Fetch {
+                            items,
+                            collate_seed,
+                            one_by_one: rows.is_none(),
+                        });
                         claim.rows = rows.unwrap_or(std::mem::take(&mut claim.rows));
                         claim
                     };
                     Some(origins.into_iter().map(plan).collect())
                 }
-                Want::Stream { rows, pass } => {
-                    Some(vec![plan(Job::Stream { rows, collate: collate_seed.is_some(), pass })])
-                }
+                RequestKind::Stream { rows, iteration } => Some(vec![plan(TaskKind::Stream {
+                    rows,
+                    collate: collate_seed.is_some(),
+                    iteration,
+                })]),
             };
             claims.into_iter().for_each(|claims| batch.fill(claims, self.id));
             self.batches.insert(id, batch);
@@ -197,7 +212,8 @@ impl Trainer {
         union: Option<&Union>,
     ) -> Vec<Claim> {
         let window_bytes = store.window.max_bytes();
-        // Rows from a part of the union would be no fair draw for the trainers that read the rest.
+        // A block drawn from this trainer's subset alone would bias the order of the trainers
+        // that read other indices too, so it stays out of the window.
         let is_partial = union.is_some_and(|union| union.len() > self.reader.members.len());
         let shares =
             window_bytes > 0 && self.audit.is_admitted() && !(self.pass.own_order && is_partial);
@@ -212,7 +228,7 @@ impl Trainer {
         };
         for positions in missing.chunks(at_once) {
             let items = positions.iter().map(|position| items[*position].clone()).collect();
-            let block = self.plan(Job::fetch(items), store);
+            let block = self.plan(TaskKind::fetch(items), store);
             if shares && self.pass.own_order {
                 // A job that joins later can use these rows, and this one must not read them again.
                 block.mark_all_taken(self.reader.taker);
@@ -310,6 +326,12 @@ impl Trainer {
         sent
     }
 
+    /// True if newcomers are admitted by agreeing with this trainer's rows. A `potluck lend`
+    /// process is never the audit's reference, because it trains on nothing.
+    pub fn is_reference(&self) -> bool {
+        self.profile.is_audited && !self.lends_only && self.audit.is_admitted()
+    }
+
     pub fn never_waits(&self) -> bool {
         self.prompt_batches >= PROMPT_BATCHES
     }
@@ -328,6 +350,6 @@ impl Trainer {
             .flat_map(|batch| &batch.claims)
             .chain(self.reader.claims())
             .chain(self.audit.claims())
-            .chain(self.file_checks.claims())
+            .chain(&self.file_checks.pending)
     }
 }

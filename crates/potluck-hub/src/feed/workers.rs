@@ -9,27 +9,33 @@ use std::time::Duration;
 
 use potluck_core::task_pool::TaskPool;
 use potluck_core::{Error, Result};
-use potluck_shm::Region;
+use potluck_shm::{Allocation, Allocator, Region};
 use rustc_hash::FxHashMap;
 use serde_bytes::ByteBuf;
 
-use super::block::{Block, Claim, Job};
+use super::block::{Block, Claim, KeptFiles};
 use super::costs::{Costs, SHORTEST_LINE};
-use super::files::KeptFiles;
-use super::stalls::Stillness;
+use super::peer::{PeerId, WorkerInspector};
 use super::store::Store;
-use super::{PeerId, Probe};
-use crate::protocol::{Loan, PendingTask, Progress, Task, TaskId, WorkerState};
-use potluck_shm::{Allocation, Allocator};
+use crate::protocol::{Loan, PendingTask, Progress, Task, TaskId, TaskKind, WorkerState};
 
 #[derive(Debug)]
 pub struct Attempt {
-    /// Each attempt has its own, so a progress word left by a dead worker matches no other.
+    /// Each attempt has its own id, so a progress word left by a dead worker matches no other.
     task: TaskId,
     pub block: Weak<Block>,
     pub lease: Allocation,
     /// The blocks that the worker reads, kept alive for as long as it may.
     inputs: Vec<Claim>,
+}
+
+/// How long one worker has been at one place.
+#[derive(Debug, Default)]
+pub struct Stillness {
+    pub progress: Progress,
+    pub duration: Duration,
+    /// The duration at which its trainer was last told.
+    pub reported: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -201,7 +207,7 @@ impl WorkerPool {
     /// a lane wait for the worker's successor, except a stream's, which nobody can go on with.
     fn reassign(&self, id: PeerId, store: &mut Store) {
         let blocks = self.attempts_of(id).filter_map(|attempt| attempt.block.upgrade());
-        for block in blocks.filter(|block| !matches!(block.job, Job::Stream { .. })) {
+        for block in blocks.filter(|block| !matches!(block.task, TaskKind::Stream { .. })) {
             block.has_worker.set(false);
             store.queues.add(&block);
         }
@@ -219,10 +225,10 @@ impl WorkerPool {
     }
 
     /// Forgets a worker that is dead or has let go, and frees its regions.
-    pub fn reap(&mut self, id: PeerId, store: &mut Store, probe: &mut dyn Probe) {
+    pub fn reap(&mut self, id: PeerId, store: &mut Store, inspector: &mut dyn WorkerInspector) {
         // A worker that goes down with its trainer says nothing about its task.
         if let Some(worker) = self.workers.get(&id).filter(|w| w.works_for(w.lender)) {
-            let progress = probe.progress(worker.progress.region);
+            let progress = inspector.progress(worker.progress.region);
             self.block_at(id, progress).inspect(|block| block.blame(progress.row(), worker.lender));
         }
         self.retire(id, store);
@@ -236,7 +242,9 @@ impl WorkerPool {
 
     /// Whether a task, or a worker's start, may yet become overdue or recover.
     pub fn is_busy(&self) -> bool {
-        self.workers.values().any(|worker| worker.is_at_work() || worker.stillness.is_reported())
+        self.workers
+            .values()
+            .any(|worker| worker.is_at_work() || worker.stillness.reported.is_some())
     }
 
     /// The workers that can take a task from any trainer.
@@ -285,7 +293,8 @@ impl WorkerPool {
     pub fn own_worker(&self, block: &Block, costs: &Costs) -> Option<PeerId> {
         let mut own = self.workers.iter().filter(|(_, w)| w.works_for(block.lead));
         if let Some(lane) = block.lane.get() {
-            // A successor waits until the death is known here too, so the tasks stay in order.
+            // The oldest worker with that number comes first. So a replacement gets no task until
+            // the hub has heard of its predecessor's death, and the lane's tasks stay in order.
             let (id, worker) = own.find(|(_, w)| w.loan.number == lane.worker)?;
             return (worker.is_ready && worker.load < costs.line()).then_some(*id);
         }
@@ -309,20 +318,21 @@ impl WorkerPool {
     ) -> Result<Task> {
         let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
         // Guessing the size saves a round trip. The excess is trimmed untouched.
-        let guess = match block.job {
-            Job::Collate { .. } => worker.last_bytes[1],
-            Job::Check { .. } | Job::CheckFiles(_) => 0,
+        let guess = match block.task {
+            TaskKind::Collate { .. } => worker.last_bytes[1],
+            TaskKind::Check(_) | TaskKind::CheckFiles(_) => 0,
             _ => costs.bytes(block.samples()).max(worker.last_bytes[0]),
         };
         let lease = memory.allocate(guess).or_else(|_| memory.allocate(0))?;
-        let (work, inputs) = block.work();
+        let ((kind, deadly), inputs) = (block.next_attempt(), block.inputs.borrow().clone());
         self.last_task += 1;
         let lane_start = block.lane.get().map(|lane| {
             let is_new = !std::mem::replace(&mut worker.is_in_lane, true);
             let inherited = self.lane_states.get(&(block.lead, lane.worker));
             inherited.filter(|_| is_new && lane.start.is_empty()).unwrap_or(&lane.start).clone()
         });
-        let task = Task { id: self.last_task, work, lane_start, region: lease.region };
+        let (parts, region) = (inputs.iter().filter_map(Claim::part).collect(), lease.region);
+        let task = Task { id: self.last_task, kind, inputs: parts, deadly, lane_start, region };
         if worker.load == 0 {
             worker.since = now;
         }
@@ -362,12 +372,17 @@ impl WorkerPool {
     }
 
     /// Which sample a worker is at, for `asker`.
-    pub fn describe(&self, id: PeerId, asker: PeerId, probe: &mut dyn Probe) -> PendingTask {
+    pub fn describe(
+        &self,
+        id: PeerId,
+        asker: PeerId,
+        inspector: &mut dyn WorkerInspector,
+    ) -> PendingTask {
         let Some(worker) = self.workers.get(&id) else { return PendingTask::default() };
-        let progress = probe.progress(worker.progress.region);
+        let progress = inspector.progress(worker.progress.region);
         let block = self.block_at(id, progress);
-        let items = block.as_ref().map_or(&[][..], |block| match &block.job {
-            Job::Check { origin, .. } => &origin.items,
+        let items = block.as_ref().map_or(&[][..], |block| match &block.task {
+            TaskKind::Check(origin) => &origin.items,
             _ => block.items(),
         });
         let in_hand = progress.row().and_then(|row| items.get(row as usize..=row as usize));
@@ -380,11 +395,16 @@ impl WorkerPool {
     }
 
     /// What holds up an unfinished block. A task in wait is held up by the one before it.
-    pub fn pending_task(&self, block: &Block, asker: PeerId, probe: &mut dyn Probe) -> PendingTask {
+    pub fn pending_task(
+        &self,
+        block: &Block,
+        asker: PeerId,
+        inspector: &mut dyn WorkerInspector,
+    ) -> PendingTask {
         let holders = self.attempts.pending().iter().filter(|(_, attempt)| attempt.is_at(block));
         let mut at_work = self.workers.iter().filter(|(_, w)| w.lender == asker && w.is_at_work());
         // A block that no worker has is waiting for the trainer's own.
         let worker = holders.map(|(id, _)| id).next_back().or(at_work.next().map(|(id, _)| id));
-        worker.map(|id| self.describe(*id, asker, probe)).unwrap_or_default()
+        worker.map(|id| self.describe(*id, asker, inspector)).unwrap_or_default()
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use potluck_hub::PeerId;
+use potluck_hub::client::Change;
 use potluck_hub::protocol::{BatchId, Delivery, Loan, ToHub, ToTrainer, ToWorker};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -33,6 +34,9 @@ pub enum Event {
     Trained,
     HubLost(PeerId),
     WorkerDied(Pid),
+    Noticed(Change),
+    /// It has read the rest of its pass in its own process.
+    ReadHere,
 
     Introduced(PeerId),
     ToWorker(PeerId, ToWorker),

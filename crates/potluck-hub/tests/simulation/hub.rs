@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Join, Loan, Outcome, Progress, Request, TaskTime, ToHub, ToTrainer, ToWorker, Want, Work,
+    Join, Loan, Outcome, Progress, Request, RequestKind, TaskTime, ToHub, ToTrainer, ToWorker,
 };
-use potluck_hub::{Feed, Outgoing, PeerId, Probe};
+use potluck_hub::{Feed, Outgoing, PeerId, WorkerInspector};
 use rand::RngExt;
 use rustc_hash::FxHashSet;
 
@@ -22,7 +22,7 @@ pub struct Hub {
 
 struct Inspector<'a>(&'a Memory, &'a [Process]);
 
-impl Probe for Inspector<'_> {
+impl WorkerInspector for Inspector<'_> {
     fn progress(&mut self, region: potluck_shm::Region) -> Progress {
         self.0.progress(region)
     }
@@ -101,9 +101,7 @@ impl Hub {
             Outgoing::Worker(ToWorker::Enlarged(region)) => grant(Purpose::Enlarged, *region),
             Outgoing::Worker(ToWorker::Task(task)) => {
                 grant(Purpose::Output(task.id), task.region);
-                if let Work::Collate { parts, .. } | Work::Check { parts, .. } = &task.work {
-                    parts.iter().for_each(|part| grant(Purpose::Input(task.id), part.block));
-                }
+                task.inputs.iter().for_each(|part| grant(Purpose::Input(task.id), part.block));
             }
             _ => {}
         }
@@ -139,7 +137,7 @@ impl Hub {
         say(feed, trainer, ToHub::Join(Join { cursor, ..join }));
         feed.lend(trainer, worker, Loan { number: 0, pid: 0, standby: false, host: 0 }).unwrap();
         say(feed, worker, ToHub::Ready(vec![0]));
-        let request = Request { want: Want::Latest(1 << 20), collate_seed: 0, lane: None };
+        let request = Request { kind: RequestKind::Latest(1 << 20), collate_seed: 0, lane: None };
         say(feed, trainer, ToHub::Request(0, request));
         let task = feed.outgoing().into_iter().find_map(|(_, message)| match message {
             Outgoing::Worker(ToWorker::Task(task)) => Some(task.id),

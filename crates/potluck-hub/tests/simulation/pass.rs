@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use potluck_hub::protocol::{self, BatchId, Cause, Collation, Failures, Item, Key, Request, Want};
+use potluck_hub::protocol::{
+    self, BatchId, Cause, Collation, Failures, Item, Key, Request, RequestKind,
+};
 use potluck_hub::seeds;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -64,7 +66,12 @@ impl Pass {
         Self { needs, urgent, items, asked: 0, tickets: BTreeMap::new() }
     }
 
-    pub fn announcement(&self, scenario: &Scenario, script: &Script) -> protocol::Pass {
+    pub fn announcement(
+        &self,
+        scenario: &Scenario,
+        script: &Script,
+        collation: Collation,
+    ) -> protocol::PassSettings {
         let bitmap = |stage: Need| {
             let mut bytes = vec![0; self.needs.len().div_ceil(8)];
             for (index, _) in self.needs.iter().enumerate().filter(|(_, need)| **need == stage) {
@@ -76,26 +83,27 @@ impl Pass {
             Order::Any => vec![bitmap(Need::Urgent), bitmap(Need::Ordinary)],
             Order::Fixed | Order::Latest => Vec::new(),
         };
-        protocol::Pass { needs, collation: script.collation, ..Default::default() }
+        protocol::PassSettings { needs, collation, ..Default::default() }
     }
 
     pub fn next_ticket(&mut self, batch_size: usize, host: &mut Host) -> Option<(Request, Ticket)> {
         let (position, rows) = (self.asked, batch_size.min(self.items.len() - self.asked));
         self.asked += rows;
-        let want = match host.scenario.order {
+        let kind = match host.scenario.order {
             _ if rows == 0 => return None,
-            Order::Any => Want::Any(rows as u32),
-            Order::Fixed => Want::Fixed(self.items[position..self.asked].to_vec()),
-            Order::Latest => Want::Latest(rows as u32),
+            Order::Any => RequestKind::Any(rows as u32),
+            Order::Fixed => RequestKind::Fixed(self.items[position..self.asked].to_vec()),
+            Order::Latest => RequestKind::Latest(rows as u32),
         };
-        let request = Request { want, collate_seed: host.rng.random(), lane: None };
+        let request = Request { kind, collate_seed: host.rng.random(), lane: None };
         Some((request.clone(), Ticket { position, rows, request, substitutes: BTreeMap::new() }))
     }
 
     /// Strikes off the needs that a batch met, or was to meet.
     pub fn settle(&mut self, batch: BatchId, indices: &[u32]) {
         let ticket = &self.tickets[&batch];
-        let picked = if matches!(ticket.request.want, Want::Any(_)) { ticket.rows } else { 0 };
+        let picked =
+            if matches!(ticket.request.kind, RequestKind::Any(_)) { ticket.rows } else { 0 };
         assert_eq!(indices.len(), picked, "a batch meets the wrong number of needs");
         for (position, index) in (ticket.position..).zip(indices) {
             let need = std::mem::replace(&mut self.needs[*index as usize], Need::None);
@@ -107,10 +115,10 @@ impl Pass {
     /// The index and, where the trainer chose it, the seed that belong at a position.
     fn expected(ticket: &Ticket, indices: &[u32], position: u32) -> (u32, Option<u64>) {
         let at = position as usize;
-        match (ticket.substitutes.get(&position), &ticket.request.want) {
+        match (ticket.substitutes.get(&position), &ticket.request.kind) {
             (Some(item), _) => (index_of(item), Some(item.seed)),
-            (None, Want::Fixed(items)) => (index_of(&items[at]), Some(items[at].seed)),
-            (None, Want::Any(_)) => (indices[at], None),
+            (None, RequestKind::Fixed(items)) => (index_of(&items[at]), Some(items[at].seed)),
+            (None, RequestKind::Any(_)) => (indices[at], None),
             (None, _) => (0, None),
         }
     }
@@ -148,6 +156,7 @@ impl Pass {
             }
             Cause::Task(_) => assert!(dataset.flaky, "no task has raised"),
             Cause::Deadly => assert!(host.deaths.len() >= 3, "too few workers have died"),
+            Cause::Differs(_) | Cause::FileChanged(_) => panic!("a batch has failed as a check"),
         }
     }
 

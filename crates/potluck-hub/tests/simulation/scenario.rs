@@ -70,6 +70,8 @@ pub struct Script {
     pub substitutes: bool,
     /// Whether it makes a new loader for each pass.
     pub rebuilds: bool,
+    /// Whether it ends its workers between two passes, as a loader without persistent ones does.
+    pub rests: bool,
     /// It reads the indices that this divides.
     pub stride: usize,
     /// Whether it tells the hub of those indices, as a fold does. A shard does not.
@@ -95,6 +97,7 @@ impl Script {
             in_order: true,
             substitutes: false,
             rebuilds: false,
+            rests: false,
             stride: 1,
             is_mapped: false,
             differs_from: None,
@@ -131,6 +134,10 @@ pub enum Fault {
     StopWorker(usize, usize, Option<Micros>),
     /// Every sample fails in its workers from now on.
     BreakWorkers(usize),
+    /// It finds that its fingerprint no longer covers its dataset.
+    Outdate(usize),
+    /// It finds that only its own process can read its dataset.
+    NeedOwnProcess(usize),
 }
 
 impl Scenario {

@@ -1,5 +1,8 @@
 //! Random scenarios, full of faults.
 
+use std::collections::BTreeSet;
+
+use potluck_hub::client::{Action, Group, SharingState};
 use potluck_hub::protocol::Collation;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -51,9 +54,10 @@ fn script(rng: &mut SmallRng, order: Order, span: Micros) -> Script {
         in_order: rng.random_bool(0.8),
         substitutes: rng.random(),
         rebuilds: rng.random_bool(0.2),
+        rests: rng.random_bool(0.4),
         stride: one_of(rng, &[1, 1, 1, 2, 3]),
         is_mapped: order == Order::Any && rng.random(),
-        differs_from: None,
+        differs_from: rng.random_bool(0.1).then(|| rng.random_range(0..span)),
         shuffle_seed: one_of(rng, &[0, 0, 1]),
         passes: (0..passes).map(|_| rng.random_bool(0.3).then(|| rng.random_range(1..6))).collect(),
     }
@@ -65,7 +69,7 @@ fn fault(rng: &mut SmallRng, trainers: usize) -> Fault {
     let longest = one_of(rng, &[50 * MILLISECOND, SECOND, 3 * SECOND]);
     let duration = rng.random_range(0..longest);
     let stop = rng.random_bool(0.6).then_some(duration);
-    match rng.random_range(0..15) {
+    match rng.random_range(0..17) {
         0..2 => Fault::KillHub,
         2 => Fault::StopHub(duration),
         3 => Fault::KillTrainer(trainer),
@@ -73,11 +77,23 @@ fn fault(rng: &mut SmallRng, trainers: usize) -> Fault {
         5..8 => Fault::StopTrainer(trainer, stop),
         8..11 => Fault::KillWorker(trainer, worker),
         11 => Fault::BreakWorkers(trainer),
+        12 => Fault::Outdate(trainer),
+        13 => Fault::NeedOwnProcess(trainer),
         _ => Fault::StopWorker(trainer, worker, stop),
     }
 }
 
+/// Admitted trainers check each other so rarely that only a long run can end in a dispute.
 fn scenario(seed: u64) -> Scenario {
+    let mut scenario = short_scenario(seed);
+    if seed % 20 == 19 && scenario.is_audited && scenario.trainers.len() > 2 {
+        scenario.dataset.len = 1_000;
+        scenario.trainers[1].differs_from = Some(400 * scenario.dataset.cost);
+    }
+    scenario
+}
+
+fn short_scenario(seed: u64) -> Scenario {
     let rng = &mut SmallRng::seed_from_u64(seed);
     let order = one_of(rng, &[Order::Any, Order::Any, Order::Any, Order::Fixed, Order::Latest]);
     let dataset = dataset(rng);
@@ -120,6 +136,40 @@ fn every_schedule_keeps_the_promises() {
     };
     let failed: Vec<_> = seeds.filter(fails).take(10).collect();
     assert!(failed.is_empty(), "set POTLUCK_SEED to one of {failed:?} to replay it");
+}
+
+#[test]
+fn the_schedules_reach_every_state_of_sharing_and_every_action() {
+    // These matches stop compiling when a variant is added, so that it gets a schedule too.
+    let names = |(state, action): (SharingState, Action)| {
+        let group = match state.group() {
+            Group::Numbered(0) => "first group",
+            Group::Numbered(_) => "later group",
+            Group::Alone(_) => "alone",
+        };
+        let state = match state {
+            SharingState::Outside(_) => "outside",
+            SharingState::Sharing(_) => "sharing",
+            SharingState::Isolated(_) => "isolated",
+            SharingState::Resting(_) => "resting",
+        };
+        let action = match action {
+            Action::Continue => "continue",
+            Action::Rest => "rest",
+            Action::Leave => "leave",
+            Action::AskAgain => "ask again",
+            Action::Rejoin => "rejoin",
+            Action::ReadHere => "read here",
+        };
+        [group, state, action]
+    };
+    let mut reached = BTreeSet::new();
+    let reaches_all = (0..1_000).any(|seed| {
+        let records = run(&scenario(seed)).trainers;
+        reached.extend(records.into_iter().flat_map(|record| record.transitions).flat_map(names));
+        reached.len() == 3 + 4 + 6
+    });
+    assert!(reaches_all, "the schedules reach only {reached:?}");
 }
 
 #[test]

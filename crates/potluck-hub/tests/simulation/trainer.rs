@@ -1,10 +1,12 @@
-//! A model trainer: a training loop and its receiver, around the real [`OpenRequests`].
+//! A model trainer: a training loop and its receiver, around the real [`OpenRequests`] and
+//! [`SharingState`].
 
 use std::collections::BTreeMap;
 
 use potluck_core::window::Cursor;
+use potluck_hub::client::{Action, Change, SharingState};
 use potluck_hub::protocol::{
-    BatchId, Cause, Delivery, Failures, Item, Join, Key, Loan, Profile, ToHub, ToTrainer,
+    BatchId, Cause, Collation, Delivery, Failures, Item, Join, Key, Loan, Profile, ToHub, ToTrainer,
 };
 use potluck_hub::{OpenRequests, PeerId};
 use rand::RngExt;
@@ -13,7 +15,7 @@ use rustc_hash::FxHashSet;
 use crate::host::{Event, Host, Pid};
 use crate::memory::Purpose;
 use crate::pass::Pass;
-use crate::scenario::{Micros, Order, Script};
+use crate::scenario::{Micros, Order, SECOND, Script};
 
 /// What a trainer has been through.
 #[derive(Debug, Default)]
@@ -21,10 +23,12 @@ pub struct Record {
     /// For each pass, the indices in the order in which the training loop got them.
     pub passes: Vec<Vec<u32>>,
     pub finished: Option<Micros>,
-    /// When the audit sent it away. The model then ends.
+    /// When the audit sent it to another group. Only one feed is modelled, so it then ends.
     pub dismissed: Option<Micros>,
     /// When it received each row that another trainer's differing code had made.
     pub wrong_rows: Vec<Micros>,
+    /// Each state that its sharing has come to, with the action that went with it.
+    pub transitions: Vec<(SharingState, Action)>,
 }
 
 pub struct Trainer<'a> {
@@ -32,6 +36,8 @@ pub struct Trainer<'a> {
     script: &'a Script,
     pub record: Record,
     pub peer: Option<PeerId>,
+    state: SharingState,
+    has_had_company: bool,
     is_welcome: bool,
     requests: OpenRequests,
     cursor: Option<(u64, Cursor)>,
@@ -51,6 +57,8 @@ impl<'a> Trainer<'a> {
             script,
             record: Record::default(),
             peer: None,
+            state: SharingState::default(),
+            has_had_company: false,
             is_welcome: false,
             requests: OpenRequests::default(),
             cursor: None,
@@ -65,7 +73,7 @@ impl<'a> Trainer<'a> {
 
     pub fn handle(&mut self, event: Event, host: &mut Host) {
         match event {
-            Event::Start => self.open_loader(host),
+            Event::Start => self.start_workers(host),
             Event::HubLost(peer) if Some(peer) == self.peer => self.join(host),
             Event::ToTrainer(peer, message) if Some(peer) == self.peer => {
                 self.hear(peer, message, host);
@@ -80,21 +88,74 @@ impl<'a> Trainer<'a> {
                 }
             }
             Event::Trained => self.is_training = false,
+            Event::Noticed(change) if self.pass.is_some() => self.note(change, host),
+            Event::ReadHere if self.is_resting() => _ = self.next_pass(host),
             _ => {}
         }
         while !self.is_training
-            && self.record.dismissed.is_none()
+            && matches!(self.state, SharingState::Sharing(_) | SharingState::Isolated(_))
             && !self.script.passes.is_empty()
             && self.iterate(host)
         {}
     }
 
-    fn open_loader(&mut self, host: &mut Host) {
-        self.workers.drain(..).for_each(|worker| host.kill(worker));
-        while self.workers.len() < self.script.workers.max(1) as usize {
-            self.workers.push(host.spawn_worker(self.pid));
+    fn is_resting(&self) -> bool {
+        matches!(self.state, SharingState::Resting(_))
+    }
+
+    /// Moves its sharing on, and carries out the action as the Python loader does.
+    fn note(&mut self, change: Change, host: &mut Host) {
+        let (before, (state, action)) = (self.state, self.state.after(&change));
+        self.state = state;
+        self.record.transitions.push((state, action));
+        match action {
+            Action::Continue => {}
+            Action::Leave => self.leave(host),
+            Action::Rest => self.rest(host),
+            Action::Rejoin if state.group() != before.group() => {
+                self.record.dismissed = Some(host.now);
+                host.kill(self.pid);
+            }
+            // A trainer that reads in its own process has no request to repeat.
+            Action::Rejoin if matches!(before, SharingState::Resting(_)) => {
+                self.leave(host);
+                self.next_pass(host);
+            }
+            Action::Rejoin => {
+                self.leave(host);
+                self.start_workers(host);
+                self.ask_again(host);
+            }
+            Action::AskAgain if self.pass.is_some() && !self.is_resting() => self.ask_again(host),
+            Action::AskAgain => {}
+            Action::ReadHere => {
+                self.rest(host);
+                host.post(SECOND, self.pid, Event::ReadHere);
+            }
         }
-        self.join(host);
+    }
+
+    fn start_workers(&mut self, host: &mut Host) {
+        if !self.is_resting() {
+            self.join(host);
+        }
+        self.requests.is_resting = false;
+        for number in 0..self.script.workers.max(1) as usize {
+            self.workers.push(host.spawn_worker(self.pid));
+            self.lend(number, host);
+        }
+        self.note(Change::WorkersStarted, host);
+    }
+
+    fn rest(&mut self, host: &mut Host) {
+        let message = self.requests.rest();
+        self.send(message, host);
+        self.workers.drain(..).for_each(|worker| host.kill(worker));
+    }
+
+    fn leave(&mut self, host: &mut Host) {
+        self.workers.drain(..).for_each(|worker| host.kill(worker));
+        self.peer.take().inspect(|peer| host.close(*peer));
     }
 
     fn join(&mut self, host: &mut Host) {
@@ -145,6 +206,13 @@ impl<'a> Trainer<'a> {
                 tickets.for_each(|ticket| ticket.substitutes.clear());
                 self.requests.replay().for_each(|message| self.send(message, host));
                 (0..self.workers.len()).for_each(|number| self.lend(number, host));
+                if welcome.has_company {
+                    self.hear(peer, ToTrainer::Company, host);
+                }
+            }
+            ToTrainer::Company => {
+                self.has_had_company = true;
+                self.note(Change::CompanyArrived, host);
             }
             ToTrainer::Batch(batch, delivery) => {
                 let delay = host.latency();
@@ -157,21 +225,32 @@ impl<'a> Trainer<'a> {
                 self.pass().check_failures(batch, &named, pid, host);
                 self.arrived.insert(batch, Err(failures));
             }
-            ToTrainer::Mismatch(mismatch) if mismatch.must_leave => {
-                self.record.dismissed = Some(host.now);
-                host.kill(self.pid);
+            ToTrainer::Mismatch(mismatch) => {
+                self.note(Change::Mismatch { mismatch, entropy: self.pid as u64 }, host);
             }
-            ToTrainer::Mismatch(_) if self.pass.is_some() => self.ask_again(host),
             _ => {}
         }
     }
 
-    /// Gives up the batches that are under way, and begins the rest of the pass again.
-    fn ask_again(&mut self, host: &mut Host) {
-        let script = self.script;
-        let announcement = self.pass().announcement(host.scenario, script);
+    /// Tells the hub of the pass, or of what is left of it.
+    fn begin(&mut self, host: &mut Host) {
+        // An audited feed is a shared one, in which only a trainer without company fuses its tasks.
+        let (scenario, script) = (host.scenario, self.script);
+        let collation = match script.collation {
+            Collation::Fused if scenario.is_audited && self.has_had_company => Collation::Separate,
+            collation => collation,
+        };
+        if collation == Collation::Fused && scenario.is_audited {
+            self.note(Change::BeganFused, host);
+        }
+        let announcement = self.pass().announcement(scenario, script, collation);
         let message = self.requests.begin(announcement);
         self.send(message, host);
+    }
+
+    /// Gives up the batches that are under way, and begins the rest of the pass again.
+    fn ask_again(&mut self, host: &mut Host) {
+        self.begin(host);
         self.arrived.retain(|_, arrival| arrival.is_ok());
         for (mut batch, mut ticket) in std::mem::take(&mut self.pass().tickets) {
             if !self.arrived.contains_key(&batch) {
@@ -275,19 +354,24 @@ impl<'a> Trainer<'a> {
         let (script, number) = (self.script, self.record.passes.len());
         if number == script.passes.len() {
             self.record.finished = Some(host.now);
+            self.note(Change::Closed, host);
             host.kill(self.pid);
             return false;
         }
         if number > 0 && script.rebuilds {
+            self.note(Change::Closed, host);
             self.requests = OpenRequests::default();
-            self.open_loader(host);
+        } else if number > 0 && script.rests {
+            self.note(Change::PassEnded, host);
+        }
+        if self.workers.is_empty() {
+            self.start_workers(host);
         }
         let pass = Pass::new(host.scenario, script, number, self.pass.as_ref());
-        let message = self.requests.begin(pass.announcement(host.scenario, script));
-        self.send(message, host);
         self.arrived.clear();
         self.record.passes.push(Vec::new());
         (self.pass, self.batches_taken) = (Some(pass), 0);
+        self.begin(host);
         true
     }
 }

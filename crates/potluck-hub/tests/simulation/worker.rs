@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use potluck_hub::PeerId;
-use potluck_hub::protocol::{Cause, Key, Outcome, Progress, Task, TaskTime, ToHub, ToWorker, Work};
+use potluck_hub::protocol::{
+    Cause, Key, Outcome, Progress, Task, TaskKind, TaskTime, ToHub, ToWorker, Verdict,
+};
 use potluck_shm::Region;
 use rand::RngExt;
 use serde_bytes::ByteBuf;
@@ -101,12 +103,12 @@ impl Worker {
         let quirk = |seed: u64| if differs && seed.is_multiple_of(10) { self.trainer } else { 0 };
         let is_broken = host.processes[self.trainer].is_broken;
         effect.row += 1;
-        let cost = match &task.work {
-            Work::Fetch { items, deadly, one_by_one, .. } if (row as usize) < items.len() => {
+        let cost = match &task.kind {
+            TaskKind::Fetch { items, one_by_one, .. } if (row as usize) < items.len() => {
                 let item = &items[row as usize];
                 let Key::Index(index) = item.key else { panic!("nobody asked for {item:?}") };
                 let index = index as u32;
-                if !deadly.contains(&row) {
+                if !task.deadly.contains(&row) {
                     host.processes[self.pid].in_hand = Some(index);
                     let known = (!dataset.batched || *one_by_one).then_some(row);
                     host.memory(peer).note(self.progress[&peer], Progress::new(task.id, known));
@@ -114,7 +116,7 @@ impl Worker {
                         return host.kill(self.pid);
                     }
                 }
-                if deadly.contains(&row) || dataset.failing.contains(&index) || is_broken {
+                if task.deadly.contains(&row) || dataset.failing.contains(&index) || is_broken {
                     match effect.failure.get_or_insert(Cause::Samples(Vec::new())) {
                         Cause::Samples(failed) => failed.push((row, exception(index))),
                         _ => unreachable!("a task fails as a whole only at its end"),
@@ -129,36 +131,37 @@ impl Worker {
                 }
                 dataset.cost_of(index)
             }
-            Work::Stream { rows, .. } if row < *rows => {
+            TaskKind::Endless { rows, .. } if row < *rows => {
                 effect.content.samples.push(Sample { index: 0, seed: host.rng.random(), quirk: 0 });
                 host.prepared += 1;
                 dataset.cost
             }
-            Work::Collate { .. } if row == 0 => dataset.cost,
-            Work::Check { origin, .. } if (row as usize) < origin.items.len() => {
+            TaskKind::Collate { .. } if row == 0 => dataset.cost,
+            TaskKind::Check(origin) if (row as usize) < origin.items.len() => {
                 host.memory(peer).note(self.progress[&peer], Progress::new(task.id, Some(row)));
                 host.checked += 1;
                 dataset.cost
             }
-            Work::Check { parts, .. } => {
-                let theirs = host.memory(peer).gather(parts).samples;
+            TaskKind::Check(_) => {
+                let theirs = host.memory(peer).gather(&task.inputs).samples;
                 if is_broken {
                     effect.failure = Some(Cause::Task(ByteBuf::new()));
                 } else if theirs.iter().any(|sample| sample.quirk != quirk(sample.seed)) {
-                    effect.failure = Some(Cause::Samples(vec![(0, ByteBuf::new())]));
+                    let verdict = Verdict { difference: String::new(), repeats: true };
+                    effect.failure = Some(Cause::Differs(verdict));
                 }
                 return self.finish(host);
             }
-            work => {
-                let collate_seed = match work {
-                    Work::Fetch { collate_seed, .. } => *collate_seed,
-                    Work::Collate { parts, seed } => {
-                        effect.content = host.memory(peer).gather(parts);
+            kind => {
+                let collate_seed = match kind {
+                    TaskKind::Fetch { collate_seed, .. } => *collate_seed,
+                    TaskKind::Collate { seed } => {
+                        effect.content = host.memory(peer).gather(&task.inputs);
                         Some(*seed)
                     }
-                    Work::Stream { .. } | Work::Check { .. } | Work::CheckFiles(_) => None,
+                    _ => None,
                 };
-                let is_stream = matches!(work, Work::Stream { .. });
+                let is_stream = matches!(kind, TaskKind::Endless { .. });
                 if collate_seed.is_some_and(raises) || is_stream && raises(host.rng.random()) {
                     effect.failure.get_or_insert(Cause::Task(ByteBuf::new()));
                 }

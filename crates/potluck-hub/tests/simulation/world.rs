@@ -1,5 +1,6 @@
 //! Runs a scenario: hands each event to its process, and brings about the faults.
 
+use potluck_hub::client::Change;
 use potluck_hub::protocol::ToTrainer;
 
 use crate::host::{Event, HUB, Host, KERNEL, Pid};
@@ -141,6 +142,12 @@ impl World<'_> {
             }
             Fault::StopHub(duration) => self.stop(HUB, Some(duration)),
             Fault::BreakWorkers(trainer) => self.host.processes[trainer + 1].is_broken = true,
+            Fault::Outdate(trainer) => {
+                self.host.post(0, trainer + 1, Event::Noticed(Change::Outdated))
+            }
+            Fault::NeedOwnProcess(trainer) => {
+                self.host.post(0, trainer + 1, Event::Noticed(Change::NeedsOwnProcess));
+            }
             Fault::KillTrainer(trainer) => self.host.kill(trainer + 1),
             Fault::StopTrainer(trainer, duration) => {
                 self.stop(trainer + 1, duration);

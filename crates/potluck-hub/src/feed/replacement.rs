@@ -8,12 +8,12 @@ use rand::rngs::SmallRng;
 use crate::protocol::Profile;
 
 #[derive(Debug)]
-pub enum Draws {
+pub enum ReplacementSampler {
     Uniform(u32),
     Weighted(WeightedIndex<f64>),
 }
 
-impl Draws {
+impl ReplacementSampler {
     /// Takes the weights out of `profile`.
     pub fn of(profile: &mut Profile) -> Result<Option<Self>> {
         let Some(weights) = profile.weights.take() else { return Ok(None) };
