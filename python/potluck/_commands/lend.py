@@ -11,13 +11,13 @@ from typing import Any
 
 from potluck import _native, rendezvous
 from potluck._loader import base
-from potluck._loader.feed import AuditFailed, Feed, MustRejoin
+from potluck._loader.connection import FeedConnection, Restart
 from potluck._loader.loader import DataLoader
 from potluck._loader.membership import Membership
 from potluck._loader.notices import explained
 from potluck._servers import hub_script
 from potluck._support.log import say
-from potluck._support.messages import Listing
+from potluck._support.messages import Listing, Mismatch
 from potluck.errors import InvalidArgument, PotluckError, Unavailable
 
 _PAUSE_SECONDS = 0.25, 0.5
@@ -66,7 +66,7 @@ class _Lender:
         built = _build(options.function)
         self._model = built if isinstance(built, base.Loader) else DataLoader(built)
         self._supervisor = self._endpoint.keep(hub_script.command())
-        self._feeds: dict[_Key, Feed] = {}
+        self._connections: dict[_Key, FeedConnection] = {}
         self._refused: set[_Key] = set()
         self._has_lent = False
         self._trouble = f"{self._endpoint} has no feed"
@@ -78,16 +78,16 @@ class _Lender:
             while True:
                 self._follow_feeds()
                 self._handle_events()
-                if self._feeds:
+                if self._connections:
                     deadline = time.monotonic() + self._options.linger
                 elif self._refused:
                     deadline = min(deadline, time.monotonic() + self._options.linger)
-                if not self._feeds and time.monotonic() >= deadline:
+                if not self._connections and time.monotonic() >= deadline:
                     break
                 rendezvous.delay(_PAUSE_SECONDS)
         finally:
-            for feed in self._feeds.values():
-                feed.close()
+            for connection in self._connections.values():
+                connection.close()
         if not self._has_lent:
             raise Unavailable(f"nothing was lent: {self._trouble}")
         say("no feed is left")
@@ -99,10 +99,10 @@ class _Lender:
             if not isinstance(error, Unavailable) and not self._has_lent:
                 raise
             listed, self._trouble = {}, str(error)
-        for key in self._feeds.keys() - listed:
-            self._feeds.pop(key).close()
+        for key in self._connections.keys() - listed:
+            self._connections.pop(key).close()
         wanted = self._options.share and self._options.share.strip()
-        for key in listed.keys() - self._feeds.keys() - self._refused:
+        for key in listed.keys() - self._connections.keys() - self._refused:
             if wanted in (None, key[0]):
                 self._lend_to(key, listed[key])
         if wanted and self._refused and not self._has_lent:
@@ -124,7 +124,7 @@ class _Lender:
                 fingerprint=getattr(model, "fingerprint", None),
                 endpoint=self._address,
             )
-            self._feeds[key] = Membership().lend(loader._plan(), listing)
+            self._connections[key] = Membership().lend(loader._plan(), listing)
             self._has_lent = True
         except InvalidArgument as error:
             self._refuse(key, str(error))
@@ -135,13 +135,14 @@ class _Lender:
         say(self._trouble, logging.WARNING)
 
     def _handle_events(self) -> None:
-        for key, feed in list(self._feeds.items()):
+        for key, connection in list(self._connections.items()):
             try:
-                while event := feed.session.next(None, True, 0):
-                    feed.handle(event)
-            except MustRejoin:
-                self._feeds.pop(key).close()
-            except AuditFailed as failed:
-                if failed.mismatch.must_leave:
-                    self._feeds.pop(key).close()
-                    self._refuse(key, explained(failed.mismatch, feed.recipe.codec))
+                while event := connection.session.next(None, True, 0):
+                    connection.handle(event)
+            except Restart as restart:
+                if connection.is_open:
+                    continue
+                # Unless the audit has sent it away, it joins again when it next lists the feeds.
+                del self._connections[key]
+                if isinstance(restart.change, Mismatch):
+                    self._refuse(key, explained(restart.change, connection.recipe.codec))

@@ -1,19 +1,21 @@
 """The iterator that a training loop holds. As in torch, the workers belong to it."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from potluck._loader import admission, pinning
+from potluck._loader import pinning
+from potluck._loader.connection import FeedConnection, Restart
 from potluck._loader.engine import Engine
-from potluck._loader.feed import AuditFailed, Feed, MustRejoin
-from potluck._loader.feed_reader import FeedReader, MustReadHere
-from potluck._loader.inline_reader import InlineReader
+from potluck._loader.feed_reader import FeedReader
 from potluck._loader.live_dataset import LiveDataset
-from potluck._loader.membership import reading
-from potluck._loader.orders.base import Delivery, Pass
+from potluck._loader.membership import rows_read
+from potluck._loader.sources.base import Delivery, Pass, Reader
 from potluck._samples.output import OUTPUTS
 from potluck._support.log import warn
 from potluck.errors import PotluckError
+
+_END = object()
 
 
 class Batches:
@@ -24,14 +26,14 @@ class Batches:
         self._pass: Pass | None = None
         self._earlier: Pass | None = None
         """The last pass of these workers, until the next has begun."""
-        self._reader: FeedReader | InlineReader | None = None
-        self._feed: Feed | None = None
+        self._reader: Reader | None = None
+        self._connection: FeedConnection | None = None
         self._purpose: object = None
-        """What the workers were started for."""
+        """What the workers were started for. A pass that needs others gets new ones."""
         self._live: LiveDataset | None = None
-        self._ahead: Delivery | None = None
-        self._held_back: Delivery | None = None
-        """A batch that `next()` has returned to a framework that reads ahead."""
+        self._unused: Delivery | None = None
+        """A batch that `next()` has returned to a framework that reads ahead. It counts as
+        delivered at the next call, since only then does the training step get it."""
         self._reset()
 
     def _reset(self, loader: object = None) -> None:
@@ -39,69 +41,65 @@ class Batches:
         engine, earlier = self._engine, self._pass
         if self._pid != os.getpid():
             # A forked child is a trainer of its own.
-            self._pid, self._feed, self._reader = os.getpid(), None, None
-        if earlier and (unused := self._ahead or self._held_back):
-            earlier.settle(unused.ticket, unused.indices, delivered=False)
-        self._ahead = self._held_back = None
+            self._pid, self._connection, self._reader = os.getpid(), None, None
+        if earlier and self._unused:
+            earlier.settle(self._unused.ticket, self._unused.indices, delivered=False)
+        self._unused, self._is_read_ahead = None, engine.is_read_ahead
         if isinstance(self._reader, FeedReader):
             try:
                 self._reader.abandon(engine.plan.workers.timeout)
-            except (MustRejoin, PotluckError):
+            except (Restart, PotluckError):
                 self._release()
         self._plan, self._membership = engine.refreshed_plan(), engine.membership
         self._output = OUTPUTS[self._plan.output]
         self._earlier, self._pass, self._reader = earlier or self._earlier, None, None
         self._count = 0
         self._pins = self._is_counted = self._is_over = False
-        # Such a pass depends on its number and on no draw of the script's. It begins with the first
-        # `next()`, so that an iterator that is never read does not use up a number.
+        # A pass that is seeded by row depends on its number, and on no draw of the script's. It
+        # begins with the first `next()`, so that an iterator that is never read uses up no number.
         if not self._plan.is_seeded_by_row:
             self._begin()
 
     def _begin(self) -> Pass:
-        engine, feed = self._engine, self._feed
-        if feed and (engine.epochs.is_loaded or not feed.close.alive):
+        engine, kept = self._engine, self._connection
+        if kept and (engine.epochs.is_loaded or not kept.is_open):
             self._release()
-        self._epochs, self._reader = engine.epochs, None
-        current = self._pass = engine.open(self._plan, self._earlier if self._feed else None)
+        self._epochs, self._reader, kept = engine.epochs, None, self._connection
+        current = self._pass = engine.open(self._plan, self._earlier if kept else None)
         self._earlier = None
         plan, workers = current.plan, current.plan.workers
         self._pins = pinning.can_pin(plan)
-        if self._feed and self._feed.sharing:
+        if kept and kept.sharing:
             current.lanes = None
-        if self._feed and self._purpose != self._purpose_of(current):
+        if kept and self._purpose != _purpose_of(current):
             self._release()
-        if not self._feed:
-            self._join(current)
-        if self._feed and self._feed.sharing:
+        if not self._connection:
+            self._connect(current)
+        if self._connection and self._connection.sharing:
             # Asking would mean waiting for the other jobs, which `iter()` does not do.
             current.read_ahead(workers.prefetch_factor * workers.count)
         elif isinstance(reader := self._reader_for(current), FeedReader) and not plan.replay:
             reader.prefetch()
         return current
 
-    @staticmethod
-    def _purpose_of(current: Pass) -> object:
-        plan = current.plan
-        return plan.workers.count, reading(plan), bool(current.lanes)
-
-    def _join(self, current: Pass) -> None:
+    def _connect(self, current: Pass) -> None:
         plan, membership = current.plan, self._membership
-        config = admission.config(plan, current.worker_seed, seeds_as_torch=bool(current.lanes))
-        feed = self._feed = membership.feed(plan, config)
+        config = current.worker_config(plan, current.worker_seed, bool(current.lanes))
+        connection = self._connection = membership.connect(plan, config)
         self._live = None
-        if feed and feed.sharing:
+        if connection and connection.sharing:
             current.lanes = None
-            if not (plan.is_order_given or plan.order == "any" or plan.seed is not None):
-                membership.notices.kept_order(plan)
-            if not (plan.workers.count or plan.is_stream):
-                self._live = LiveDataset(feed, membership.sample_seconds * plan.keys.batch_size)
-        self._purpose = self._purpose_of(current)
+            if why := current.why_order_is_kept():
+                membership.notices.kept_order(why)
+            if not (plan.workers.count or current.is_endless):
+                batch_seconds = membership.sample_seconds * plan.keys.batch_size
+                self._live = LiveDataset(connection, batch_seconds)
+        self._purpose = _purpose_of(current)
 
     def _release(self) -> None:
-        feed, self._feed, self._reader, self._live = self._feed, None, None, None
-        if feed and self._pid == os.getpid():
-            self._membership.release(feed)
+        connection, self._connection, self._reader, self._live = self._connection, None, None, None
+        if connection and self._pid == os.getpid():
+            self._membership.release(connection)
 
     def _shutdown_workers(self) -> None:
         """Scripts call this name on torch's iterator."""
@@ -135,17 +133,13 @@ class Batches:
         finally:
             engine.loop_stats.leave(engine.counts.delivered)
 
-    def has_next(self) -> bool:
-        """Read the next batch now, as Accelerate does. It is delivered only by `next()`."""
-        if self._pass and not (self._is_over or self._ahead):
-            self._engine.loop_stats.enter()
-            try:
-                self._ahead = self._read(self._pass)
-            finally:
-                self._engine.loop_stats.leave(self._engine.counts.delivered)
-            if not self._ahead:
-                self._end(self._pass)
-        return not self._is_over
+    def marking_last(self) -> Iterator[tuple[Any, bool]]:
+        """Each batch, with True for the last. Like Accelerate, this reads one batch ahead."""
+        self._is_read_ahead = lambda: True
+        following = next(self, _END)
+        while following is not _END:
+            batch, following = following, next(self, _END)
+            yield batch, following is _END
 
     def _first(self) -> Pass:
         engine, current = self._engine, self._pass
@@ -158,15 +152,14 @@ class Batches:
         return current
 
     def _advance(self, current: Pass) -> Any:
-        if self._held_back:
-            used, self._held_back = self._held_back, None
+        if self._unused:
+            used, self._unused = self._unused, None
             self._account(current, used)
             if self._is_over:
                 raise StopIteration
         lost_before, delivery = current.lost_batches, None
         try:
-            delivery, self._ahead = self._ahead or self._read(current), None
-            if delivery:
+            if delivery := self._read(current):
                 batch = self._output.finish(delivery.batch)
                 batch = pinning.pinned(batch) if self._pins else batch
         except Exception as error:
@@ -178,59 +171,52 @@ class Batches:
         if not delivery:
             self._end(current)
             raise StopIteration
-        if self._engine.is_read_ahead and self._engine.is_read_ahead():
-            self._held_back = delivery
+        if self._is_read_ahead and self._is_read_ahead():
+            self._unused = delivery
         else:
             self._account(current, delivery)
         return batch
 
     def _read(self, current: Pass) -> Delivery | None:
-        membership = self._membership
         while True:
             try:
-                if self._live and (why := self._live.why_read_here()):
-                    raise MustReadHere(why)
+                if self._live:
+                    self._live.check()
                 reader = self._reader or self._reader_for(current)
                 return reader.next(self._engine.plan.workers.timeout)
-            except MustReadHere as why:
-                membership.notices.reads_here(current.plan, str(why))
-                self._release()
+            except Restart as restart:
+                connection, self._reader = self._connection, None
+                assert connection
                 current.restart()
-            except MustRejoin:
-                self._restart(current).close()
-            except AuditFailed as failed:
-                membership.note_mismatch(current.plan, self._restart(current), failed.mismatch)
+                if connection.state.is_resting:
+                    self._release()
+                self._membership.note_restart(current.plan, connection, restart)
 
-    def _restart(self, current: Pass) -> Feed:
-        """Give up the open requests. If the feed is then closed, the pass goes on in another."""
-        assert self._feed
-        current.restart()
-        self._reader = None
-        return self._feed
-
-    def _reader_for(self, current: Pass) -> FeedReader | InlineReader:
+    def _reader_for(self, current: Pass) -> Reader:
+        """The reader of the rest of the pass. If the connection was closed, it makes a new one."""
         engine = self._engine
-        if self._feed and not self._feed.close.alive:
-            self._join(current)
-        if feed := self._feed:
-            feed.session.report_from(engine.loop_stats)
-            current.attach(feed)
+        if self._connection and not self._connection.is_open:
+            self._connect(current)
+        if connection := self._connection:
+            connection.session.report_from(engine.loop_stats)
+            current.attach(connection)
         if engine.recorder:
-            engine.recorder.began(current, is_shared=bool(feed and feed.sharing))
-        self._reader = FeedReader(current, feed, self._pins) if feed else InlineReader(current)
+            engine.recorder.began(current, is_shared=bool(connection and connection.sharing))
+        reader = FeedReader(current, connection, self._pins) if connection else None
+        self._reader = reader or current.inline_reader()
         return self._reader
 
     def _account(self, current: Pass, delivery: Delivery) -> None:
-        engine, counts, feed = self._engine, self._engine.counts, self._feed
+        engine, counts, connection = self._engine, self._engine.counts, self._connection
         if engine.recorder:
-            engine.recorder.delivered(current, delivery, is_local=not feed)
+            engine.recorder.delivered(current, delivery, is_local=not connection)
         elif engine.replayer:
             engine.replayer.delivered(current, delivery)
         counts.delivered += delivery.hits + delivery.misses
         counts.hits += delivery.hits
         counts.misses += delivery.misses
         counts.skipped += delivery.skipped
-        counts.prepared += feed.newly_prepared() if feed else delivery.misses
+        counts.prepared += connection.newly_prepared() if connection else delivery.misses
         current.settle(delivery.ticket, delivery.indices, delivered=True)
         self._tell_user(current, delivery)
         # A sampler may give more than its `len`, so only one that has ended ends the pass.
@@ -243,12 +229,12 @@ class Batches:
         engine, notices = self._engine, self._membership.notices
         self._count += 1
         notices.foreign_rows += delivery.foreign
-        if not self._feed:
+        if not self._connection:
             engine.show_inline_loop()
-        elif self._feed.sharing and not engine.counts.hits:
-            notices.look_for_neighbours(current.plan, self._feed, current.is_complete)
+        elif self._connection.sharing and not engine.counts.hits:
+            notices.look_for_neighbours(current.plan, self._connection, current.is_complete)
         elif current.lanes and (current.is_complete or self._count.bit_count() == 1):
-            notices.look_at_lanes(current.plan, current.lanes)
+            notices.look_at_draws(current)
         if engine.reported_length is not None and self._count == engine.reported_length + 1:
             warn(
                 f"Length of IterableDataset {type(self._plan.dataset).__name__} was reported to be "
@@ -263,3 +249,7 @@ class Batches:
         if self._engine.recorder:
             self._engine.recorder.ended(current)
         self._engine.end(current)
+
+
+def _purpose_of(current: Pass) -> object:
+    return current.plan.workers.count, rows_read(current.plan), bool(current.lanes)

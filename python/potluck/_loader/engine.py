@@ -8,20 +8,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from potluck import _native
-from potluck._loader import arguments, base, own_states, state
-from potluck._loader.feed import History
+from potluck._loader import arguments, base, state
+from potluck._loader.connection import History
 from potluck._loader.identity import identify
 from potluck._loader.index_map import IndexMap
 from potluck._loader.lanes import Lanes, to_store
 from potluck._loader.membership import Membership
-from potluck._loader.orders import pass_class
-from potluck._loader.orders.base import Epochs, Pass
 from potluck._loader.plan import Plan
-from potluck._loader.state import State, pack, unpack
+from potluck._loader.recording import Recorder, Replayer
+from potluck._loader.sources import source_of
+from potluck._loader.sources.base import Epochs, Pass
+from potluck._loader.state import State, pack, unpack, unpack_position
 from potluck._loader.stats import Positions, Stats
-from potluck._record.observers import Recorder, Replayer
 from potluck._support.log import warn
 from potluck._support.messages import Profile
+from potluck._workers.stateful import Tracker
 
 # A loader without workers appears in `top` once it has been read for this long.
 _SHOWN_AFTER_SECONDS = 0.5
@@ -96,7 +97,8 @@ class Engine:
         if self.replayer:
             opened: Pass = self.replayer.begin(plan, epochs)
         else:
-            opened = pass_class(plan)(plan.on_base(self._index_map), epochs)
+            source = source_of(plan)
+            opened = source(source.plan_for_pass(plan, self._index_map), epochs)
         self._index_map, self._opened = opened.plan.index_map, weakref.ref(opened)
         return opened
 
@@ -136,10 +138,10 @@ class Engine:
             self.counts.correlation = previous.correlation(self._positions) if previous else None
 
     def stats(self) -> Stats:
-        for feed in self.membership.open_feeds():
-            if feed.sharing:
-                feed.session.refresh()
-                self.counts.prepared += feed.newly_prepared()
+        for connection in self.membership.open_connections():
+            if connection.sharing:
+                connection.session.refresh()
+                self.counts.prepared += connection.newly_prepared()
         return dataclasses.replace(self.counts, waited_seconds=self.loop_stats.waited_seconds)
 
     @property
@@ -183,7 +185,7 @@ class Engine:
         lanes = epochs.lanes if epochs.is_loaded else current and current.lanes
         if lanes and self.plan.workers.persistent and not progress:
             fields["lanes"] = to_store(lanes.states)
-        if states := own_states.save(self.plan, epochs, is_within_pass=bool(progress)):
+        if states := self._own_states(is_within_pass=bool(progress)):
             fields["own_states"] = states
         return state.sealed(fields)
 
@@ -197,13 +199,31 @@ class Engine:
         lanes = Lanes.stored(own["lanes"]) if "lanes" in own and plan.workers.persistent else None
         self.epochs = Epochs(own["epoch"], None, True, own["progress"], own["base_seed"], lanes)
         self._resumed_order, self._opened = own["order"], None
-        own_states.load(self.plan, self.epochs, own.get("own_states"))
+        if states := own.get("own_states"):
+            self._load_own_states(states)
         cursor = own["cursor"] and tuple(own["cursor"])
         self.membership.resume(History(cursor, own["feed_passes"], own["has_had_company"]))
         generators = {"own": own["generator"], "loader": own["loader_generator"]}
         self.plan.keys.set_random_states({n: unpack(s) for n, s in generators.items() if s})
         if self.replayer:
             self.replayer.rewind()
+
+    def _own_states(self, is_within_pass: bool) -> State:
+        """The states of a stateful dataset or sampler that outlast a pass."""
+        if self.epochs.own_states is not None:
+            return self.epochs.own_states
+        last = self.epochs.current
+        ended = last.final_positions() if last and not is_within_pass else []
+        return source_of(self.plan).own_states(self.plan, ended, is_within_pass)
+
+    def _load_own_states(self, states: State) -> None:
+        """This acts at once, so that a `set_epoch` that the script calls next is not undone."""
+        plan, self.epochs.own_states = self.plan, states
+        generators = plan.keys.random_states()
+        for name, owner in ("dataset", plan.dataset), ("iterated", source_of(plan).iterated(plan)):
+            if name in states:
+                Tracker.at(owner, unpack_position(states[name])).restore()
+        plan.keys.set_random_states(generators)
 
 
 def _batching(given: Mapping[str, Any]) -> list[object]:

@@ -9,51 +9,55 @@ from typing import Any
 import numpy as np
 
 from potluck._loader import pinning
-from potluck._loader.feed import Feed
-from potluck._loader.orders.base import Delivery, Pass, Ticket
+from potluck._loader.connection import FeedConnection
 from potluck._loader.prefetch import Prefetch
-from potluck._loader.skipping import Skipper
+from potluck._loader.sources.base import Delivery, Pass, Ticket
+from potluck._loader.sources.skipping import Skipper
 from potluck._random.seeding import Seeder
-from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.output import OUTPUTS
-from potluck._support.messages import Failed, Origin, PendingTask, Piece, Received
+from potluck._support.messages import (
+    Failed,
+    Origin,
+    PendingTask,
+    Piece,
+    Received,
+    RowErrors,
+    TaskError,
+)
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import describe_some
-from potluck._workers.stateful import Marked
 from potluck.errors import Internal, PotluckError, Unavailable
-
-
-class MustReadHere(Exception):
-    """The helper process of a loader without workers cannot stand in for the trainer's own."""
 
 
 class FeedReader:
     """Keeps a few requests open at the hub, and turns what comes back into batches."""
 
-    def __init__(self, current: Pass, feed: Feed, pins: bool) -> None:
-        plan, recipe = current.plan, feed.recipe
-        self._pass, self._feed, self._workers = current, feed, plan.workers
+    def __init__(self, current: Pass, connection: FeedConnection, pins: bool) -> None:
+        plan, recipe = current.plan, connection.recipe
+        self._pass, self._connection, self._workers = current, connection, plan.workers
         self._output = OUTPUTS[plan.output]
-        self._skipper = Skipper(current) if plan.skips_errors else None
+        self._skipper = Skipper(current)
         self._open: dict[int, Ticket] = {}
-        # Without workers torch reads the sampler one batch at a time, and some samplers show that.
-        may_prefetch = bool(plan.workers.count) or plan.is_stream or current.may_prefetch_more
-        self._prefetch = Prefetch(plan.workers, partial(_may_deepen, current, pins), may_prefetch)
+        """The ticket of each open request, by the id that its answer will have."""
+        may_deepen = partial(_may_deepen, current, pins)
+        self._prefetch = Prefetch(plan.workers, may_deepen, current.may_prefetch())
         self._buffers_to_lend = self._prefetch.least if pins else 0
-        collates_here = recipe.collate_fn and feed.collation == "rows"
+        collates_here = recipe.collate_fn and connection.collation == "rows"
         self._seeder = Seeder(recipe.dataset, recipe.collate_fn) if collates_here else None
 
     def prefetch(self) -> None:
         """Have as many batches under way as torch has between two calls of `next()`."""
         self._request(self._prefetch.least - 1 - len(self._open))
-        self._feed.session.flush()
+        self._connection.session.flush()
 
     def _request(self, count: int) -> None:
-        current, feed = self._pass, self._feed
-        while count > 0 and (ticket := current.ticket(feed)):
-            seed = 0 if feed.collation == "rows" else current.seed_for("collate", ticket.number)
-            self._open[current.request(feed, ticket, seed)] = ticket
+        current, connection = self._pass, self._connection
+        while count > 0 and (ticket := current.ticket(connection)):
+            seed = (
+                0 if connection.collation == "rows" else current.seed_for("collate", ticket.number)
+            )
+            self._open[current.request(connection, ticket, seed)] = ticket
             count -= 1
 
     def abandon(self, timeout: float) -> None:
@@ -63,9 +67,8 @@ class FeedReader:
         """
         if not (lanes := self._pass.lanes):
             return
-        if self._pass.plan.is_stream:
-            self.prefetch()
-        # What was asked for beyond torch's number of batches must leave no trace.
+        self.prefetch()
+        # Batches beyond those that torch would have prefetched must not move the lanes on.
         counted = list(self._open)[: self._prefetch.least - 1]
         must_rewind = len(self._open) > len(counted)
         for batch in counted:
@@ -76,9 +79,10 @@ class FeedReader:
             lanes.rewind()
 
     def next(self, timeout: float) -> Delivery | None:
-        current = self._pass
+        current, connection = self._pass, self._connection
         while True:
-            self._feed.check_isolation()
+            if connection.state.is_isolated and connection.has_had_company():
+                connection.note("company arrived")
             self._request(self._prefetch.room(len(self._open)))
             if not self._open:
                 return None
@@ -94,35 +98,35 @@ class FeedReader:
                 return self._deliver(ticket, event)
 
     def _wait(self, batch: int, timeout: float, in_order: bool) -> Received | Failed:
-        current, feed = self._pass, self._feed
+        current, connection = self._pass, self._connection
         deadline = time.monotonic() + (timeout or math.inf)
-        replaced_before, complaint = feed.replaced_stuck, None
+        replaced_before, complaint = connection.replaced_stuck, None
         while True:
             left = deadline - time.monotonic()
             try:
-                event = feed.session.next(batch, in_order, min(left, 1.0))
+                event = connection.session.next(batch, in_order, min(left, 1.0))
             except PotluckError:
-                feed.close()
+                connection.close()
                 raise
             if isinstance(event, (Received, Failed)):
                 return event
             if event is None and left <= 0:
-                task, is_first = feed.session.refresh(), complaint is None
+                task, is_first = connection.session.refresh(), complaint is None
                 if is_first or task.worker_pid:
                     complaint = self._timeout_message(task, timeout)
                 is_stuck = task.own_worker is not None and task.seconds >= timeout / 2
                 if is_stuck and is_first and current.can_move:
-                    feed.report_stuck(task, replaces=True)
+                    connection.report_stuck(task, replaces=True)
                 # A worker that replaces a stuck one gets the same time again, once.
-                if not is_first or feed.replaced_stuck == replaced_before:
+                if not is_first or connection.replaced_stuck == replaced_before:
                     raise Unavailable(complaint)
                 deadline = time.monotonic() + timeout
             else:
-                feed.handle(event, current.can_move)
+                connection.handle(event, current.can_move)
 
     def _deliver(self, ticket: Ticket, received: Received) -> Delivery:
         if self._buffers_to_lend:
-            session, depth = self._feed.session, self._prefetch.least
+            session, depth = self._connection.session, self._prefetch.least
             pinning.lend_buffers(session, received.pieces, self._buffers_to_lend, depth)
             self._buffers_to_lend = 1
         try:
@@ -134,13 +138,9 @@ class FeedReader:
         return Delivery(batch, ticket, received.indices, received.origins, *counts)
 
     def _decode(self, ticket: Ticket, pieces: list[Piece]) -> Any:
-        recipe = self._feed.recipe
-        if self._pass.plan.is_stream and recipe.codec.class_of(pieces) is Marked:
-            batch, ticket.mark = ANY_OBJECT.samples_of(pieces)[0]
-            ticket.is_stateful = True
-            return batch
-        if self._feed.collation != "rows":
-            return ANY_OBJECT.samples_of(pieces)[0]
+        recipe = self._connection.recipe
+        if collated := self._pass.collated(self._connection, ticket, pieces):
+            return collated[0]
         if self._seeder:
             with self._seeder.preserved():
                 self._seeder.seed(self._pass.seed_for("collate", ticket.number))
@@ -149,29 +149,35 @@ class FeedReader:
         return decode(pieces, self._output)
 
     def _on_failure(self, ticket: Ticket, failed: Failed) -> None:
-        feed, codec = self._feed, self._feed.recipe.codec
-        failures = {at: Failure.unpack(packed, codec) for at, packed in failed.samples.items()}
-        if ticket.is_repeat and feed.session.give_up(failed.batch, []):
-            self._pass.accepts(self._open.pop(failed.batch), is_empty=False)
+        """Substitute other samples, or raise the batch's error.
+
+        If the workers are at fault and not the batch, `connection.note` restarts the pass instead.
+        """
+        current, connection, cause = self._pass, self._connection, failed.cause
+        session, codec = connection.session, connection.recipe.codec
+        errors = cause.errors if isinstance(cause, RowErrors) else {}
+        failures = {at: Failure.unpack(packed, codec) for at, packed in errors.items()}
+        if ticket.is_repeat and session.give_up(failed.batch, []):
+            current.accepts(self._open.pop(failed.batch), is_empty=False)
             return None
-        if feed.sharing and not self._workers.count and failures and not failed.attempt:
+        if connection.sharing and not self._workers.count and failures and not failed.attempt:
             at, failure = next(iter(failures.items()))
-            self._try_here(self._pass.keys_of(ticket, failed.indices)[at], failure)
+            self._try_here(current.keys_of(ticket, failed.indices)[at], failure)
         try:
-            if failures and self._skipper:
+            if failures and current.plan.skips_errors:
                 others = self._skipper.substitutes(ticket, failed.attempt, failures)
-                return feed.session.substitute(failed.batch, list(failures), others, feed.dump_key)
+                return session.substitute(failed.batch, list(failures), others, codec.dump_key)
             if failures:
                 raise next(iter(failures.values())).exception()
-            if failed.error:
-                raise Failure.unpack(failed.error, codec).exception()
-            batch = describe_some(self._pass.keys_of(ticket, failed.indices))
+            if isinstance(cause, TaskError):
+                raise Failure.unpack(cause.error, codec).exception()
+            batch = describe_some(current.keys_of(ticket, failed.indices))
             raise Internal(f"workers keep dying on the batch of {batch}, or in collating it")
         except Exception:
             # As in torch, that batch is lost and the pass can go on.
-            if feed.session.give_up(failed.batch, failed.indices):
+            if session.give_up(failed.batch, failed.indices):
                 indices = np.array(failed.indices, "I").tobytes()
-                self._pass.settle(self._open.pop(failed.batch), indices, delivered=False)
+                current.settle(self._open.pop(failed.batch), indices, delivered=False)
                 raise
 
     def _try_here(self, key: Any, failure: Failure) -> None:
@@ -179,21 +185,21 @@ class FeedReader:
         if isinstance(failure.exception(), Internal):
             # The sample has killed its worker, and would kill the trainer too.
             return
-        recipe = self._feed.recipe
+        recipe = self._connection.recipe
         with Seeder(recipe.dataset).preserved():
             _, errors = Fetcher(recipe, None).fetch(Origin([key], [0]), one_by_one=True)
         if not errors:
-            raise MustReadHere(f"in a helper process, {failure.summary}")
+            self._connection.note("needs own process", f"in a helper process, {failure.summary}")
 
     def _timeout_message(self, task: PendingTask, timeout: float) -> str:
         message = f"DataLoader timed out after {timeout} seconds"
         if task.keys:
-            message += f", waiting for {self._feed.awaited(task)}"
+            message += f", waiting for {self._connection.awaited(task)}"
         if task.worker_pid == os.getpid():
             return message + " in a Ray actor"
         if not task.worker_pid:
             return message + "; no worker is free"
-        return f"{message} in process {task.worker_pid}{self._feed.stack(task)}"
+        return f"{message} in process {task.worker_pid}{self._connection.stack(task)}"
 
 
 def _may_deepen(current: Pass, pins: bool) -> bool:

@@ -6,30 +6,31 @@ were made earlier and by other processes. So the fingerprint is taken again befo
 
 import time
 
-from potluck._loader.feed import Feed
+from potluck._loader.connection import FeedConnection
 
-# A look may take this long even where a batch takes less.
+# Taking the fingerprint may take this long, even where preparing a batch takes less.
 _AFFORDABLE_SECONDS = 0.01
-# One look can be slow by chance, as when it meets a garbage collection.
+# It must be too slow this often in a row, since once can be chance, such as a garbage collection.
 _SLOW_LOOKS = 4
 
 
 class LiveDataset:
-    def __init__(self, feed: Feed, batch_seconds: float) -> None:
+    def __init__(self, connection: FeedConnection, batch_seconds: float) -> None:
         """`batch_seconds` is how long the trainer would take to prepare a batch itself."""
-        self._is_unchanged = feed.is_unchanged
+        self._connection = connection
         self._budget, self._slow_looks = max(batch_seconds, _AFFORDABLE_SECONDS), 0
 
-    def why_read_here(self) -> str | None:
-        """Why the next batch and all later ones must come from the trainer's own dataset."""
+    def check(self) -> None:
+        """Restarts the pass in the trainer's own process, if the feed's rows will no longer do."""
         began = time.thread_time()
-        if not self._is_unchanged():
-            return "the script has changed the dataset, and the loader has no workers"
+        if not self._connection.is_unchanged():
+            why = "the script has changed the dataset, and the loader has no workers"
+            self._connection.note("needs own process", why)
         is_slow = time.thread_time() - began > self._budget
         self._slow_looks = self._slow_looks + 1 if is_slow else 0
         if self._slow_looks >= _SLOW_LOOKS:
-            return (
+            why = (
                 "looking for edits to the dataset takes longer than preparing a batch. With "
                 "num_workers=1 there is no need to look"
             )
-        return None
+            self._connection.note("needs own process", why)

@@ -1,30 +1,28 @@
-"""Puts a loader into the right feed before each pass, and takes it out of a wrong one."""
+"""Connects a loader to the right feed before each pass, and keeps the connection between passes."""
 
 import os
-import secrets
 import weakref
 
 from potluck._fingerprint import Fingerprint, Tables, fingerprint, first_difference
-from potluck._loader import admission
-from potluck._loader.admission import Admission
-from potluck._loader.feed import Crew, Feed, History
+from potluck._loader import shareable
+from potluck._loader.connection import FeedConnection, History, Restart, WorkerSetup
 from potluck._loader.notices import Notices
 from potluck._loader.plan import Plan
+from potluck._loader.shareable import Shareable
+from potluck._loader.sources import source_of
+from potluck._native import SharingState
 from potluck._support.messages import Listing, Mismatch, Profile, Sharing
-from potluck._workers.check import Verdict
 from potluck._workers.pool import Processes, WorkerPool
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.setup import WorkerConfig
 from potluck.errors import InvalidArgument
 
-# A job that the audit turns away tries this many other feeds, where jobs like it may be.
-_VARIANTS = 8
 # A finished loader stays in its feed, but a framework may keep any number of finished loaders.
-_MAX_RESTING_FEEDS = 4
+_MAX_RESTING = 4
 
 _histories: dict[tuple[str, str, bytes, str], History] = {}
-_resting: list[weakref.ref[Feed]] = []
-"""The feeds of this process that are between two passes. The first has rested longest."""
+_resting: list[weakref.ref[FeedConnection]] = []
+"""The connections of this process that are between two passes. The first has rested longest."""
 os.register_at_fork(after_in_child=_histories.clear)
 os.register_at_fork(after_in_child=_resting.clear)
 
@@ -37,40 +35,38 @@ class Membership:
         self.sample_seconds = 0.0
         """How long a sample took the probe."""
         self._is_resumed = False
-        self._feeds: weakref.WeakKeyDictionary[Feed, object] = weakref.WeakKeyDictionary()
-        """Each open feed, with what it was joined for."""
-        self._resting: Feed | None = None
+        self._connections = weakref.WeakKeyDictionary[FeedConnection, object]()
+        """Each connection, with all that its hub was told. Only the same pass can use it again."""
+        self._resting: FeedConnection | None = None
         self._first_digest: bytes | None = None
-        self._judged: tuple[object, Admission | None] = None, None
-        self._variant = 0
+        self._judged: tuple[object, Shareable | None] = None, None
+        """The last pipeline that was judged, and the result."""
+        self._state = SharingState()
+        """The state from which the next connection begins. It names the group to join."""
         self._tables = Tables()
 
     def resume(self, history: History) -> None:
         self._close_resting()
         self.history, self._is_resumed = history, True
 
-    def open_feeds(self) -> list[Feed]:
-        return [feed for feed in list(self._feeds) if feed.close.alive]
+    def open_connections(self) -> list[FeedConnection]:
+        return [connection for connection in list(self._connections) if connection.is_open]
 
     def close(self) -> None:
-        for feed in self.open_feeds():
-            feed.close()
+        for connection in self.open_connections():
+            connection.close()
 
-    def release(self, feed: Feed) -> None:
+    def release(self, connection: FeedConnection) -> None:
         """End the workers of a pass. A shared feed is kept, with its window and its admission."""
-        if not (feed.sharing and feed.close.alive):
-            feed.close()
+        connection.note("pass ended" if connection.sharing and connection.is_open else "closed")
+        if not connection.state.is_resting:
             return
-        if feed.sharing.endpoint:
-            # A Flight client has no workers of its own, so these stay until the next pass.
-            feed.begin()
-        else:
-            feed.end_workers()
         self._close_resting()
-        self._resting = feed
-        _resting[:] = [it for it in _resting if (held := it()) and held.close.alive]
-        _resting.append(weakref.ref(feed))
-        if len(_resting) > _MAX_RESTING_FEEDS and (oldest := _resting.pop(0)()):
+        self._resting = connection
+        held = [it for ref in _resting if (it := ref()) and it is not connection]
+        held = [*(it for it in held if it.state.is_resting), connection]
+        _resting[:] = map(weakref.ref, held[-_MAX_RESTING:])
+        for oldest in held[:-_MAX_RESTING]:
             oldest.close()
 
     def _close_resting(self) -> None:
@@ -78,108 +74,116 @@ class Membership:
             self._resting.close()
         self._resting = None
 
-    def feed(self, plan: Plan, config: WorkerConfig) -> Feed | None:
-        """A feed whose workers have the dataset as it is now. None: prepare in this process."""
-        # The probe's process is reaped last, since it takes a while to end.
-        with admission.probe_for(plan, is_due=bool(plan.share) and not self._first_digest) as probe:
-            feed = self._shared_feed(plan, config, probe) if plan.share else None
-        if not feed:
+    def connect(self, plan: Plan, config: WorkerConfig) -> FeedConnection | None:
+        """A connection whose workers have the dataset as it is now, or None to read in-process."""
+        connection = None
+        if plan.share:
+            # The probe's process is reaped last, since it takes a while to end.
+            with shareable.probe_for(plan, is_due=not self._first_digest) as probe:
+                connection = self._connect_shared(plan, config, probe)
+        if not connection:
             self._close_resting()
-        if not feed and (plan.workers.count or plan.replay):
+        if not connection and (plan.workers.count or plan.replay):
             recipe = plan.recipe(is_shared=False)
             profile = Profile(seeds_together=recipe.seeds_together, timeout=plan.workers.timeout)
-            feed = Feed(Crew(recipe, config, _pool(plan, None)), profile, bool(plan.record))
-            self._feeds[feed] = None
-        return feed
+            workers = WorkerSetup(recipe, config, _pool(plan, None))
+            connection = FeedConnection(workers, profile, bool(plan.record))
+            self._connections[connection] = None
+        return connection
 
-    def _shared_feed(self, plan: Plan, config: WorkerConfig, probe: Probe) -> Feed | None:
-        own, collate = admission.pipeline(plan, self._tables), fingerprint(plan.collate_fn)
-        subject = own.digest, collate.digest, plan.order, admission.weights_digest(plan)
+    def _connect_shared(
+        self, plan: Plan, config: WorkerConfig, probe: Probe
+    ) -> FeedConnection | None:
+        own, collate = shareable.pipeline(plan, self._tables), fingerprint(plan.collate_fn)
+        source = source_of(plan)
+        subject = own.digest, collate.digest, source, source.feed_parts(plan)
         if self._judged[0] != subject:
-            self._judged, self._variant = (subject, self._judge(plan, own, probe)), 0
-        if not (admitted := self._judged[1]):
+            self._judged, self._state = (subject, self._judge(plan, own, probe)), SharingState()
+        if not (pipeline := self._judged[1]):
             return None
-        self.sample_seconds = admitted.findings.seconds
-        sharing = admitted.sharing(plan, self._variant)
-        if self._variant >= _VARIANTS:
+        self.sample_seconds = pipeline.findings.seconds
+        sharing = pipeline.sharing(plan, self._state.group)
+        if self._state.group not in SharingState.numbered_groups():
+            # Nobody else can find this feed, so it need not be on another host.
             sharing = sharing._replace(endpoint=None)
-        crew = self._crew(plan, config, admitted, own.digest)
-        purpose = _feed_key(sharing), sharing.job, reading(plan), plan.workers.timeout
-        feed = self._resting
-        if feed and feed.close.alive and self._feeds[feed] == purpose:
+        workers = self._workers(plan, config, pipeline, own.digest)
+        purpose = _feed_key(sharing), sharing.job, rows_read(plan), plan.workers.timeout
+        connection = self._resting
+        if connection and connection.is_open and self._connections[connection] == purpose:
             self._resting = None
-            _resting[:] = [it for it in _resting if it() is not feed]
-            feed.start_workers(crew)
-            return feed
+            connection.start_workers(workers)
+            return connection
         self._close_resting()
         try:
-            feed = self._join(plan, crew, admitted, sharing)
+            connection = self._join(plan, workers, pipeline, sharing)
         except InvalidArgument as error:
             if sharing.endpoint:
                 raise
             self.notices.refused(plan, str(error))
             return None
-        self._feeds[feed] = purpose
-        return feed
+        self._connections[connection] = purpose
+        return connection
 
-    def _judge(self, plan: Plan, own: Fingerprint, probe: Probe) -> Admission | None:
-        # What is vouched for is the dataset as it first was.
+    def _judge(self, plan: Plan, own: Fingerprint, probe: Probe) -> Shareable | None:
         self._first_digest = self._first_digest or own.digest
-        is_as_vouched = bool(plan.vouched) and own.digest == self._first_digest
-        verdict = admission.judge(plan, own, is_as_vouched, probe)
-        if isinstance(verdict, str):
-            self.notices.refused(plan, verdict)
+        judged = shareable.judge(plan, own, own.digest == self._first_digest, probe)
+        if isinstance(judged, str):
+            self.notices.refused(plan, judged)
             return None
-        return verdict
+        return judged
 
-    def note_mismatch(self, plan: Plan, feed: Feed, mismatch: Mismatch) -> None:
-        """Leave the feed if the audit says so. The rest of the pass then finds another."""
-        if mismatch.must_leave:
-            feed.close()
-            repeats = mismatch.verdict and Verdict.unpack(mismatch.verdict).repeats
-            if repeats and not mismatch.was_admitted and self._variant + 1 < _VARIANTS:
-                self._variant += 1
-            else:
-                # No other job has this number, so the job is alone, but `status` can say why.
-                self._variant = _VARIANTS + secrets.randbits(64)
-        self.notices.mismatched(plan, mismatch, feed.recipe.codec)
+    def note_restart(self, plan: Plan, connection: FeedConnection, restart: Restart) -> None:
+        """Tell the user why a pass restarts, and remember where the audit has sent the loader."""
+        if isinstance(restart.change, Mismatch):
+            self._state = connection.state
+            self.notices.mismatched(plan, restart.change, connection.recipe.codec)
+        elif connection.state.is_resting:
+            self.notices.reads_here(plan, restart.why)
 
-    def lend(self, plan: Plan, listing: Listing) -> Feed:
-        """Lend the plan's workers to a feed, and take no part in it."""
-        own = admission.pipeline(plan, self._tables)
-        with admission.probe_for(plan, is_due=False) as probe:
-            verdict = admission.judge(plan, own, bool(plan.vouched), probe)
-        if isinstance(verdict, str):
-            raise InvalidArgument(verdict)
-        variants = [verdict.sharing(plan, variant) for variant in range(_VARIANTS)]
-        for sharing in variants:
+    def lend(self, plan: Plan, listing: Listing) -> FeedConnection:
+        """Lend the plan's workers to a feed, and ask it for nothing."""
+        own = shareable.pipeline(plan, self._tables)
+        with shareable.probe_for(plan, is_due=False) as probe:
+            pipeline = shareable.judge(plan, own, True, probe)
+        if isinstance(pipeline, str):
+            raise InvalidArgument(pipeline)
+        feeds = [pipeline.sharing(plan, group) for group in SharingState.numbered_groups()]
+        for sharing in feeds:
             if sharing.fingerprint == listing.fingerprint:
-                crew = self._crew(plan, admission.config(plan, 0), verdict, own.digest)
-                return self._join(plan, crew, verdict, sharing._replace(lends_only=True))
-        difference = first_difference(dict(variants[0].parts), dict(listing.parts))
+                config = source_of(plan).worker_config(plan, 0)
+                workers = self._workers(plan, config, pipeline, own.digest)
+                return self._join(plan, workers, pipeline, sharing._replace(lends_only=True))
+        difference = first_difference(dict(feeds[0].parts), dict(listing.parts))
         raise InvalidArgument(f"the fingerprint here differs, in {difference}")
 
-    def _crew(self, plan: Plan, config: WorkerConfig, admitted: Admission, digest: bytes) -> Crew:
-        pool, tables = _pool(plan, None if plan.vouched else admitted.findings), self._tables
-        recipe = admitted.recipe(plan)
-        return Crew(recipe, config, pool, lambda: admission.pipeline(plan, tables).digest == digest)
+    def _workers(
+        self, plan: Plan, config: WorkerConfig, pipeline: Shareable, digest: bytes
+    ) -> WorkerSetup:
+        pool, tables = _pool(plan, None if plan.vouched else pipeline.findings), self._tables
+        return WorkerSetup(
+            pipeline.recipe(plan),
+            config,
+            pool,
+            lambda: shareable.pipeline(plan, tables).digest == digest,
+        )
 
-    def _join(self, plan: Plan, crew: Crew, admitted: Admission, sharing: Sharing) -> Feed:
+    def _join(
+        self, plan: Plan, workers: WorkerSetup, pipeline: Shareable, sharing: Sharing
+    ) -> FeedConnection:
         history = _histories.setdefault(_feed_key(sharing), History())
         if self._is_resumed:
             history.cursor = history.cursor or self.history.cursor
             history.passes = max(history.passes, self.history.passes)
         history.has_had_company |= self.history.has_had_company
         self.history, self._is_resumed = history, False
-        return Feed(crew, admitted.profile(plan), bool(plan.record), sharing, history)
+        profile = pipeline.profile(plan)
+        return FeedConnection(workers, profile, bool(plan.record), sharing, history, self._state)
 
 
-def reading(plan: Plan) -> object:
-    """What a hub is told when a trainer joins, and the script may change from pass to pass."""
-    if not plan.share or plan.order != "any":
-        return plan.order
-    indices = plan.keys.span, plan.index_map and plan.index_map.digest
-    return plan.order, indices, admission.weights_digest(plan)
+def rows_read(plan: Plan) -> object:
+    """Which rows a trainer tells a hub that it reads. If they change, it has to join again."""
+    source, indices = source_of(plan), plan.index_map and plan.index_map.digest
+    return (source, source.feed_parts(plan), indices) if plan.share else source
 
 
 def _feed_key(sharing: Sharing) -> tuple[str, str, bytes, str]:

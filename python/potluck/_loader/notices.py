@@ -4,17 +4,16 @@ import math
 import time
 
 from potluck._frameworks.ranks import own_rank
-from potluck._loader.feed import Feed
-from potluck._loader.lanes import Lanes
+from potluck._loader.connection import FeedConnection
 from potluck._loader.plan import Plan
+from potluck._loader.sources.base import Pass
 from potluck._samples.codec import Codec
 from potluck._support.log import count, say, warn
-from potluck._support.messages import Mismatch
-from potluck._workers.check import Verdict
+from potluck._support.messages import Mismatch, TaskError, Verdict
 from potluck._workers.failure import Failure
 from potluck.errors import NotSharingWarning
 
-# A neighbour may come at any time. The pause between two looks doubles from one to the other.
+# Another job may start at any time, so a loader keeps looking for one, at doubling intervals.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16.0
 
 
@@ -22,14 +21,12 @@ class Notices:
     def __init__(self) -> None:
         self.foreign_rows = 0
         """How many delivered rows were made by the workers of other trainers."""
-        self._refusals: set[str] = set()
         self._has_left = False
         self._said: set[str] = set()
         self._next_look, self._pause = 0.0, _FIRST_PAUSE
 
     def refused(self, plan: Plan, why: str) -> None:
-        if why not in self._refusals:
-            self._refusals.add(why)
+        if self._is_news(why):
             self._warn(plan, f"has no effect, and this loader works alone: {why}")
 
     def reads_here(self, plan: Plan, why: str) -> None:
@@ -37,19 +34,18 @@ class Notices:
         if self._is_news(why):
             say(f"share={plan.share.name!r}: the rest of this pass is read in this process: {why}")
 
-    def kept_order(self, plan: Plan) -> None:
-        if plan.keys.is_uniform_shuffle and plan.keys.chosen_by and self._is_news("order"):
-            say(order_kept("this loader", plan.keys.chosen_by, 'order="any"'))
+    def kept_order(self, why: str) -> None:
+        if self._is_news("order"):
+            say(order_kept("this loader", why, 'order="any"'))
 
-    def look_at_lanes(self, plan: Plan, lanes: Lanes) -> None:
-        # The workers of a stream often must shuffle alike, so that each can take its own part.
-        if not plan.is_stream and "draws" not in self._said and lanes.repeats_draws():
+    def look_at_draws(self, current: Pass) -> None:
+        if "draws" not in self._said and current.workers_draw_alike():
             self._said.add("draws")
             warn(
-                f"{type(plan.dataset).__name__} or its collate_fn holds a random generator, and "
-                "each worker has a copy that gives the same numbers, as it does under torch. Pass "
-                "seed= to potluck.DataLoader, which then seeds it for each sample, or seed it in "
-                "worker_init_fn"
+                f"{type(current.plan.dataset).__name__} or its collate_fn holds a random "
+                "generator, and each worker has a copy that gives the same numbers, as it does "
+                "under torch. Pass seed= to potluck.DataLoader, which then seeds it for each "
+                "sample, or seed it in worker_init_fn"
             )
 
     def _is_news(self, topic: str) -> bool:
@@ -71,14 +67,16 @@ class Notices:
             self._has_left = True
             self._warn(plan, f"no longer joins this loader to the other jobs: {why}. {received}")
 
-    def look_for_neighbours(self, plan: Plan, feed: Feed, is_pass_over: bool) -> None:
+    def look_for_neighbours(
+        self, plan: Plan, connection: FeedConnection, is_pass_over: bool
+    ) -> None:
         now = time.monotonic()
         if now < self._next_look and not (is_pass_over and self._next_look < math.inf):
             return
         self._next_look, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
-        if not feed.sharing or feed.sharing.endpoint:
+        if not connection.sharing or connection.sharing.endpoint:
             return
-        if why := feed.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
+        if why := connection.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
             self._warn(plan, f"shares nothing with its neighbours, because {why}")
 
     def _warn(self, plan: Plan, text: str) -> None:
@@ -97,11 +95,10 @@ def order_kept(loader: str, why: str, option: str) -> str:
 
 
 def explained(mismatch: Mismatch, codec: Codec) -> str:
-    if mismatch.error:
-        return Failure.unpack(mismatch.error, codec).summary
-    if not mismatch.verdict:
+    if isinstance(verdict := mismatch.cause, TaskError):
+        return Failure.unpack(verdict.error, codec).summary
+    if not isinstance(verdict, Verdict):
         return "its workers die on samples that another job's workers prepare"
-    verdict = Verdict.unpack(mismatch.verdict)
     if verdict.repeats:
         return f"with the same seed, their code gives another {verdict.difference}"
     return (

@@ -9,7 +9,7 @@ import hashlib
 import os
 
 from potluck._frameworks.ranks import own_rank
-from potluck._loader.feed import Feed
+from potluck._loader.connection import FeedConnection
 from potluck._loader.plan import Plan
 from potluck._random.seeding import mix
 
@@ -20,33 +20,33 @@ _agreed: dict[int, int] = {}
 os.register_at_fork(after_in_child=_agreed.clear)
 
 
-def own_seed(plan: Plan, feed: Feed, seed: int) -> int:
+def own_seed(plan: Plan, connection: FeedConnection, seed: int) -> int:
     """The seed of a job without company. `seed` comes from what torch draws for its workers."""
-    return mix(seed, _generators(plan, feed)) if own_rank().world_size > 1 else seed
+    return mix(seed, _generators(plan, connection)) if own_rank().world_size > 1 else seed
 
 
-def agreed_seed(plan: Plan, feed: Feed, number: int, first_batch: int) -> int:
+def agreed_seed(plan: Plan, connection: FeedConnection, number: int, first_batch: int) -> int:
     """The seed that all jobs use for this pass. `first_batch` is a checksum of its indices."""
-    feed.history.passes += 1
-    feed.passes_of_workers += 1
+    connection.history.passes += 1
+    connection.passes_of_workers += 1
     shape = plan.keys.shard[0], plan.workers.count, plan.keys.batch_size
     # Without workers all loaders draw in turn from one set of generators, so no two passes match.
-    turn = feed.passes_of_workers if plan.workers.count else feed.history.passes
-    start = mix(_generators(plan, feed), *shape, first_batch)
-    draws = mix(start, turn)
+    turn = connection.passes_of_workers if plan.workers.count else connection.history.passes
+    start = mix(_generators(plan, connection), *shape, first_batch)
+    generators = mix(start, turn)
     # Ranks that draw alike propose one seed, since the hub may end between their passes. In company
     # it is the job's own, or the job could make again a copy that it got from one seeded alike.
-    own = mix(start, number, own_rank().job if feed.has_had_company() else 0)
+    own = mix(start, number, own_rank().job if connection.has_had_company() else 0)
     rank = own_rank().number if plan.keys.rank is None else plan.keys.rank
-    agreed = feed.agree_on_seed(_agreed.get(draws, own), draws, rank)
+    agreed = connection.agree_on_seed(_agreed.get(generators, own), generators, rank)
     if not plan.workers.count:
         return agreed
     if len(_agreed) >= _REMEMBERED:
         del _agreed[next(iter(_agreed))]
-    return _agreed.setdefault(draws, agreed)
+    return _agreed.setdefault(generators, agreed)
 
 
-def _generators(plan: Plan, feed: Feed) -> str:
+def _generators(plan: Plan, connection: FeedConnection) -> str:
     """A digest of the generators that torch's loader would have the dataset draw from."""
     trainers = b"" if plan.workers.count else b"".join(plan.keys.random_states().values())
-    return feed.first_draws() + hashlib.blake2b(trainers).hexdigest()
+    return connection.first_draws() + hashlib.blake2b(trainers).hexdigest()

@@ -12,7 +12,7 @@ import numpy as np
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, from_bitmap, shuffled, to_bitmap
 from potluck._random.seeding import mix
-from potluck._workers.stateful import Place
+from potluck._workers.stateful import StreamPosition
 from potluck.errors import InvalidArgument
 
 FORMAT = 3
@@ -31,12 +31,17 @@ def unpack(text: str) -> bytes:
     return zlib.decompressobj().decompress(base64.b85decode(text), _MAX_FIELD_BYTES)
 
 
-def pack_place(place: Place) -> list[Any]:
-    return [place.mark and pack(place.mark), place.ends]
+def pack_position(position: StreamPosition) -> list[Any]:
+    return [position.state and pack(position.state), position.completed_iterations]
 
 
-def unpack_place(packed: list[Any]) -> Place:
-    return Place(packed[0] and unpack(packed[0]), packed[1])
+def pack_positions(positions: dict[str, StreamPosition]) -> State:
+    """Those that are still at their start are left out."""
+    return {name: pack_position(it) for name, it in positions.items() if any(it)}
+
+
+def unpack_position(packed: list[Any]) -> StreamPosition:
+    return StreamPosition(packed[0] and unpack(packed[0]), packed[1])
 
 
 def _checksum(state: Mapping[str, Any]) -> str:

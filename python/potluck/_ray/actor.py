@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from potluck._ray.pickled_recipe import unpack
-from potluck._support.messages import Check, Collate, Notes, Reserved, Task
+from potluck._support.messages import Cause, Check, Collate, Notes, Reserved, Task, TaskError
 from potluck._workers.failure import Failure
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import Recipe, describe
@@ -28,16 +28,19 @@ _ALIGNMENT = 64
 class Answer:
     layout: tuple[int, bytes, list[int | list[int]]] | None = None
     columns: list[Any] = field(default_factory=list)
-    failed: dict[int, bytes] = field(default_factory=dict)
-    error: bytes | None = None
+    failure: Cause | None = None
     notes: Notes = field(default_factory=Notes)
 
     def pass_on(self, link: Link) -> None:
-        if self.layout and not self.error and (reserved := link.reserve(*self.layout)):
+        if (
+            self.layout
+            and not isinstance(self.failure, TaskError)
+            and (reserved := link.reserve(*self.layout))
+        ):
             block = np.asarray(reserved.memory)
             for column, start in zip(self.columns, reserved.starts, strict=True):
                 block[start : start + len(column)] = column
-        link.finish(self.failed, self.error, self.notes)
+        link.finish(self.failure, self.notes)
 
 
 class _Collector:
@@ -57,8 +60,8 @@ class _Collector:
         self.answer.columns = [block[at : at + n] for at, n in zip(starts, sizes, strict=True)]
         return Reserved(block, starts)
 
-    def finish(self, failed: dict[int, bytes], error: bytes | None, notes: Notes) -> None:
-        self.answer.failed, self.answer.error, self.answer.notes = failed, error, notes
+    def finish(self, failure: Cause | None, notes: Notes) -> None:
+        self.answer.failure, self.answer.notes = failure, notes
 
 
 class _Column(np.ndarray[Any, Any]):

@@ -1,1 +1,1 @@
-"""Records of what a job received, for `record=` and `replay=`."""
+"""The file that `record=` writes and `replay=` reads. `_loader/recording.py` uses it."""

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,6 +114,11 @@ def _merged(origins: list[Origin]) -> list[Origin]:
     return [origin for origin in merged if origin.keys] or merged
 
 
+class RecordedBatch(NamedTuple):
+    number: int
+    origins: list[Origin]
+
+
 @dataclass
 class RecordedPass:
     _data: mmap.mmap
@@ -128,8 +133,8 @@ class RecordedPass:
     is_complete: bool = False
     _frames: "array.array[int]" = field(default_factory=lambda: array.array("Q"))
 
-    def batches(self) -> Iterator[tuple[int, list[Origin] | Failure]]:
-        """Each batch's number with its origins, or with its error if it was lost."""
+    def batches(self) -> Iterator[RecordedBatch | Failure]:
+        """Each batch in the order of delivery, or its error if the recorded job lost it."""
         number, origins, block = 0, [], Origin([], [])
         for offset in self._frames:
             head, payload, _ = _frame_at(self._data, offset)
@@ -139,7 +144,7 @@ class RecordedPass:
             elif kind == _NOTE:
                 lost = json.loads(payload)["lost"]
                 lineage = [(module, name) for module, name in lost["lineage"]]
-                yield -1, Failure(lost["report"], lost["report"], lineage, b"")
+                yield Failure(lost["report"], lost["report"], lineage, b"")
             elif kind == _BLOCK:
                 keys = np.frombuffer(payload[8:], "<i8").tolist()
                 block = Origin(keys, [int.from_bytes(payload[:8], "little")] * len(keys))
@@ -149,7 +154,7 @@ class RecordedPass:
                 rows = np.frombuffer(payload, _ROW if kind == _ROWS else _WIDE_ROW)
                 origins.append(Origin(rows["key"].tolist(), rows["seed"].tolist()))
             if head & _ENDS_BATCH:
-                yield number, origins
+                yield RecordedBatch(number, origins)
                 number, origins = number + 1, []
 
 

@@ -42,7 +42,7 @@ class Listing(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """Which feed to join, and as whom."""
+    """Which feed to join, and which job the trainer belongs to."""
 
     name: str
     order: str
@@ -79,10 +79,42 @@ class PassSettings(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """Which worker is to make a batch, and unless it is empty, the state that it goes on from."""
+    """The worker that must make a batch. If `start` is not empty, it first restores that state."""
 
     worker: int
     start: bytes
+
+
+class RowErrors(NamedTuple):
+    errors: dict[int, bytes]
+    """The packed exception of each row that failed, by its position in the task or the batch."""
+
+
+class TaskError(NamedTuple):
+    error: bytes
+    """A packed exception that no single sample is to blame for."""
+
+
+class WorkersDie(NamedTuple):
+    """The task keeps killing its workers, and no single sample is to blame."""
+
+
+class Verdict(NamedTuple):
+    """How a row that a worker made again differs from another trainer's."""
+
+    difference: str
+    repeats: bool
+    """True if this worker gets the same row each time, so that it is the pipelines that differ."""
+
+
+class FileChanged(NamedTuple):
+    """A file has changed since the feed read it, so all the feed's workers must be replaced."""
+
+    change: str
+
+
+Cause: TypeAlias = RowErrors | TaskError | WorkersDie | Verdict | FileChanged
+"""Why a task, or the batch that needed it, has failed."""
 
 
 class Joined(NamedTuple):
@@ -99,10 +131,8 @@ class SeedAgreed(NamedTuple):
     seed: int
 
 
-class Outdated(NamedTuple):
-    """The feed has read a file that has changed since, so all its workers must be replaced."""
-
-    change: str
+class HubReplaced(NamedTuple):
+    """The hub was lost, and the session has repeated its open requests to a new one."""
 
 
 class WorkerDied(NamedTuple):
@@ -127,10 +157,7 @@ class Failed(NamedTuple):
     batch: int
     attempt: int
     indices: list[int]
-    samples: dict[int, bytes]
-    """The packed exception at each position that failed."""
-    error: bytes | None
-    """An exception that no one sample is to blame for. With neither, workers keep dying."""
+    cause: Cause
     lane_state: bytes
 
 
@@ -144,10 +171,9 @@ class PendingTask(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """A check has failed: with a verdict, with an exception, or else by killing its workers."""
+    """A check of the audit has failed."""
 
-    verdict: bytes | None
-    error: bytes | None
+    cause: Cause
     must_leave: bool
     was_admitted: bool
 
@@ -173,12 +199,16 @@ class Check(NamedTuple):
     origin: Origin
 
 
-class Draw(NamedTuple):
+class ReadStream(NamedTuple):
     rows: int
     collate: bool
-    stream: int
-    """The worker's iterator starts anew when this changes. Stream 0 is the endless one."""
+    iteration: int
+    """The worker calls `iter()` on the dataset again whenever this changes."""
     lane_start: bytes | None
+
+
+class ReadEndless(NamedTuple):
+    rows: int
 
 
 class CheckFiles(NamedTuple):
@@ -204,6 +234,7 @@ class Reserved(NamedTuple):
 
 Event: TypeAlias = (
     Joined
+    | HubReplaced
     | CutOff
     | SeedAgreed
     | WorkerDied
@@ -211,6 +242,13 @@ Event: TypeAlias = (
     | Failed
     | PendingTask
     | Mismatch
-    | Outdated
+    | FileChanged
 )
-Task: TypeAlias = Fetch | Collate | Check | Draw | CheckFiles
+Task: TypeAlias = Fetch | Collate | Check | ReadStream | ReadEndless | CheckFiles
+Change: TypeAlias = (
+    Literal["workers started", "began fused", "company arrived", "pass ended", "closed"]
+    | Literal["outdated", "needs own process"]
+    | Mismatch
+)
+"""What moves a trainer's sharing on. `sharing_state.rs` in potluck-hub explains each."""
+Action: TypeAlias = Literal["continue", "rest", "leave", "ask again", "rejoin", "read here"]

@@ -1,38 +1,24 @@
 """A worker's part in the audit: it makes another trainer's rows again, and compares."""
 
-import json
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from potluck._samples import monai
 from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.compare import Difference, differences
 from potluck._support import worker_info
-from potluck._support.messages import Origin
+from potluck._support.messages import Origin, Verdict
 from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import Recipe, describe
 
 _TRIES = 3
-# A row is made this often to see which of its fields repeat. Under `fingerprint=` the others are
-# excused, so there even a coin toss must be noticed.
+# A row that differs is made this often, to see which of its fields are not reproducible. Under
+# `fingerprint=` such fields are excused, so even one that has only two values must be found.
 _REMAKES, _VOUCHED_REMAKES = 2, 16
 # A shared model's floats may be off by this share of their largest, because its batches vary.
 _MODEL_TOLERANCE = 0.01
-# A score near zero is rounded like any other, so the largest is taken over this many rows.
+# A score near zero has the rounding error of a large one, so the scale comes from several rows.
 _SCALE_ROWS = 4
-
-
-class Verdict(NamedTuple):
-    difference: str
-    repeats: bool
-    """Whether this worker makes the same row each time, so that it is the pipelines that differ."""
-
-    def pack(self) -> bytes:
-        return json.dumps(self).encode()
-
-    @staticmethod
-    def unpack(packed: bytes) -> "Verdict":
-        return Verdict(*json.loads(packed))
 
 
 class Checker:

@@ -12,30 +12,38 @@ Errors = dict[int, Exception]
 
 
 class Fetcher:
-    """Without a seeder, it leaves the random generators alone."""
+    """Workers and the trainer's own process both fetch through this class.
+
+    Without a seeder, or for an origin without seeds, it reads as torch's loader does: it leaves
+    the random generators alone, and makes no call that torch would not make.
+    """
 
     def __init__(self, recipe: Recipe, seeder: Seeder | None) -> None:
         self._recipe, self._seeder = recipe, seeder
         self._ignores_seed = recipe.ignores_seed
         self.progress: MutableSequence[int] = [0]
-        """Its first entry is kept at 1 plus the row in hand."""
+        """Its first entry is 1 plus the row being read, so the hub can name a deadly sample."""
 
     def fetch(
         self, origin: Origin, deadly: Collection[int] = (), one_by_one: bool = False
     ) -> tuple[Any, Errors]:
         """Return the samples that could be prepared, and the exception of each other row."""
-        recipe, seeder = self._recipe, self._seeder
+        recipe, seeder = self._recipe, self._seeder if origin.seeds else None
+        stops_at_error = not (seeder or recipe.skips_errors)
         if recipe.seeds_together and not (one_by_one or deadly):
-            if seeder and origin.keys:
+            if seeder:
                 seeder.seed(origin.seeds[0])
             if not recipe.fetches_batches:
-                return self._fetch_rows(origin, (), None)
+                return self._fetch_rows(origin, (), None, stops_at_error)
             try:
                 return recipe.dataset.__getitems__(origin.keys), {}
             except Exception:
-                # Find the samples to blame. If there are none, the batch as a whole is.
+                if stops_at_error:
+                    raise
+                # Find the samples to blame. If there are none, a seeded batch fails as a whole,
+                # because rows that were seeded one by one are not those that were asked for.
                 samples, errors = self._fetch_rows(origin, (), seeder)
-                if not errors:
+                if seeder and not errors:
                     raise
                 return samples, errors
         if seeder and self._ignores_seed and len(origin.keys) > 1:
@@ -45,18 +53,7 @@ class Fetcher:
             if not has_drawn:
                 return fetched
             self._ignores_seed = False
-        return self._fetch_rows(origin, deadly, seeder)
-
-    def fetch_as_torch(self, origin: Origin, deadly: Collection[int] = ()) -> tuple[Any, Errors]:
-        """Like `fetch`, with no seeding and no call that torch's loader would not make."""
-        recipe = self._recipe
-        if recipe.fetches_batches and not deadly:
-            try:
-                return recipe.dataset.__getitems__(origin.keys), {}
-            except Exception:
-                if not recipe.skips_errors:
-                    raise
-        return self._fetch_rows(origin, deadly, None, stops_at_error=not recipe.skips_errors)
+        return self._fetch_rows(origin, deadly, seeder, stops_at_error)
 
     def _batch_of_one(self, key: Any) -> Any:
         fetched = self._recipe.dataset.__getitems__([key])

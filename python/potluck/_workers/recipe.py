@@ -1,14 +1,15 @@
 """The user's code, and what a worker must know to call it."""
 
+import itertools
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.output import Output
-from potluck._workers.stateful import Place
+from potluck._workers.stateful import StreamPosition
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,21 @@ class Recipe:
     """Whether the probe saw samples that draw no random number."""
     is_vouched: bool = False
     period: int = 0
-    """If set, keys count modulo this. That is how a hub tells the copies of an index apart."""
+    """If set, a worker reads `dataset[key % period]`. A subset that holds an index twice gives the
+    second copy the key `index + period`, because the hub keeps sets of keys."""
     whole: Any = None
     """The dataset that the user passed, if `dataset` is the base under its subsets."""
     output: str = "numpy"
-    places: tuple[Place, ...] = ()
+    positions: tuple[StreamPosition, ...] = ()
     """For each worker, where its first pass over a stateful stream begins."""
 
     def base_keys(self, keys: list[Any]) -> list[Any]:
         return [key % self.period for key in keys] if self.period else keys
+
+    def next_samples(self, stream: Iterator[Any], batch_size: int) -> list[Any]:
+        """The samples of a finite stream's next batch. There are none at its end."""
+        samples = list(itertools.islice(stream, batch_size))
+        return [] if self.drop_last and len(samples) < batch_size else samples
 
     def collate(self, samples: Any) -> Any:
         assert self.collate_fn is not None

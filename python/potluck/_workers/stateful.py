@@ -1,7 +1,7 @@
 """torchdata's protocol for datasets, samplers and iterators with a `state_dict` of their own.
 
-A *mark* holds the states of an iterable and of its iterator after some batch. It is pickled as
-plain data, so loading a checkpoint runs no code. Stored states hold marks, so their form must stay.
+A *state* here holds the `state_dict` of an iterable and that of its iterator. Checkpoints hold such
+states, so their form must stay. They are pickled as plain data, so loading one runs no code.
 """
 
 import collections
@@ -16,22 +16,22 @@ from potluck._support.log import say
 from potluck.errors import InvalidArgument
 
 
-class Place(NamedTuple):
-    """Where an iterable is: at a mark or its start, and then so many ends of an iteration on.
+class StreamPosition(NamedTuple):
+    """Where an iterable is. To get there, load `state`, and then iterate to the end so many times.
 
-    A state that is taken at the end may mean "nothing is left" or "begin again", as its owner
-    likes. Running to the end from an earlier mark is right in both cases.
+    No state is taken at the end of an iteration, because one dataset means "nothing is left" by it
+    and another "begin again". Running to the end from an earlier state is right for both.
     """
 
-    mark: bytes | None = None
-    ends: int = 0
+    state: bytes | None = None
+    completed_iterations: int = 0
 
 
-class Marked(NamedTuple):
-    """A worker's batch from a stateful stream. Without a mark, the stream ended within it."""
+class BatchWithState(NamedTuple):
+    """A worker's batch from a stateful stream. `state` is None if the stream ended within it."""
 
     batch: Any
-    mark: bytes | None
+    state: bytes | None
 
 
 def is_stateful(value: object) -> bool:
@@ -42,7 +42,7 @@ def is_stateful(value: object) -> bool:
 
 
 class Tracker:
-    """Stands for an iterable, starts its iterators at a place, and marks the newest one."""
+    """Wraps an iterable. It starts iterators from a state, and takes the newest one's state."""
 
     def __init__(self, source: Any, start: bytes | None = None) -> None:
         self._source, self._start = source, start
@@ -51,19 +51,19 @@ class Tracker:
         self.has_ended = False
 
     @classmethod
-    def at(cls, source: Any, place: Place) -> "Tracker":
-        mark = place.mark
-        for _ in range(place.ends):
-            collections.deque(cls(source, mark), maxlen=0)
-            mark = None
-        return cls(source, mark)
+    def at(cls, source: Any, position: StreamPosition) -> "Tracker":
+        state = position.state
+        for _ in range(position.completed_iterations):
+            collections.deque(cls(source, state), maxlen=0)
+            state = None
+        return cls(source, state)
 
     @property
     def is_stateful(self) -> bool:
         return self._can_store and (is_stateful(self._source) or is_stateful(self._iterator))
 
     def restore(self) -> dict[str, Any]:
-        """Load the iterable's own state, and return all states of the start."""
+        """Load the starting state into the iterable. The iterator's part is in the result."""
         states: dict[str, Any] = DATA_ONLY.loads(self._start) if self._start else {}
         streams = _hugging_face_streams(self._source)
         for stream in streams:
@@ -87,7 +87,8 @@ class Tracker:
         self.has_ended = True
         yield from ()
 
-    def mark(self) -> bytes | None:
+    def snapshot(self) -> bytes | None:
+        """The present state, or None if there is none or the iteration has ended."""
         if self.has_ended or not self.is_stateful:
             return None
         owners = {"iterable": self._source, "iterator": self._iterator}
@@ -102,6 +103,17 @@ class Tracker:
                 logging.WARNING,
             )
             return None
+
+
+def idle_position(source: object) -> StreamPosition:
+    """The position of an iterable or a map-style dataset that is not being iterated."""
+    try:
+        return StreamPosition(Tracker(source).snapshot())
+    except (AttributeError, KeyError, TypeError):
+        if not hasattr(source, "__iter__"):
+            raise
+        # An iterable may make its state in `__iter__`, and this copy has never been iterated.
+        return StreamPosition()
 
 
 class _ForOnePass(dict[str, Any]):

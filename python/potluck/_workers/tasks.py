@@ -13,15 +13,20 @@ from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.encode import Encoded
 from potluck._samples.output import OUTPUTS
 from potluck._support.messages import (
+    Cause,
     Check,
     CheckFiles,
     Collate,
-    Draw,
     Fetch,
+    FileChanged,
     Notes,
     Origin,
+    ReadEndless,
+    ReadStream,
     Reserved,
+    RowErrors,
     Task,
+    TaskError,
 )
 from potluck._workers.check import Checker
 from potluck._workers.failure import Failure
@@ -30,7 +35,7 @@ from potluck._workers.files import FileNotes, first_change
 from potluck._workers.lane import Lane
 from potluck._workers.recipe import Recipe, describe, describe_some
 from potluck._workers.setup import WorkerConfig, set_up
-from potluck._workers.stateful import Marked, Place, Tracker
+from potluck._workers.stateful import BatchWithState, StreamPosition, Tracker
 from potluck.errors import InvalidArgument
 
 # An error in `__getitems__` names this many of the batch's keys.
@@ -46,7 +51,7 @@ class Link(Protocol):
         self, rows: int, schema: bytes, columns: list[int | list[int]]
     ) -> Reserved | None: ...
 
-    def finish(self, failed: dict[int, bytes], error: bytes | None, notes: Notes) -> None: ...
+    def finish(self, failure: Cause | None, notes: Notes) -> None: ...
 
 
 class Tasks:
@@ -64,60 +69,66 @@ class Tasks:
         has_lane = config.seeds_as_torch and not recipe.is_shared
         self._lane = Lane(recipe, self._seeder.held) if has_lane else None
         self._stream: tuple[int, Tracker, Iterator[Any]] | None = None
-        self._start = recipe.places[config.number] if recipe.places else Place()
+        """The number of the finite stream's present iteration, and what is left of it."""
+        self._endless: Iterator[Any] | None = None
+        self._start = recipe.positions[config.number] if recipe.positions else StreamPosition()
         self._doing = ""
 
     def do(self, task: Task) -> None:
         """Do a task and answer it. An exception of the user's code is part of the answer."""
         _images.stay_native()
+        notes = Notes()
         if isinstance(task, CheckFiles):
             change = first_change(task.notes)
-            self.link.finish({}, change.encode(errors="replace") if change else None, Notes())
-        elif self._lane and isinstance(task, (Fetch, Draw)) and task.lane_start is not None:
-            self.link.finish(*self._attempt(task), Notes(self._lane.after_batch()))
+            failure: Cause | None = FileChanged(change) if change else None
+        elif self._lane and isinstance(task, (Fetch, ReadStream)) and task.lane_start is not None:
+            failure, notes = self._attempt(task), Notes(self._lane.after_batch())
         elif self._files and not isinstance(task, Collate):
             with self._files.noting():
-                answer = self._attempt(task)
-            self.link.finish(*answer, Notes(b"", *self._files.take()))
+                failure = self._attempt(task)
+            notes = Notes(b"", *self._files.take())
         elif self._lane:
-            # A seeded task, such as a substitute's, may come at any time and must leave no trace.
+            # A seeded task, such as a substitute's, may come between two of the lane's batches,
+            # and must leave the lane's generators as they were.
             self._seeder.hold(self._lane.held)
             with self._seeder.preserved():
-                answer = self._attempt(task)
-            self.link.finish(*answer, Notes())
+                failure = self._attempt(task)
         else:
-            self.link.finish(*self._attempt(task), Notes())
+            failure = self._attempt(task)
+        self.link.finish(failure, notes)
 
-    def _attempt(
-        self, task: Fetch | Check | Collate | Draw
-    ) -> tuple[dict[int, bytes], bytes | None]:
-        """Returns what failed at each row, and an error that no one row is to blame for."""
-        failed, codec = {}, self._recipe.codec
+    def _attempt(self, task: Task) -> Cause | None:
+        codec = self._recipe.codec
         try:
-            if isinstance(task, Fetch):
-                keys = self._take_up(task.origin)
-                self._restore_lane(task.lane_start, keys)
-                for row, error in self._fetch(task).items():
-                    failed[row] = Failure.of(error, describe(keys[row])).pack(codec)
-            elif isinstance(task, Check):
-                self._doing = "making another job's samples again"
-                self._take_up(task.origin)
-                verdict = self._checker.check(task.origin, codec.samples_of(task.pieces))
-                failed = {0: verdict.pack()} if verdict else {}
-            elif isinstance(task, Collate):
-                self._doing = "reading samples for collate_fn"
-                self._collate(codec.samples_of(task.pieces), task.seed)
-            else:
-                self._restore_lane(task.lane_start, [])
-                self._draw(task)
+            match task:
+                case Fetch():
+                    keys = self._take_up(task.origin)
+                    self._restore_lane(task.lane_start, keys)
+                    errors = {
+                        row: Failure.of(error, describe(keys[row])).pack(codec)
+                        for row, error in self._fetch(task).items()
+                    }
+                    return RowErrors(errors) if errors else None
+                case Check():
+                    self._doing = "making another job's samples again"
+                    self._take_up(task.origin)
+                    return self._checker.check(task.origin, codec.samples_of(task.pieces))
+                case Collate():
+                    self._doing = "reading samples for collate_fn"
+                    self._collate(codec.samples_of(task.pieces), task.seed)
+                case ReadStream():
+                    self._restore_lane(task.lane_start, [])
+                    self._read_stream(task)
+                case ReadEndless():
+                    self._read_endless(task.rows)
         except Exception as error:
-            return {}, Failure.of(error, self._doing).pack(codec)
-        return failed, None
+            return TaskError(Failure.of(error, self._doing).pack(codec))
+        return None
 
     def _restore_lane(self, start: bytes | None, keys: list[Any]) -> None:
         if start and self._lane:
             self._doing, first = "restoring a worker's generators", Origin(keys[:1], [])
-            self._lane.restore(start, lambda: keys and self._fetcher.fetch_as_torch(first))
+            self._lane.restore(start, lambda: keys and self._fetcher.fetch(first))
 
     def _take_up(self, origin: Origin) -> list[Any]:
         """Turn the origin's keys into the dataset's own, and let the hub see which is in hand."""
@@ -132,14 +143,13 @@ class Tasks:
         is_laned = task.lane_start is not None and not task.one_by_one
         if is_laned and self._recipe.fetches_batches:
             self._doing = f"the batch of {describe_some(task.origin.keys, _NAMED_KEYS)}"
-        # A dataset that fetches batches itself could look at the samples.
+        # Images may be written straight into the block, unless the user's code sees them first.
         is_seen = task.collate_seed is not None or task.one_by_one or self._recipe.fetches_batches
         accepted = None if is_seen else self._recipe.dataset
+        # A lane's generators go on from its last batch, so its rows get no seeds.
+        origin = Origin(task.origin.keys, []) if is_laned else task.origin
         with unwritten.Accepted(accepted, seeds_each_row=not is_laned):
-            if is_laned:
-                samples, errors = self._fetcher.fetch_as_torch(task.origin, task.deadly)
-            else:
-                samples, errors = self._fetcher.fetch(task.origin, task.deadly, task.one_by_one)
+            samples, errors = self._fetcher.fetch(origin, task.deadly, task.one_by_one)
         if self._recipe.is_shared:
             monai.forget_transform_ids(samples)
         if errors and (
@@ -172,37 +182,41 @@ class Tasks:
             self._seeder.seed(seed)
         batch = self._recipe.collate(samples)
         self._doing = "sending the result of collate_fn"
-        # A collated batch stays on its host.
+        # A collated batch never leaves its host, so it may hold any object.
         self._write(ANY_OBJECT.encode([batch], keeps_layout=True))
 
-    def _draw(self, task: Draw) -> None:
-        """Take the next samples of an iterable dataset."""
-        self._doing, rows, stream = "iterating over the dataset", task.rows, task.stream
-        if self._stream is None or self._stream[0] != stream:
-            tracker, self._start = Tracker.at(self._recipe.dataset, self._start), Place()
-            self._stream = stream, tracker, iter(tracker)
+    def _read_stream(self, task: ReadStream) -> None:
+        """Write the next batch of a finite stream, or nothing at its end."""
+        self._doing, recipe = "iterating over the dataset", self._recipe
+        if self._stream is None or self._stream[0] != task.iteration:
+            tracker = self._new_tracker()
+            self._stream = task.iteration, tracker, iter(tracker)
         _, tracker, rest = self._stream
-        try:
-            samples = list(itertools.islice(rest, rows))
-        except Exception:
-            # A generator that has raised is finished, but an endless stream must go on.
-            self._stream = self._stream if stream else None
-            raise
-        if len(samples) < rows:
-            if not stream:
-                raise InvalidArgument("order='latest' needs an endless dataset, and this one ended")
-            if self._recipe.drop_last or not samples:
-                return
-        mark = tracker.mark() if stream else None
-        if stream and tracker.is_stateful:
+        if not (samples := recipe.next_samples(rest, task.rows)):
+            return
+        state = tracker.snapshot()
+        if tracker.is_stateful:
             self._doing = "collating a batch"
-            batch = self._recipe.batch_of(samples, OUTPUTS[self._recipe.output])
-            self._write(ANY_OBJECT.encode([Marked(batch, mark)], keeps_layout=True))
+            batch = recipe.batch_of(samples, OUTPUTS[recipe.output])
+            self._write(ANY_OBJECT.encode([BatchWithState(batch, state)], keeps_layout=True))
         elif task.collate:
             self._collate(samples, None)
         else:
-            is_whole_batch = bool(stream) and not self._recipe.batched
-            self._write(self._recipe.codec.encode(samples, is_whole_batch))
+            self._write(recipe.codec.encode(samples, not recipe.batched))
+
+    def _read_endless(self, rows: int) -> None:
+        self._doing = "iterating over the dataset"
+        # A generator that has raised is finished. So after an error the next task starts a new one.
+        rest, self._endless = self._endless or iter(self._new_tracker()), None
+        samples, self._endless = list(itertools.islice(rest, rows)), rest
+        if len(samples) < rows:
+            raise InvalidArgument("order='latest' needs an endless dataset, and this one ended")
+        self._write(self._recipe.codec.encode(samples))
+
+    def _new_tracker(self) -> Tracker:
+        """Only a worker's first iteration begins at the position of a loaded state."""
+        tracker, self._start = Tracker.at(self._recipe.dataset, self._start), StreamPosition()
+        return tracker
 
     def _write(self, encoded: Encoded) -> None:
         if not encoded.rows:

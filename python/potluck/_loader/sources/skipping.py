@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from potluck._loader.orders.base import Pass, Ticket
+from potluck._loader.sources.base import Pass, Ticket
 from potluck._support.log import say
 from potluck._support.messages import Origin
 from potluck._workers.failure import Failure

@@ -11,40 +11,43 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from potluck._loader import base
-from potluck._loader.feed import Feed
+from potluck._loader.connection import FeedConnection
 from potluck._loader.indices import Indices, from_bitmap, shuffled, to_bitmap, without
 from potluck._loader.lanes import to_store
-from potluck._loader.orders.base import Epochs, Pass, Ticket
-from potluck._loader.orders.sampler_start import SamplerStart
 from potluck._loader.pass_seeds import agreed_seed
 from potluck._loader.plan import Plan
+from potluck._loader.sources.base import Epochs, Ticket
+from potluck._loader.sources.indexed import IndexedPass
+from potluck._loader.sources.sampler_start import SamplerStart
 from potluck._loader.state import State, pack, unpack
-from potluck._workers.stateful import Place
+from potluck._workers.stateful import StreamPosition
 from potluck.errors import InvalidArgument
 
-# Substitutes come from all batches of a pass that has at most the second number. With more, with
-# an unknown number or with a stateful sampler, they come from the first so many.
-_SPARE_BATCHES, _MAX_LISTED_BATCHES = 1024, 1 << 17
+# Substitutes are drawn from all the keys of a pass that has at most this many batches.
+_MAX_LISTED_BATCHES = 1 << 17
+# With more, an unknown number or a stateful sampler, they come from this many first batches.
+_SPARE_BATCHES = 1024
 _MAX_LOG = 1 << 26
 
 
 class _Anchor(NamedTuple):
-    """Where a stateful sampler is after a run of delivered batches, and their next ticket."""
+    """A stateful sampler's state after the last batch before which none is missing, and the number,
+    position and checksum with which the next ticket goes on. A resumed pass starts from here."""
 
-    mark: bytes | None = None
+    state: bytes | None = None
     number: int = 0
     position: int = 0
     check: int = 0
 
 
-class FixedPass(Pass):
+class FixedPass(IndexedPass):
     _logs_keys = True
 
     def __init__(self, plan: Plan, epochs: Epochs) -> None:
         super().__init__(plan, epochs)
         keys, saved = plan.keys, epochs.resumed
         self._shard: Callable[[], Indices] | None = None
-        """Lists the whole pass, where ranks can trade what is left of it."""
+        """Lists this rank's indices, if a resumed job could divide the rest among other ranks."""
         self._reach = self._check = 0
         """One more than the number of the last batch settled, and that batch's checksum."""
         self._gaps: set[int] = set()
@@ -53,9 +56,9 @@ class FixedPass(Pass):
         if saved and "anchor" in saved:
             self._anchor = _Anchor(unpack(saved["anchor"][0]), *saved["anchor"][1:])
             self._reach, self._check = self._anchor.number, self._anchor.check
-        self._tracker = keys.tracker(self._anchor.mark)
-        if self._tracker and not self._anchor.mark:
-            self._anchor = _Anchor(self._tracker.mark())
+        self._tracker = keys.tracker(self._anchor.state)
+        if self._tracker and not self._anchor.state:
+            self._anchor = _Anchor(self._tracker.snapshot())
         self._start: SamplerStart | None = None
         self._remainder: State = {}
         self._first_check = 0
@@ -78,7 +81,7 @@ class FixedPass(Pass):
             self._note_shard()
         self._set_seeds(epochs.base_seed or 0)
         self._reads_again = bool(self.lanes and saved and saved.get("reads_again"))
-        """Whether the lanes' states are those of the pass's start, and not of its progress."""
+        """True if the lanes resume from the pass's start, and make the delivered batches again."""
         self._knows_start = self._reads_again or not (saved and saved["reach"])
         """Whether the lanes' first states are those of the pass's start."""
         if saved:
@@ -114,13 +117,19 @@ class FixedPass(Pass):
             self._first_check = self._first_check or check
             if self.plan.skips_errors and number - start.number < self._spare_batches:
                 self._head += keys
-            yield Ticket(number, position, keys, check, mark=tracker.mark() if tracker else None)
+            state = tracker.snapshot() if tracker else None
+            yield Ticket(number, position, keys, check, source_state=state)
             position += len(keys)
 
     @property
     def _spare_batches(self) -> int:
         is_listed = 0 < (self._length or 0) <= _MAX_LISTED_BATCHES and not self._is_stateful
         return (is_listed and self._length) or _SPARE_BATCHES
+
+    def why_order_is_kept(self) -> str | None:
+        plan = self.plan
+        is_default = not plan.is_order_given and plan.seed is None
+        return plan.keys.chosen_by if is_default and plan.keys.is_uniform_shuffle else None
 
     def spares(self) -> Sequence[Any]:
         if not self._has_all_spares:
@@ -145,13 +154,13 @@ class FixedPass(Pass):
                 "sampler, batch size and seed; a sampler with a state of its own needs it restored"
             )
 
-    def attach(self, feed: Feed) -> None:
-        if feed.sharing and not self._has_final_seed:
+    def attach(self, connection: FeedConnection) -> None:
+        if connection.sharing and not self._has_final_seed:
             self.read_ahead(1)
-            self.seed = agreed_seed(self.plan, feed, self.number, self._first_check)
+            self.seed = agreed_seed(self.plan, connection, self.number, self._first_check)
             self._has_final_seed = True
-        self._choose_own_seed(feed)
-        super().attach(feed)
+        self._choose_own_seed(connection)
+        super().attach(connection)
 
     def _note_settled(self, ticket: Ticket, delivered: bool) -> None:
         if ticket.number >= self._reach:
@@ -161,9 +170,9 @@ class FixedPass(Pass):
         if not delivered:
             return
         self._gaps.discard(ticket.number)
-        if ticket.mark and not self._gaps and ticket.number + 1 == self._reach:
+        if ticket.source_state and not self._gaps and ticket.number + 1 == self._reach:
             position = ticket.position + len(ticket.keys)
-            self._anchor = _Anchor(ticket.mark, self._reach, position, self._check)
+            self._anchor = _Anchor(ticket.source_state, self._reach, position, self._check)
         # A sampler may be endless, whatever its length, and so would be the log.
         if self._logs_keys and ticket.number < (self._length or 0) and self._has_room:
             self.log.extend(_integers(ticket.keys))
@@ -181,20 +190,20 @@ class FixedPass(Pass):
         place = {"reach": self._reach, "gaps": sorted(self._gaps), "check": self._check}
         saved = {"seed": self.seed, **(self._start.saved() if self._start else self._remainder)}
         saved |= place
-        can_read_again = self._knows_start and not self._anchor.mark
+        can_read_again = self._knows_start and not self._anchor.state
         if self.lanes and can_read_again and (self._reads_again or self.lanes.is_partial()):
             saved |= {"lanes": to_store(self.lanes.first_states), "reads_again": True}
         elif self.lanes:
             saved["lanes"] = to_store(self.lanes.states)
-        if self._anchor.mark:
-            saved["anchor"] = [pack(self._anchor.mark), *self._anchor[1:]]
+        if self._anchor.state:
+            saved["anchor"] = [pack(self._anchor.state), *self._anchor[1:]]
         if self._shard:
             saved["undelivered"] = pack(to_bitmap(without(self._shard(), self.log)))
         return saved
 
-    def final_places(self) -> list[Place]:
+    def final_positions(self) -> list[StreamPosition]:
         has_ended = self._is_stateful and self._tracker and self._tracker.has_ended
-        return [Place(self._anchor.mark, ends=1)] if has_ended and self._anchor.mark else []
+        return [StreamPosition(self._anchor.state, 1)] if has_ended and self._anchor.state else []
 
 
 def _integers(keys: list[Any]) -> "array.array[int]":

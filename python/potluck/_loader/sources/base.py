@@ -1,14 +1,17 @@
-"""What all orders have in common. A batch counts as delivered only when `next()` returns it."""
+"""What all sources have in common. A batch counts as delivered only when `next()` returns it."""
 
 import array
 import collections
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from potluck._loader.feed import Feed
+from potluck._loader.base import HAS_TORCH
+from potluck._loader.connection import FeedConnection
+from potluck._loader.index_map import IndexMap
 from potluck._loader.indices import Indices
 from potluck._loader.keys import draw_seed
 from potluck._loader.lanes import Lanes
@@ -16,8 +19,10 @@ from potluck._loader.pass_seeds import own_seed
 from potluck._loader.plan import Plan
 from potluck._loader.state import State
 from potluck._random.seeding import mix
-from potluck._support.messages import Lane, Origin
-from potluck._workers.stateful import Place
+from potluck._samples.codec import ANY_OBJECT
+from potluck._support.messages import Origin, Piece, Profile
+from potluck._workers.setup import WorkerConfig
+from potluck._workers.stateful import StreamPosition
 
 # A pass that finds a changed file begins again. A file that changes all the time must not stop it.
 _FILE_CHECKS = 3
@@ -28,16 +33,16 @@ class Ticket:
     """One batch to ask for."""
 
     number: int
-    position: int
-    """The place of its first sample in the pass."""
-    keys: Any
-    """What a sampler gave. Where the feed picks the samples, only their count matters."""
+    position: int = 0
+    """How many samples come before it in the sampler's order."""
+    keys: Any = ()
+    """What a sampler gave. Where the hub picks the samples, only their count matters."""
     check: int = 0
     """A checksum of the sampler's indices up to and including these."""
     slots: Indices | None = None
     """Under `order="any"`, the slots of those keys."""
     is_stateful: bool = False
-    mark: bytes | None = None
+    source_state: bytes | None = None
     """The state of a stateful sampler or stream after this batch, unless it ended within it."""
     worker: int | None = None
     """The worker in whose lane it is, if it is in one."""
@@ -91,11 +96,64 @@ class Epochs:
         return self.base_seed
 
 
+class Reader(Protocol):
+    def next(self, timeout: float) -> Delivery | None:
+        """The pass's next batch, or None at its end."""
+
+
 class Pass:
     """One epoch of one trainer: which batches to ask for, and which were delivered."""
 
+    feed_order = "fixed"
+    """Only trainers whose sources have the same one meet in a feed."""
+    why_not_shared: str | None = None
+    is_endless = False
+    """True for a stream without an end. Its rows cannot be made again, so nothing audits them."""
     can_move = True
-    """Whether the rest of the pass can be read from other workers."""
+    """Whether other workers can read the rest of the pass, if one dies."""
+
+    @classmethod
+    def plan_for_pass(cls, plan: Plan, known: IndexMap | None) -> Plan:
+        """The plan of one pass. `known` is the last pass's index map, which may be used again."""
+        return plan
+
+    @classmethod
+    def feed_parts(cls, plan: Plan) -> dict[str, str]:
+        """What jobs must have in common to share, beside their fingerprint."""
+        return {}
+
+    @classmethod
+    def profile(cls, plan: Plan) -> Profile:
+        """What a shared feed's hub must know to pick this source's rows and to audit them."""
+        return Profile()
+
+    @classmethod
+    def key_period(cls, plan: Plan) -> int:
+        """See `Recipe.period`."""
+        return 0
+
+    @classmethod
+    def probe_keys(cls, plan: Plan, count: int) -> list[int]:
+        """Up to `count` keys that the probe may read."""
+        return []
+
+    @classmethod
+    def iterated(cls, plan: Plan) -> object:
+        """The sampler or the stream that a pass iterates over. It may have a state of its own."""
+        raise NotImplementedError
+
+    @classmethod
+    def own_states(cls, plan: Plan, ended: list[StreamPosition], is_within_pass: bool) -> State:
+        """The states of the dataset and the sampler that outlast a pass, for a checkpoint.
+
+        `ended` holds the last pass's final positions. Within a pass, its progress has them.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def worker_config(cls, plan: Plan, seed: int, seeds_as_torch: bool = False) -> WorkerConfig:
+        count, pid = plan.workers.count, os.getpid()
+        return WorkerConfig(0, count, seed, pid, HAS_TORCH, cls.is_endless, seeds_as_torch)
 
     def __init__(self, plan: Plan, epochs: Epochs) -> None:
         self.plan, self.number = plan, epochs.number
@@ -103,18 +161,33 @@ class Pass:
         """Every seed of the pass that the trainer chooses is derived from this one."""
         self.base_seed = self.worker_seed = 0
         self.sampler_epoch: int | None = plan.keys.sampler.epoch if plan.keys.is_sharded else None
-        self.lanes = _lanes_of(plan, epochs)
+        self.lanes = self._starting_lanes(epochs) if self._has_lanes() else None
         """Set if workers that share nothing read as torch's do. Otherwise each task is seeded."""
         self.log = array.array("I")
         """The delivered indices, in order."""
         self.lost_batches = 0
         self.may_prefetch_more = plan.keys.draws_only_at_first
+        """True if asking for more batches ahead than torch does cannot change a random draw."""
         self._file_checks = _FILE_CHECKS
+        """How often it may still have the feed's files checked. A delivery ends the checking."""
         self._has_final_seed = bool(epochs.resumed) or plan.seed is not None
         self.is_exhausted = self.is_complete = False
         self._open: dict[int, Ticket] = {}
+        """The tickets that were handed out and are not settled, by their number."""
         self._again: collections.deque[Ticket] = collections.deque()
+        """Tickets to hand out before any new one."""
         self._tickets: Iterator[Ticket] = iter(())
+
+    def _has_lanes(self) -> bool:
+        return bool(self.plan.workers.count) and not self.plan.is_seeded_by_row
+
+    def _starting_lanes(self, epochs: Epochs) -> Lanes | None:
+        if epochs.resumed:
+            # A stored pass has no lanes if it was shared, or was divided among other ranks.
+            return Lanes.stored(epochs.resumed["lanes"]) if "lanes" in epochs.resumed else None
+        if epochs.lanes and len(epochs.lanes.states) == self.plan.workers.count:
+            return epochs.lanes.next_pass()
+        return Lanes([b""] * self.plan.workers.count, must_restore=False)
 
     def _set_seeds(self, base_seed: int) -> None:
         """Workers get the seeds that torch would give them, unless the user has set `seed`."""
@@ -125,18 +198,34 @@ class Pass:
     def seed_for(self, *purpose: int | str) -> int:
         return mix(self.seed, *purpose)
 
-    def attach(self, feed: Feed) -> None:
+    def attach(self, connection: FeedConnection) -> None:
         """Tell the hub of the pass, or of what is left of it."""
-        feed.begin(checks_files=self._checks_files())
+        connection.begin(checks_files=self._checks_files())
 
-    def _choose_own_seed(self, feed: Feed) -> None:
+    def _choose_own_seed(self, connection: FeedConnection) -> None:
         if not (self._has_final_seed or self.lanes):
-            self.seed = own_seed(self.plan, feed, self.seed)
+            self.seed = own_seed(self.plan, connection, self.seed)
         self._has_final_seed = True
 
     def _checks_files(self) -> bool:
         self._file_checks -= 1
         return self._file_checks >= 0
+
+    def inline_reader(self) -> Reader:
+        """What prepares the pass's batches in the trainer's own process."""
+        raise NotImplementedError
+
+    def may_prefetch(self) -> bool:
+        """Whether a batch may be asked for before the training loop wants it."""
+        return True
+
+    def why_order_is_kept(self) -> str | None:
+        """Set if the user may not know that the loader could share more with order="any"."""
+        return None
+
+    def workers_draw_alike(self) -> bool:
+        """True if several workers give the same augmentations, which the user should hear of."""
+        return False
 
     def read_ahead(self, count: int) -> None:
         """Read the sampler as far as torch would now, without asking for the batches yet."""
@@ -145,7 +234,7 @@ class Pass:
         """The keys from which substitutes are drawn."""
         return ()
 
-    def ticket(self, feed: Feed | None) -> Ticket | None:
+    def ticket(self, connection: FeedConnection | None) -> Ticket | None:
         """The next batch to ask for, or None if there is none for now."""
         ticket = self._again.popleft() if self._again else next(self._tickets, None)
         if ticket is None:
@@ -155,20 +244,19 @@ class Pass:
             self._open[ticket.number] = ticket
         return ticket
 
-    def request(self, feed: Feed, ticket: Ticket, collate_seed: int) -> int:
+    def request(self, connection: FeedConnection, ticket: Ticket, collate_seed: int) -> int:
         """Ask the hub for a ticket's batch, and return the id that its answer will have."""
-        seeding = self.seed, ticket.position, feed.recipe.seeds_together
-        lane: Lane | None = None
-        if self.lanes and ticket.is_in_turn:
-            ticket.worker = ticket.number % len(self.lanes.states)
-            lane = self.lanes.enter(ticket.worker)
-        return feed.session.request_fixed(
-            ticket.listed(), feed.dump_key, seeding, collate_seed, lane
-        )
+        raise NotImplementedError
 
     def keys_of(self, ticket: Ticket, picked: list[int]) -> list[Any]:
         """The keys of a batch, for a message. `picked` is what the feed chose, if it did."""
-        return picked or ([] if ticket.keys is None else ticket.listed())
+        return picked or list(ticket.listed())
+
+    def collated(
+        self, connection: FeedConnection, ticket: Ticket, pieces: list[Piece]
+    ) -> list[Any]:
+        """A list of just the batch if a worker has collated it, and otherwise an empty list."""
+        return [] if connection.collation == "rows" else ANY_OBJECT.samples_of(pieces)
 
     def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
         """Whether an answer is for the training loop. If it is not, its ticket is closed."""
@@ -186,7 +274,7 @@ class Pass:
         self._check_complete()
 
     def restart(self) -> None:
-        """Hand out the open tickets again, for another feed."""
+        """Hand out the open tickets again, because their requests are void."""
         self._again = collections.deque([*self._open.values(), *self._again])
         self._open.clear()
         if self.lanes:
@@ -197,26 +285,12 @@ class Pass:
         raise NotImplementedError
 
     def saved(self) -> State | None:
-        """What a pass of this order needs to deliver the rest of this one."""
+        """What a pass of this source needs to deliver the rest of this one."""
         raise NotImplementedError
 
-    def final_places(self) -> list[Place]:
+    def final_positions(self) -> list[StreamPosition]:
         """Where a stateful sampler, or each worker's stream, is, if the pass has run to its end."""
         return []
 
     def _check_complete(self) -> None:
         self.is_complete = self.is_exhausted and not self._open and not self._again
-
-
-def _lanes_of(plan: Plan, epochs: Epochs) -> Lanes | None:
-    if not plan.workers.count or plan.is_seeded_by_row or plan.order == "latest":
-        return None
-    if not (plan.workers.in_order or plan.workers.count == 1 or plan.is_stream):
-        # torch then gives a batch to whichever worker is free, so its draws depend on timing.
-        return None
-    if epochs.resumed:
-        # A pass that was shared, or dealt out to other ranks, has none to go on with.
-        return Lanes.stored(epochs.resumed["lanes"]) if "lanes" in epochs.resumed else None
-    if epochs.lanes and len(epochs.lanes.states) == plan.workers.count:
-        return epochs.lanes.next_pass()
-    return Lanes([b""] * plan.workers.count, must_restore=False)

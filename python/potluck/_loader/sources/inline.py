@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from potluck import _images, _native
-from potluck._loader.orders.base import Delivery, Pass, Ticket
-from potluck._loader.skipping import Skipper
+from potluck._loader.sources.base import Delivery, Pass, Ticket
+from potluck._loader.sources.skipping import Skipper
 from potluck._random.seeding import Seeder
 from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.output import OUTPUTS, Output
@@ -18,55 +18,66 @@ from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck._workers.fetch import Fetcher
 from potluck._workers.recipe import Recipe, describe
-from potluck._workers.stateful import Place, Tracker
+from potluck._workers.stateful import Tracker
 
 
-class InlineReader:
-    def __init__(self, current: Pass) -> None:
+class _Inline:
+    def __init__(self, current: Pass, *seeded: object) -> None:
+        """The generators that the `seeded` objects hold are seeded along with the global ones."""
         plan = current.plan
         self._pass, self._recipe = current, plan.recipe(is_shared=False)
         self._output = OUTPUTS[plan.output]
         # Without a seed, the dataset draws from the trainer's generators, as in torch.
-        held = () if plan.is_stream else (plan.dataset, plan.collate_fn)
-        self._seeder = Seeder(*held) if plan.seed is not None or plan.record else None
-        self._fetcher = Fetcher(self._recipe, self._seeder)
-        self._skipper = Skipper(current) if plan.skips_errors else None
-        self._tracker = Tracker(plan.dataset, (plan.places or [Place()])[0].mark)
-        # torch asks a stream for its iterator in `iter()`. With `seed=`, that is seeded too.
-        self._stream = iter(self._tracker) if plan.is_stream and not self._seeder else None
+        self._seeder = Seeder(*seeded) if plan.is_seeded_by_row else None
 
     def next(self, timeout: float) -> Delivery | None:
-        prepare = self._draw if self._pass.plan.is_stream else self._fetch
         while ticket := self._pass.ticket(None):
             try:
                 preserved = self._seeder.preserved() if self._seeder else contextlib.nullcontext()
                 with preserved, _images.Native():
-                    if delivery := prepare(ticket):
+                    if delivery := self._prepare(ticket):
                         return delivery
             except Exception:
                 self._pass.settle(ticket, b"", delivered=False)
                 raise
         return None
 
+    def _prepare(self, ticket: Ticket) -> Delivery | None:
+        raise NotImplementedError
+
     def _collate(self, ticket: Ticket, samples: Any) -> Any:
         if self._seeder and self._recipe.collate_fn is not None:
             self._seeder.seed(self._pass.seed_for("collate", ticket.number))
         return self._recipe.batch_of(samples, self._output)
 
-    def _draw(self, ticket: Ticket) -> Delivery | None:
+
+class InlineStream(_Inline):
+    def __init__(self, current: Pass) -> None:
+        super().__init__(current)
+        plan = current.plan
+        self._tracker = Tracker(plan.dataset, plan.positions[0].state if plan.positions else None)
+        # torch asks a stream for its iterator in `iter()`. With `seed=`, that waits to be seeded.
+        self._stream = None if self._seeder else iter(self._tracker)
+
+    def _prepare(self, ticket: Ticket) -> Delivery | None:
         if self._seeder:
             self._seeder.seed(self._pass.seed_for("stream", ticket.number))
-        self._stream, keys = self._stream or iter(self._tracker), self._pass.plan.keys
-        samples = list(itertools.islice(self._stream, keys.batch_size))
-        if keys.drop_last and len(samples) < keys.batch_size:
-            samples = []
-        ticket.mark, ticket.is_stateful = self._tracker.mark(), self._tracker.is_stateful
+        self._stream = self._stream or iter(self._tracker)
+        samples = self._recipe.next_samples(self._stream, self._pass.plan.keys.batch_size)
+        ticket.source_state = self._tracker.snapshot()
+        ticket.is_stateful = self._tracker.is_stateful
         batch = self._collate(ticket, samples) if samples else None
         if self._pass.accepts(ticket, is_empty=not samples):
             return Delivery(batch, ticket, b"", [], 0, len(samples), 0)
         return None
 
-    def _fetch(self, ticket: Ticket) -> Delivery:
+
+class InlineRows(_Inline):
+    def __init__(self, current: Pass) -> None:
+        super().__init__(current, current.plan.dataset, current.plan.collate_fn)
+        self._fetcher, self._skipper = Fetcher(self._recipe, self._seeder), Skipper(current)
+
+    def _prepare(self, ticket: Ticket) -> Delivery:
         keys, seeds, together = ticket.listed(), [], self._recipe.seeds_together
         if self._seeder:
             seeds = _native.sample_seeds(
@@ -76,9 +87,8 @@ class InlineReader:
         if columns := _select_rows(self._recipe, self._output, keys):
             batch = [self._output.adopt(column, None) for column in columns]
         else:
-            fetch = self._fetcher.fetch if self._seeder else self._fetcher.fetch_as_torch
-            samples, errors = fetch(origin)
-            if errors and not self._skipper:
+            samples, errors = self._fetcher.fetch(origin)
+            if errors and not self._recipe.skips_errors:
                 row, error = next(iter(errors.items()))
                 raise _named(error, keys[row])
             if errors:
@@ -100,7 +110,6 @@ class InlineReader:
             good |= zip(kept, samples, strict=True)
             if not errors:
                 break
-            assert self._skipper
             failures = {
                 positions[row]: Failure.of(error, describe(origin.keys[positions[row]]))
                 for row, error in errors.items()
@@ -135,7 +144,7 @@ def _select_rows(recipe: Recipe, output: Output, keys: list[Any]) -> list[Any] |
         and set(map(type, keys)) == {int}
     )
     if is_plain:
-        # The ordinary way counts a negative index from the end, and names one that is wrong.
+        # A negative or wrong index is left to the dataset, which counts from the end or names it.
         with contextlib.suppress(IndexError, OverflowError, RuntimeError):
             rows = torch.from_numpy(np.array(keys, np.int64))
             return [tensor.index_select(0, rows) for tensor in dataset.tensors]

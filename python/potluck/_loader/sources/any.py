@@ -1,26 +1,68 @@
 """`order="any"`: each index once, in the order that is cheapest for the feed.
 
 A job that has never had company asks for its sampler's order with its own seeds, so that a seeded
-run repeats. From then on the hub chooses both. With its own seeds, the job could make again a copy
-that it got from another job that was seeded alike.
+run repeats. From then on the hub chooses both. If the job kept its own seeds, it could repeat an
+augmentation that it has already received from another job with the same seed.
 """
 
 import array
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from potluck._loader.feed import Feed
+from potluck._fingerprint import only_seeds
+from potluck._loader.connection import FeedConnection
+from potluck._loader.index_map import IndexMap, Integers, peel, places_in
 from potluck._loader.indices import Indices, from_bitmap, is_among, shuffled, to_bitmap, without
-from potluck._loader.orders.base import Epochs, Pass, Ticket
 from potluck._loader.plan import Plan
+from potluck._loader.sources.base import Epochs, Ticket
+from potluck._loader.sources.indexed import IndexedPass
 from potluck._loader.state import State, pack, unpack
 from potluck._random.seeding import mix
+from potluck._support.messages import Profile
+from potluck.errors import InvalidArgument
 
 
-class AnyPass(Pass):
+class AnyPass(IndexedPass):
+    feed_order = "any"
+
+    @classmethod
+    def plan_for_pass(cls, plan: Plan, known: IndexMap | None) -> Plan:
+        """Subsets are looked through anew for each pass, since a script may change them."""
+        on_base, keys = plan, None
+        if plan.keys.is_subset_shuffle:
+            keys = places_in(plan.dataset, plan.keys.sampler.indices)
+            if keys is None:
+                raise InvalidArgument("order='any' needs a sampler of indices into the dataset")
+        # A Flight client reads all of a feed's dataset, so across hosts that must be the user's.
+        if plan.share and not plan.share.endpoint:
+            on_base, keys = _under_subsets(plan, keys)
+        if keys is None:
+            return plan
+        index_map = IndexMap.of(keys, len(on_base.dataset), known)
+        if index_map.fits:
+            return replace(on_base, index_map=index_map)
+        if plan.keys.is_subset_shuffle:
+            raise InvalidArgument("the sampler repeats an index too often for order='any'")
+        return plan
+
+    @classmethod
+    def key_period(cls, plan: Plan) -> int:
+        """The length of the dataset under all subsets, which is the same for the whole feed."""
+        return plan.index_map.length if plan.index_map else plan.keys.span or 0
+
+    @classmethod
+    def feed_parts(cls, plan: Plan) -> dict[str, str]:
+        return {"length": str(cls.key_period(plan))}
+
+    @classmethod
+    def profile(cls, plan: Plan) -> Profile:
+        length, ids = cls.key_period(plan), plan.index_map.ids if plan.index_map else None
+        return super().profile(plan)._replace(samples=length, map=ids, is_shuffled=True)
+
     def __init__(self, plan: Plan, epochs: Epochs) -> None:
         super().__init__(plan, epochs)
         self._set_seeds(epochs.draw_base_seed(plan))
@@ -36,7 +78,8 @@ class AnyPass(Pass):
             indices = indices[: len(indices) - len(indices) % keys.batch_size]
         rank, ranks = keys.shard
         self._padding = int(rank >= ranks - keys.padding and not epochs.resumed)
-        """1 if the last index is one that another rank has too. It stays last, to be found."""
+        """1 if the last index is padding, which another rank reads too. It is served last, so that
+        Accelerate can drop it from the metrics."""
         self._urgent = 0
         """How many of the indices an abandoned pass left out. They are served first."""
         if isinstance(previous, AnyPass) and not previous.is_complete:
@@ -55,7 +98,8 @@ class AnyPass(Pass):
         self.may_prefetch_more = True
         self._indices, self._lost = indices, array.array("I")
         self._numbers = itertools.count()
-        self._feed_picks = False
+        self._hub_picks = False
+        """Whether the hub picks the indices and the seeds."""
         self._list_pending()
 
     def spares(self) -> Sequence[Any]:
@@ -84,28 +128,33 @@ class AnyPass(Pass):
     def _slots(self, ranks: Indices) -> Indices:
         return self.plan.index_map.slots[ranks] if self.plan.index_map else ranks
 
-    def attach(self, feed: Feed) -> None:
-        self._feed_picks = bool(feed.sharing) and feed.has_had_company()
+    def attach(self, connection: FeedConnection) -> None:
+        self._hub_picks = bool(connection.sharing) and connection.has_had_company()
         edges = [self._urgent, len(self._indices) - self._padding]
-        stages = np.split(self._indices, edges) if self._feed_picks else []
+        stages = np.split(self._indices, edges) if self._hub_picks else []
         needs = [to_bitmap(self._ranks(self._pending(stage))) for stage in stages]
-        self._choose_own_seed(feed)
-        feed.begin(needs, not self._feed_picks, checks_files=self._checks_files())
+        self._choose_own_seed(connection)
+        connection.begin(needs, not self._hub_picks, checks_files=self._checks_files())
 
-    def ticket(self, feed: Feed | None) -> Ticket | None:
-        if feed and feed.sharing and not self._feed_picks and feed.has_had_company():
+    def ticket(self, connection: FeedConnection | None) -> Ticket | None:
+        if (
+            connection
+            and connection.sharing
+            and not self._hub_picks
+            and connection.has_had_company()
+        ):
             # The batches that are under way arrive first, so that none is prepared in vain.
             if self._open:
                 return None
             # The window's rows are new to this pass, and so their files are still to be checked.
             self._file_checks = 1
-            self.attach(feed)
-        return super().ticket(feed)
+            self.attach(connection)
+        return super().ticket(connection)
 
-    def request(self, feed: Feed, ticket: Ticket, collate_seed: int) -> int:
-        if self._feed_picks:
-            return feed.session.request_any(len(ticket.keys), collate_seed)
-        return super().request(feed, ticket, collate_seed)
+    def request(self, connection: FeedConnection, ticket: Ticket, collate_seed: int) -> int:
+        if self._hub_picks:
+            return connection.session.request_any(len(ticket.keys), collate_seed)
+        return super().request(connection, ticket, collate_seed)
 
     def keys_of(self, ticket: Ticket, picked: list[int]) -> list[Any]:
         return super().keys_of(ticket, self._keys(self._slots(np.array(picked, "I"))).tolist())
@@ -130,3 +179,17 @@ class AnyPass(Pass):
     def _overdue(self) -> Indices:
         urgent = self._pending(self._indices[: self._urgent])
         return urgent if len(urgent) else self._pending(self._indices)
+
+
+def _under_subsets(plan: Plan, keys: Integers | None) -> tuple[Plan, Integers | None]:
+    """The plan for the dataset under all subsets, and what `keys` come to in that dataset."""
+    whole = plan.dataset
+    # A worker_init_fn that changes the user's dataset would not reach a copy of it.
+    may_copy = plan.worker_init_fn is None or only_seeds(plan.worker_init_fn)
+    while layer := peel(plan.dataset, may_copy):
+        inner, indices = layer
+        if keys is None and (plan.keys.span or 0) > len(indices):
+            break
+        keys = indices if keys is None else indices[keys]
+        plan = replace(plan, dataset=inner, whole=whole, layers=plan.layers + 1)
+    return plan, keys

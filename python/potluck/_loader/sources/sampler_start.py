@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from potluck._loader.keys import draw_seed
-from potluck._loader.orders.base import Epochs
 from potluck._loader.plan import Plan
+from potluck._loader.sources.base import Epochs
 from potluck._loader.state import State, pack, unpack
 from potluck._random.seeding import mix
 from potluck._workers.stateful import Tracker

@@ -4,11 +4,12 @@ import operator
 import weakref
 from typing import Any
 
-from potluck._loader.orders import pass_class
-from potluck._loader.orders.base import Delivery, Epochs, Pass
-from potluck._loader.orders.replay import ReplayPass
+from potluck._loader import record_header
 from potluck._loader.plan import Plan
-from potluck._record import format, pipeline
+from potluck._loader.sources import source_of
+from potluck._loader.sources.base import Delivery, Epochs, Pass
+from potluck._loader.sources.replay import ReplayPass
+from potluck._record import format
 from potluck._samples.codec import ANY_OBJECT
 from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
@@ -38,7 +39,7 @@ class Recorder:
                 for key in entry if plan.keys.sampler is None else [entry]:
                     _integer(key)
         # The file is made only by the first pass, because frameworks rebuild a loader before it.
-        self._path, self._header = plan.record, pipeline.describe(plan)
+        self._path, self._header = plan.record, record_header.describe(plan)
         self._writer: format.Writer | None = None
         self._ordinals: weakref.WeakKeyDictionary[Pass, int] = weakref.WeakKeyDictionary()
         self._begun = 0
@@ -63,7 +64,7 @@ class Recorder:
             origins = [it._replace(keys=[k % index_map.length for k in it.keys]) for it in origins]
         if (ordinal := self._ordinals[current]) in self._undigested:
             self._undigested.remove(ordinal)
-            self._note(current, first_batch=pipeline.digest(delivery.batch))
+            self._note(current, first_batch=record_header.digest(delivery.batch))
         self._file().batch(ordinal, delivery.ticket.number, origins)
 
     def lost(self, current: Pass, error: Exception) -> None:
@@ -85,7 +86,7 @@ class Replayer:
     def __init__(self, plan: Plan) -> None:
         assert plan.replay
         header, self._passes = format.read(plan.replay)
-        self._has_digests = pipeline.check(header, plan)
+        self._has_digests = record_header.check(header, plan)
         self._played = 0
 
     def rewind(self) -> None:
@@ -98,7 +99,7 @@ class Replayer:
                 self._played, epochs.number = ordinal + 1, recorded.number
                 if not epochs.resumed:
                     # The trainer's generators move on as in the recorded job, so dropout repeats.
-                    pass_class(plan)(plan, epochs).read_ahead(1)
+                    source_of(plan)(plan, epochs).read_ahead(1)
                 return ReplayPass(plan, epochs, recorded)
         raise PotluckError(f"the record {plan.replay} ends before pass {epochs.number}")
 
@@ -106,8 +107,8 @@ class Replayer:
         """The first batch of a pass shows what no fingerprint can, such as changed files."""
         assert isinstance(current, ReplayPass)
         is_first = self._has_digests and current.progress()[0] == 0
-        if is_first and current.recorded.first_batch != pipeline.digest(delivery.batch):
-            raise pipeline.refusal(
+        if is_first and current.recorded.first_batch != record_header.digest(delivery.batch):
+            raise record_header.refusal(
                 current.plan,
                 f"the first batch of pass {current.number} comes out differently. Files may have "
                 "changed, or the dataset draws from a generator that Potluck cannot seed",

@@ -1,11 +1,12 @@
-"""A trainer's place in one feed: its session with the hub, and the workers that it lends."""
+"""A trainer's connection to one feed: its session with the hub, and the workers that it lends."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,12 +15,14 @@ from potluck._random.seeding import mix
 from potluck._servers import hub_script
 from potluck._support.log import count, say
 from potluck._support.messages import (
+    Change,
     Collation,
     CutOff,
     Event,
+    FileChanged,
+    HubReplaced,
     Joined,
     Mismatch,
-    Outdated,
     PassSettings,
     PendingTask,
     Profile,
@@ -42,7 +45,7 @@ class History:
     """What a process has read from a feed, so that a rebuilt or resumed loader gets new copies."""
 
     cursor: tuple[int, int] | None = None
-    """A hub, and a place in its window."""
+    """The id of a hub, and how far the process has read in that hub's window."""
     passes: int = 0
     """How many passes have taken their seed from the feed."""
     has_had_company: bool = False
@@ -52,18 +55,17 @@ class History:
             self.cursor = cursor
 
 
-class MustRejoin(Exception):
-    """The feed is closed, and the pass has to go on with new workers."""
+class Restart(Exception):
+    """The pass must give up its open requests, and ask again for what it still lacks.
+
+    By then the connection has done its own part: it is open, closed or resting.
+    """
+
+    def __init__(self, change: Change, why: str) -> None:
+        self.change, self.why = change, why
 
 
-class AuditFailed(Exception):
-    """The batches that were asked for are void."""
-
-    def __init__(self, mismatch: Mismatch) -> None:
-        self.mismatch = mismatch
-
-
-class Crew(NamedTuple):
+class WorkerSetup(NamedTuple):
     """The workers that a trainer lends to its feed."""
 
     recipe: Recipe
@@ -73,50 +75,86 @@ class Crew(NamedTuple):
     """Whether a new worker would have the fingerprint that the feed was joined with."""
 
 
-class Feed:
-    """The session outlasts a pass and its workers, so the trainer stays admitted."""
+class FeedConnection:
+    """The session outlasts a pass and its workers, so that the trainer stays admitted.
+
+    A loader that shares nothing has one too, to a hub of its own. Its `sharing` is None.
+    """
 
     def __init__(
         self,
-        crew: Crew,
+        workers: WorkerSetup,
         profile: Profile,
         wants_origins: bool,
         sharing: Sharing | None = None,
         history: History | None = None,
+        state: _native.SharingState | None = None,
     ) -> None:
         self.sharing, self.history = sharing, history or History()
+        self.state = state or _native.SharingState()
         self.collation: Collation = "rows"
         self.replaced_stuck = 0
         """Counts the workers that were killed for being stuck."""
         self._wants_origins, self._timeout = wants_origins, profile.timeout
         self._false_starts = self._counted = 0
-        self._is_joined = self._is_cut_off = self._is_isolated = False
         self._pools: list[WorkerPool] = []
+        """The pool whose workers run, if there is one. The finalizer holds this list too."""
+        self._config = workers.config
         self.session = _native.Session(sharing, profile, hub_script.command(), self.history.cursor)
-        self.close = weakref.finalize(self, _leave, os.getpid(), self.session, self._pools)
-        self.start_workers(crew)
+        self._leave = weakref.finalize(self, _leave, os.getpid(), self.session, self._pools)
+        with self._closing_on(BaseException):
+            while not (joined := self.session.next(None, True, 1.0)):
+                pass
+            self.handle(joined)
+        self.start_workers(workers)
 
-    def start_workers(self, crew: Crew) -> None:
-        if self._pools:
-            self.end_workers()
-        self.passes_of_workers = 0
-        self.recipe, self._config, self._pool, self.is_unchanged = crew
-        self.dump_key = self.recipe.codec.dump_key
-        self._pools.append(self._pool)
+    @property
+    def is_open(self) -> bool:
+        return self._leave.alive
+
+    def note(self, change: Change, why: str = "") -> None:
+        """Move the life cycle on, and do what that requires. Raises `Restart` if the pass must.
+
+        `sharing_state.rs` in potluck-hub decides. After "outdated", for example, the connection is
+        closed, and the pass takes the fingerprint again and joins the feed that it names.
+        """
+        self.state, action = self.state.after(change, secrets.randbits(64))
+        if action in ("leave", "rejoin"):
+            self._leave()
+        elif action in ("rest", "read here") and self.sharing and self.sharing.endpoint:
+            # A Flight client has no workers of its own, so these serve it until the next pass.
+            self.begin()
+        elif action in ("rest", "read here"):
+            self._end_workers()
+        if action in ("ask again", "rejoin", "read here"):
+            raise Restart(change, why)
+
+    def close(self) -> None:
+        self.note("closed")
+
+    @contextlib.contextmanager
+    def _closing_on(self, errors: type[BaseException]) -> Iterator[None]:
         try:
-            while not self._is_joined:
-                self.handle(self.session.next(None, True, 1.0))
-            # A trainer without workers has one helper process, which runs its dataset.
-            for number in range(self._config.num_workers or 1):
-                self._start_worker(number)
-        except BaseException:
+            yield
+        except errors:
             self.close()
             raise
 
-    def end_workers(self) -> None:
-        self.session.rest()
-        self._is_isolated = False
-        self._pools.pop().end()
+    def start_workers(self, workers: WorkerSetup) -> None:
+        self._end_workers()
+        self.passes_of_workers = 0
+        self.recipe, self._config, self._pool, self.is_unchanged = workers
+        self._pools.append(self._pool)
+        with self._closing_on(BaseException):
+            # A trainer without workers has one helper process, which runs its dataset.
+            for number in range(self._config.num_workers or 1):
+                self._start_worker(number)
+        self.note("workers started")
+
+    def _end_workers(self) -> None:
+        if self._pools:
+            self.session.rest()
+            self._pools.pop().end()
 
     def _start_worker(self, number: int) -> None:
         # An endless stream must not repeat itself in a worker's successor.
@@ -125,22 +163,20 @@ class Feed:
         self._pool.start(self.session, self.recipe, config)
 
     def has_had_company(self) -> bool:
+        """True once the trainer has met another job, in this session or an earlier one."""
         self.history.has_had_company = self.history.has_had_company or self.session.has_had_company
         return self.history.has_had_company
 
     def first_draws(self) -> str:
         """Equal for two trainers if torch's workers would begin with the same random numbers."""
-        try:
+        with self._closing_on(Exception):
             while not (digest := self._pool.first_draws(0, _START_POLL_SECONDS)):
                 self.handle(self.session.next(None, True, 0.001))
-        except Exception:
-            self.close()
-            raise
         return digest.hex()
 
-    def agree_on_seed(self, own: int, draws: int, rank: int) -> int:
+    def agree_on_seed(self, own: int, generators: int, rank: int) -> int:
         """The seed of this pass for the same rank of every job, which is the first one proposed."""
-        self.session.propose_seed(mix(self.history.passes, rank), draws, own)
+        self.session.propose_seed(mix(self.history.passes, rank), generators, own)
         while not isinstance(event := self.session.next(None, True, 1.0), SeedAgreed):
             self.handle(event)
         return event.seed
@@ -152,7 +188,11 @@ class Feed:
         fuses: bool | None = None,
         checks_files: bool = False,
     ) -> None:
-        """With `fuses`, one task fetches and collates, which leaves no rows for anybody else."""
+        """Tell the hub of a pass. `protocol.rs` in potluck-hub explains the arguments.
+
+        With `fuses`, one task fetches and collates. That saves a copy, but leaves no rows for
+        anybody else, so by default only a trainer that is alone does it.
+        """
         has_workers = bool(self._config.num_workers)
         if fuses is None:
             is_alone = own_order and has_workers and not self._wants_origins
@@ -161,51 +201,39 @@ class Feed:
         if self.recipe.collate_fn is None:
             self.collation = "rows"
         elif fuses:
-            self.collation, self._is_isolated = "fused", bool(self.sharing)
+            self.collation = "fused"
+            if self.sharing:
+                self.note("began fused")
         else:
             self.collation = "separate" if has_workers else "rows"
         self.session.begin(
             PassSettings(list(needs), self.collation, own_order, self._wants_origins, checks_files)
         )
 
-    def check_isolation(self) -> None:
-        """A job that is alone fuses its tasks, which halves the copying. But its `collate_fn` may
-        then have changed the dataset's own objects, so company is served by new workers."""
-        if self._is_isolated and self.has_had_company():
-            self.close()
-            raise MustRejoin
-
     def handle(self, event: Event | None, can_replace: bool = True) -> None:
         """Deal with an event that is not about a batch."""
         sharing = self.sharing
         match event:
             case CutOff() if sharing:
-                self._is_cut_off = True
                 plan = (
                     "trying again" if sharing.lends_only else "using its own workers until it can"
                 )
                 feed = f"feed {sharing.name!r} at {sharing.endpoint}"
                 say(f"this process cannot reach {feed} ({event.why}); {plan}", logging.WARNING)
-            case Joined() if self._is_joined and not self._is_cut_off:
+            case HubReplaced():
                 say("the feed's hub was lost; going on with a new one")
             case Joined() if sharing:
-                self._is_cut_off = False
                 say(self._greeting(sharing, event))
             case Mismatch():
-                raise AuditFailed(event)
-            case Outdated():
+                self.note(event)
+            case FileChanged():
                 say(f"{event.change}; going on with new workers")
-                self.close()
-                raise MustRejoin
+                self.note("outdated")
             case PendingTask():
                 self.report_stuck(event, can_replace and 0 < self._timeout <= event.seconds + 1e-3)
             case WorkerDied():
-                try:
+                with self._closing_on(Exception):
                     self._replace(event.number, can_replace)
-                except Exception:
-                    self.close()
-                    raise
-        self._is_joined |= event is not None
 
     def awaited(self, task: PendingTask) -> str:
         keys = [self.recipe.codec.load_key(key) for key in task.keys]
@@ -249,7 +277,7 @@ class Feed:
             raise Internal(f"{exit_reason}, and its part of the iterable dataset cannot be redone")
         say(f"{exit_reason}; starting another", logging.WARNING)
         if not self.is_unchanged():
-            raise MustRejoin
+            self.note("outdated")
         self._start_worker(number)
 
     def newly_prepared(self) -> int:
