@@ -231,11 +231,11 @@ class DataLoader(base.Loader[_Sample]):
 
     def _mark_last_batch(self, reads_ahead: bool) -> Iterator[tuple[Any, bool]]:
         engine, batches = self._engine, self._next_pass()
+        if reads_ahead and isinstance(batches, Batches):
+            yield from batches.marking_last()
+            return
         for batch in batches:
-            if reads_ahead and isinstance(batches, Batches):
-                yield batch, not batches.has_next()
-            else:
-                yield batch, bool(engine.epochs.current and engine.epochs.current.is_complete)
+            yield batch, bool(engine.epochs.current and engine.epochs.current.is_complete)
 
     def _save_state(self, is_pass_over: bool = False, is_as_stock: bool = False) -> dict[str, Any]:
         self._plan()
