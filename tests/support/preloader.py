@@ -137,6 +137,10 @@ def main():
     np.random.seed()
     torch.default_generator.seed()
 
+    # Once Python has shut down, leave without running the destructors of torch's libraries.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+
     import puppet
 
     puppet.main()
