@@ -10,6 +10,14 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 # The tests run these programs.
 TEST_TOOLS := hostname ip mount nsenter openssl prlimit taskset unshare
 
+# `make quick` runs these too, since some packages have tests only in files that are marked slow.
+QUICK_AMONG_SLOW := \
+	tests/batching/test_model_calls.py::test_calls_are_merged_split_and_padded \
+	tests/commands/test_run.py::test_the_order_can_be_chosen \
+	tests/images/test_deferred_images.py \
+	tests/images/test_vision.py::test_the_usual_recipes_are_native_throughout \
+	tests/ray_actors/test_ray.py::test_without_ray
+
 .PHONY: build wheel demo test-tools test quick test-versions lint chaos bench
 
 $(BIN)/uv:
@@ -42,15 +50,17 @@ test-tools:
 	test -z "$$missing" || { echo "The tests need programs that are not on PATH:$$missing" >&2; exit 1; }
 
 # The slow tests get processes of their own, since their libraries make every fork slower.
+# Many of the others wait out time limits, so it takes three processes to fill two cores.
 test: test-tools .venv/test.installed build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/python -m mypy.stubtest --allowlist tests/stubtest-allowlist.txt potluck._native
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow"
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 quick: lint build
 	cargo test --quiet --workspace --exclude potluck-py
 	$(BIN)/pytest --quiet --numprocesses 2 -m "not slow and not lengthy"
+	$(BIN)/pytest --quiet $(QUICK_AMONG_SLOW)
 
 # This wheel is for this machine alone, so it reuses what `make build` has compiled.
 test-versions: .venv/build.installed

@@ -20,8 +20,6 @@ from potluck.rendezvous import (
     parse_port,
 )
 
-pytestmark = pytest.mark.slow
-
 CONFIGS = {
     " y= 2 ,z=3=4, x =1,p=a/b": {"x": "1", "y": "2", "z": "3=4", "p": "a/b"},
     "x=1,x=2": {"x": "2"},

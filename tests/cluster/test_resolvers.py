@@ -7,8 +7,6 @@ from potluck import cluster
 from potluck.cluster import ClusterSpec, SageMakerResolver, SlurmResolver, UnionResolver, detect
 from potluck.errors import InvalidArgument
 
-pytestmark = pytest.mark.slow
-
 JOBS = {"ps": ["p:1"], "worker": ["b:2", "a:1", "[::1]:3"], "none": []}
 
 

@@ -155,6 +155,7 @@ def test_jobs_that_were_turned_away_share_with_their_like():
     assert together(job, 3) == [[1, 2]] * 3
 
 
+@pytest.mark.lengthy
 def test_a_difference_that_begins_later_ends_the_sharing(tmp_path):
     # The feed would see Python's own test for the file.
     access = ctypes.CDLL(None).access
@@ -188,6 +189,7 @@ def test_the_last_bit_of_a_float_is_no_difference():
     assert hits > 0 and first == second == []
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("vouched", "dtypes", "shares"),
     [(None, "dd", False), ("v1", "dd", True), ("v1", "df", False)],
@@ -210,6 +212,7 @@ def test_a_field_that_does_not_repeat(vouched, dtypes, shares):
     assert shares or ("float32" if vouched else "differs between two tries") in warnings[0]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"shuffle": False}])
 @pytest.mark.parametrize("wrap", [lambda it: it, lambda it: torch.utils.data.ConcatDataset([it])])
 def test_vouching_never_covers_the_indices(options, wrap):
@@ -274,6 +277,7 @@ def test_two_loaders_of_one_job_never_get_the_same_copy():
         assert_exact([*sides, one_pass(left), one_pass(right)], 200)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("options", [{}, {"on_error": "skip"}, {"num_workers": 0}])
 @pytest.mark.parametrize("fault", ["raise", "crash"])
 def test_a_neighbours_failure_stays_with_the_neighbour(tmp_path, options, fault):
@@ -328,6 +332,7 @@ class Costly(Samples):
         return super().__getitem__(index)
 
 
+@pytest.mark.lengthy
 def test_eight_jobs_that_start_together_share_from_the_first_batch(tmp_path):
     def job(_, meet):
         loader = DataLoader(Costly(1024, folder=tmp_path), 64, True, num_workers=2, share="s")

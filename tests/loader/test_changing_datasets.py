@@ -45,6 +45,7 @@ def test_workers_end_with_their_pass_and_the_loader_stays_admitted():
     assert trainer["is_admitted"] and trainer["delivered"] > 200
 
 
+@pytest.mark.lengthy
 def test_finished_loaders_keep_only_a_few_hubs():
     loaders = [shared(Samples(20, width)) for width in range(1, 8)]
     for loader in loaders:
@@ -104,6 +105,7 @@ READS = [read_each_time, read_once, read_mapped, fill_a_cache, read_if_present, 
 READS += [read_in_compiled_code]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"persistent_workers": True}], ids=str)
 def test_a_job_gets_no_row_from_a_file_that_changed_before_it_began(tmp_path, read, options):

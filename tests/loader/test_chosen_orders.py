@@ -49,6 +49,7 @@ def test_a_shuffle_is_free_after_manual_seed():
         assert [feed["order"] for feed in feeds()] == ["any"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("options", CHOSEN.values(), ids=CHOSEN)
 def test_a_pass_stored_under_any_is_finished_by_a_loader_whose_default_is_fixed(options):
     loader, rows = shared(**options(), order="any"), []
@@ -93,6 +94,7 @@ class Repeating:
         return iter(range(200))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("has_group", [False, True], ids=["variables", "group"])
 @pytest.mark.parametrize(
     ("options", "are_alike"),

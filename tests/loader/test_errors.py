@@ -97,6 +97,7 @@ def test_errors_of_other_user_code_arrive(kind):
         list(DataLoader([1, lambda: 2], 2, num_workers=1))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("share", [None, "a"])
 @pytest.mark.parametrize("cls", [Samples, InBatches])
 def test_a_sample_that_always_kills_its_worker_is_named(share, cls):

@@ -58,6 +58,7 @@ def rows_in_step(loader, meet):
     return [row for batch in in_step(loader, meet) for row in rows_of(batch)]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("kind", KINDS)
 def test_jobs_share_what_they_have_in_common(tmp_path, kind):
     def job(number, meet):
@@ -139,6 +140,7 @@ def test_alone_a_job_gets_the_indices_of_torchs_loader(kind):
     assert orders[0] == orders[1]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("kind", ["repeats", "samplers"])
 def test_a_fold_in_company_resumes_and_replays(tmp_path, kind):
     def job(number, meet):
@@ -181,6 +183,7 @@ def test_what_folds_have_in_common_comes_neither_early_nor_late():
     assert all(abs(counts - 500).max() < 5 * 250**0.5 for counts, _ in results)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("weights", [None, np.arange(50) % 5])
 def test_draws_with_replacement_keep_their_distribution(tmp_path, weights):
     def job(number, meet):
@@ -222,6 +225,7 @@ class EndlessKeys:
         return (random.randrange(8) for _ in itertools.count())
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize(
     "options",

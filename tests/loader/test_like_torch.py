@@ -173,6 +173,7 @@ def test_random_structures_and_arguments(seed):
         assert_same(outcome(DataLoader, seed, share="a", order="fixed"), theirs)
 
 
+@pytest.mark.lengthy
 def test_large_samples_of_every_layout():
     def sample(index):
         draw = torch.Generator().manual_seed(index)
@@ -345,6 +346,7 @@ def test_numpy_output(workers):
     )
 
 
+@pytest.mark.lengthy
 def test_no_framework_is_imported_or_needed():
     script = """if True:
         import sys, potluck

@@ -66,6 +66,7 @@ def make(**options):
     return DataLoader(share="s", **defaults | options)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("reason", APART)
 def test_the_warning_and_status_give_one_reason(reason):
     def job(number, meet):

@@ -52,6 +52,7 @@ class OwnShuffle:
         return iter(random.sample(range(200), 200))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "make",
     [

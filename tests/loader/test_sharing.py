@@ -102,6 +102,7 @@ def test_a_trainer_without_workers_uses_those_of_others(start):
     assert_exact(guest.finish(), 200)
 
 
+@pytest.mark.lengthy
 def test_thousands_of_batches_can_be_kept_with_few_descriptors(start):
     limited = ["prlimit", "--nofile=256"]
     dataset = {"length": 3000, "width": 1024}
@@ -112,6 +113,7 @@ def test_thousands_of_batches_can_be_kept_with_few_descriptors(start):
     assert_exact(other.answer(), 3000)
 
 
+@pytest.mark.lengthy
 def test_with_a_seed_the_bytes_depend_on_nothing_else(start, tmp_path):
     dataset = {"folder": str(tmp_path)}
     expected = start(dataset, seed=7, share=None, num_workers=0).finish(2)
@@ -177,6 +179,7 @@ def test_a_dataset_that_changes_moves_to_another_feed(start, options):
     assert [len(feed["trainers"]) for feed in feeds()] == [1, 1]
 
 
+@pytest.mark.lengthy
 def test_a_replacement_worker_never_brings_a_changed_dataset_into_the_feed(start):
     changed, other = start({"length": 4000}), start({"length": 4000}, num_workers=0)
     read_together([changed, other])
@@ -256,6 +259,7 @@ def test_status_and_the_joining_line(start):
     wait_until(lambda: potluck("status") == "No feeds are running.\n")
 
 
+@pytest.mark.lengthy
 def test_memory_stays_within_the_window_and_the_prefetch(start):
     dataset = {"length": 400, "width": 8192}
     trainers = [start(dataset, window="2MiB") for _ in range(2)]
@@ -267,6 +271,7 @@ def test_memory_stays_within_the_window_and_the_prefetch(start):
     assert feed["shared_bytes"] <= (2 << 20) + 2 * 4 * batch
 
 
+@pytest.mark.lengthy
 def test_the_window_fills_only_for_a_trainer_that_lags(start):
     dataset, mib = {"length": 200, "width": 1 << 17}, 1 << 20
     first = start(dataset, persistent_workers=True)

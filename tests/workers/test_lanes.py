@@ -70,6 +70,7 @@ def resumed(loader, successor):
     return successor
 
 
+@pytest.mark.lengthy
 @WORKERS
 def test_a_successor_goes_on_with_the_draws_of_a_dead_worker(options, tmp_path, caplog):
     dying = make(dataset=Drawing(kills_at=tmp_path), **options)
@@ -77,6 +78,7 @@ def test_a_successor_goes_on_with_the_draws_of_a_dead_worker(options, tmp_path, 
     assert caplog.text.count("was killed by signal 9") == 3
 
 
+@pytest.mark.lengthy
 @WORKERS
 @pytest.mark.parametrize("stop", [1, 7, 16, 17, 28])
 def test_a_resumed_run_has_torchs_bits(options, stop):
@@ -176,6 +178,7 @@ def test_a_lost_batch_does_not_shift_the_draws_of_a_resumed_pass():
     assert list(attempts(iter(resumed(loader, build())))) == [None, *rest]
 
 
+@pytest.mark.lengthy
 def test_substitutes_repeat_and_leave_the_other_batches_alone():
     def run(stop):
         first, second = (make(dataset=Failing(), on_error="skip") for _ in range(2))
