@@ -48,8 +48,11 @@ class Table:
     """The eight trainers, each replaced when it is killed."""
 
     def __init__(self, folder):
-        self.folder = Path(folder)
-        self.dataset, self.guest = {**DATASET, "quirks": str(folder)}, None
+        # Potluck watches the files in a folder that the dataset names. If the growing reports were
+        # in that one, every pass would begin with new workers.
+        self.folder, self.quirks = Path(folder), Path(folder, "quirks")
+        self.quirks.mkdir()
+        self.dataset, self.guest = {**DATASET, "quirks": str(self.quirks)}, None
         self.trainers = [self.seat(place) for place in range(len(KINDS))]
 
     def seat(self, place):
@@ -67,7 +70,7 @@ class Table:
     def dismiss_guest(self):
         if self.guest:
             self.guest.discard()
-            (self.folder / str(self.guest.pid)).unlink(missing_ok=True)
+            (self.quirks / str(self.guest.pid)).unlink(missing_ok=True)
 
     def batches(self):
         files = [self.folder / str(place) for place in range(len(KINDS))]
@@ -80,11 +83,15 @@ class Table:
 
     def settle(self):
         """Wait until everyone reads again, and measure the survivors."""
-        marks = [count + 100 for count in self.batches()]
-        wait_until(lambda: all(map(int.__ge__, self.batches(), marks)), 60)
+        batch_marks = [count + 100 for count in self.batches()]
+        pass_marks = [len(counts) + 4 for counts in self.descriptor_counts()]
+
+        def has_settled():
+            progress = [*self.batches(), *map(len, self.descriptor_counts())]
+            return all(map(int.__ge__, progress, batch_marks + pass_marks))
+
+        wait_until(has_settled, 60)
         # A background thread may hold a descriptor for a moment, but a leak shows in every count.
-        marks = [len(counts) + 3 for counts in self.descriptor_counts()]
-        wait_until(lambda: all(map(int.__ge__, map(len, self.descriptor_counts()), marks)), 60)
         descriptors = [statistics.median(counts[-3:]) for counts in self.descriptor_counts()]
         memory = [psutil.Process(it.pid).memory_info() for it in self.trainers[:SURVIVORS]]
         return descriptors, [(m.rss - m.shared) / 1e6 for m in memory]
