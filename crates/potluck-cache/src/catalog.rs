@@ -23,7 +23,8 @@ pub struct Pack {
     name: PackName,
     /// When this process last noted a use of the pack.
     pub used: u64,
-    /// How many more of the entries that this process looked at were current than outdated.
+    /// Of the entries that this process looked at in the pack, the number of current ones minus the
+    /// number of outdated ones.
     pub current_lead: i64,
     view: Option<Arc<PackView>>,
     read_bytes: u64,
@@ -45,7 +46,8 @@ pub struct Catalog {
     packs: Vec<Pack>,
     entries: Vec<Listed>,
     newest: FxHashMap<u64, u32>,
-    /// The folder's inode and time of change when it was listed, if no later change can hide.
+    /// The folder's inode and time of change when it was last listed. It is `None` if a later
+    /// change could get the same time, and so go unnoticed.
     listed: Option<(u64, i64)>,
 }
 

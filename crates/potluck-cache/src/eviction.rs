@@ -58,13 +58,14 @@ fn idle_packs<'a>(usage: &'a Usage, request: &Request) -> Vec<&'a PackUsage> {
     packs.filter(|pack| pack.last_used < request.idle_before).collect()
 }
 
-/// What the largest function that overflows could lose, and still be the larger of the two.
+/// The packs that the largest function that does not fit could lose, and still be larger than the
+/// function that asks for room.
 fn surplus_packs<'a>(usage: &'a Usage, request: &Request) -> Vec<&'a PackUsage> {
     let is_own = |function: &&FunctionUsage| function.digest == request.function;
     let own = usage.functions.iter().find(is_own).map_or(0, |function| function.bytes);
     let others = usage.functions.iter().filter(|function| function.overflows && !is_own(function));
     let Some(largest) = others.max_by_key(|function| function.bytes) else { return Vec::new() };
-    // Whatever one loses, the other gains.
+    // The bytes that one function loses go to the other, so half the difference makes them equal.
     let mut surplus = largest.bytes.saturating_sub(own) / 2;
     let is_surplus =
         |pack: &&PackUsage| surplus.checked_sub(pack.bytes).map(|it| surplus = it).is_some();

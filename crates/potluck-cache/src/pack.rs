@@ -86,7 +86,8 @@ impl Writer {
         rustix::io::pread(&pack, &mut header, 0)?;
         rustix::io::pread(&index, &mut last, index_end.saturating_sub(ITEM_BYTES))?;
         let end = u64::from_le_bytes(header.as_chunks().0[1]);
-        // Only a header that is beyond doubt may say where to cut a file that others have mapped.
+        // The file will be cut where the header says, and others may have it mapped. So the header
+        // must be intact.
         let is_sound = header[..] == header_for(end) && (HEADER..=length).contains(&end);
         if !is_sound || index_end % ITEM_BYTES != 0 || Item::all_in(&last).eq([Item::END]) {
             return Err(damaged());

@@ -77,7 +77,8 @@ impl Place {
         Ok((Found { layout, memory }, time_of_change(&file)))
     }
 
-    /// The same, or `None` if the pack cannot be viewed.
+    /// Reads the entry through a mapping of the whole pack. Returns `None` if the pack cannot be
+    /// mapped.
     fn through_view(&mut self, root: &Root) -> io::Result<Option<(Found, i64)>> {
         let name = self.name.pack();
         let file = rustix::fs::statat(&root.0, &name, AtFlags::SYMLINK_NOFOLLOW)?;

@@ -60,6 +60,12 @@ impl Room<'_> {
         match made.and_then(|writer| about.write(self.root, function).map(|()| writer)) {
             // Another process has deleted the folder meanwhile.
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            // Other writers may have found the same room free, and begun packs of their own. Each
+            // measures again once its files exist, so the last of them sees all the others.
+            Ok(_) if !self.is_within_limit()? => {
+                self.root.remove_pack(name);
+                Ok(None)
+            }
             made => made.map(Some),
         }
     }
@@ -77,8 +83,7 @@ impl Room<'_> {
             let Some(free) = self.free_bytes(key, disk_size(needed))? else { break };
             let more = wanted.min(free / 8).min(writer.unreserved()).max(needed);
             self.check_disk(more)?;
-            let fits = || Ok(self.size()?.saturating_add(MARGIN) <= self.limit);
-            if writer.reserve(more, fits)? {
+            if writer.reserve(more, || self.is_within_limit())? {
                 let _ = self.root.remove(&directory::name_in(key.function, OVERFLOWS));
                 return Ok(true);
             }
@@ -111,6 +116,10 @@ impl Room<'_> {
 
     pub fn size(&self) -> io::Result<u64> {
         Ok(Usage::measure(self.root)?.bytes.saturating_add(self.old_bytes()?))
+    }
+
+    fn is_within_limit(&self) -> io::Result<bool> {
+        Ok(self.size()?.saturating_add(MARGIN) <= self.limit)
     }
 
     /// How many bytes are free, once packs have given way to make that at least `needed`.

@@ -298,7 +298,8 @@ impl Output {
         }
         if let Some(shared) = &self.writer {
             let mut writer = lock(shared);
-            // The steps grow with what has been written, so there are few, and little is unused.
+            // A pack grows by an eighth of what has been written. So it grows seldom, and little of
+            // its room stays unused.
             let (needed, wanted) = (writer.shortfall(size), MIN_GROWTH.max(self.written / 8));
             if needed == 0 || room.grow(key, &mut writer, needed, wanted)? {
                 return Ok(Some(shared.clone()));

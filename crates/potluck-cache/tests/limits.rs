@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Barrier;
 
 use potluck_cache::entry::Encoded;
 use potluck_cache::{About, Access, Key, Store};
@@ -173,6 +174,27 @@ fn the_limit_holds_for_many_writers() {
     });
     let used = disk_usage(directory.path());
     assert!((LIMIT * 9 / 10..=LIMIT).contains(&used), "{used} of {LIMIT}");
+}
+
+#[test]
+fn the_limit_holds_when_many_writers_begin_a_pack_in_the_last_room() {
+    const WRITERS: usize = 32;
+    let limit = 4 * 16_384;
+    for _ in 0..20 {
+        let (directory, start) = (tempfile::tempdir().unwrap(), Barrier::new(WRITERS));
+        std::thread::scope(|scope| {
+            for function in 1..=WRITERS {
+                let (store, start) =
+                    (Store::create(directory.path(), Some(limit)).unwrap(), &start);
+                scope.spawn(move || {
+                    start.wait();
+                    request(&store, function as u128, 0)
+                });
+            }
+        });
+        let used = disk_usage(directory.path());
+        assert!(used <= limit, "{used} of {limit}");
+    }
 }
 
 #[test]
