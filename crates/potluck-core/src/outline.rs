@@ -57,7 +57,8 @@ impl<'a> Text<'a> {
         }
     }
 
-    /// Objects of two classes may declare the same fingerprint, so a digest overrules the words.
+    /// Where there are digests, only they are compared, because objects of two classes may declare
+    /// the same fingerprint.
     fn differs_from(self, other: Self) -> bool {
         self.digest != other.digest || (self.digest.is_none() && self.words != other.words)
     }
@@ -67,7 +68,8 @@ fn by_path(outline: &[Entry]) -> HashMap<&str, Text<'_>> {
     outline.iter().map(|(path, text)| (path.as_str(), Text::parse(text))).collect()
 }
 
-/// An outline has a limited size, so after a difference its paths say nothing by their absence.
+/// Looks for a path that `other` lacks, but only before `end`. Outlines are cut off at a size
+/// limit, so after their first difference a path may be missing for that reason alone.
 fn missing_before<'a>(
     end: &str,
     outline: &'a [Entry],

@@ -7,7 +7,8 @@ use fixedbitset::FixedBitSet;
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
 
-/// Below one member in this many, guessing members is too slow and a list is kept.
+/// Members are drawn by trying random indices. If fewer than one index in this many is a member,
+/// that is too slow, and a list of the members is kept.
 const SPARSE: usize = 16;
 
 /// The indices that a pass still lacks.
@@ -15,7 +16,8 @@ const SPARSE: usize = 16;
 pub struct Needs {
     lacking: FixedBitSet,
     len: usize,
-    /// While the set is sparse: every member, and at most as many former members.
+    /// While the set is sparse, this lists every member, and at most as many indices that were
+    /// removed since.
     listed: Option<Vec<u32>>,
 }
 
@@ -62,7 +64,7 @@ impl Needs {
         self.lacking.contains(index as usize)
     }
 
-    /// Strikes an index off, and says whether it was lacking.
+    /// Removes an index, and says whether it was lacking.
     pub fn remove(&mut self, index: u32) -> bool {
         if !self.contains(index) {
             return false;
@@ -121,12 +123,14 @@ impl Needs {
 /// Draws up to `rows` distinct indices that `lead` lacks, narrowed to what each of
 /// `company` lacks too, in that order of priority, as long as a full block remains.
 ///
-/// Intersecting whole sets would cost time in proportion to the dataset. So the narrowing
-/// runs on a random pool, which grows only while somebody is left out. It overlooks common
-/// needs below about 3% of a set, which is all the sharing that it can lose.
+/// Intersecting whole sets would cost time in proportion to the dataset. So this draws some
+/// candidate indices at random and keeps those that the others lack too. It draws more only while a
+/// trainer is left out. It overlooks an overlap of less than about 3% of a set, which is all the
+/// sharing that it can lose.
 pub fn draw(lead: &Needs, company: &[&Needs], rows: usize, rng: &mut impl Rng) -> Vec<u32> {
     let company: Vec<_> = company.iter().filter(|needs| needs.len() >= rows).collect();
-    // Trainers at different offsets have nested needs, and the smallest set serves them all.
+    // A trainer that began later usually lacks all that an earlier one lacks. So indices from the
+    // smallest set are of use to them all.
     let smallest = company.iter().min_by_key(|needs| needs.len()).filter(|s| s.len() < lead.len());
     let mut pool = Vec::new();
     for effort in [2, 6, 32] {

@@ -12,12 +12,14 @@ use tokio::runtime::{Builder, Runtime};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
+use crate::send_queue::FRAME_BYTES;
 use crate::trust::{self, root_cause};
-use crate::tunnel::{FLOW_WINDOW_BYTES, FRAME_BYTES, MAX_PACKET_BYTES, Tunnel};
+use crate::tunnel::{FLOW_WINDOW_BYTES, MAX_PACKET_BYTES, Tunnel};
 use crate::wire::{self, Down, Up};
 use crate::{Endpoint, Listing};
 
-/// A gateway that is ending fails a handshake once. A wrong service fails every one.
+/// A failed handshake is tried again. A gateway that is exiting fails one, whereas a service that
+/// is no gateway fails them all.
 const HANDSHAKES: u32 = 3;
 const BETWEEN_HANDSHAKES: Duration = Duration::from_millis(150);
 

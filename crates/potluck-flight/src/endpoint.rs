@@ -17,7 +17,7 @@ const LONGEST_TIMEOUT: f64 = 86_400.0;
 pub struct Endpoint {
     /// A name or an address.
     pub host: String,
-    /// Never 0.
+    /// The port, which is never 0.
     pub port: u16,
     /// Overrides the guess of whether this machine is `host`.
     pub is_host: Option<bool>,
@@ -90,8 +90,8 @@ impl Endpoint {
         self.tls_cert.is_some() || self.tls_key.is_some() || self.tls_ca.is_some()
     }
 
-    /// The fingerprint under which a feed's hub runs. A feed that was opened without this
-    /// endpoint has another, so no remote peer can name it.
+    /// Mixes this endpoint into a feed's fingerprint. A feed that was opened without the endpoint
+    /// thus has another fingerprint, and no remote peer can reach it.
     pub(crate) fn scope(&self, fingerprint: &[u8]) -> Vec<u8> {
         [fingerprint, b" served on port ", &self.port.to_be_bytes()].concat()
     }
@@ -109,7 +109,7 @@ fn seconds(text: &str) -> Result<Duration> {
     seconds.map(Duration::from_secs_f64).ok_or_else(complaint)
 }
 
-/// The servers that read the file run in another directory.
+/// The path is made absolute, because the servers that read the file run in another directory.
 fn absolute(text: &str) -> Result<PathBuf> {
     std::path::absolute(text).map_err(|cause| Error::invalid(format!("{text:?}: {cause}")))
 }

@@ -13,6 +13,7 @@ mod dial;
 mod endpoint;
 mod gateway;
 mod relay;
+mod role;
 mod route;
 mod send_queue;
 mod supervisor;

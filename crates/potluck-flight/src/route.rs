@@ -2,36 +2,12 @@
 
 use std::ffi::OsString;
 
-use potluck_cluster::rendezvous::is_this_host;
-use potluck_core::{Error, ErrorKind, Result};
+use potluck_core::{Error, Result};
 use potluck_hub::client::{HubAddress, Sharing};
-use potluck_link::{Listener, Token};
-use serde::{Deserialize, Serialize};
+use potluck_link::Listener;
 
+use crate::role::{Role, credentials};
 use crate::{Endpoint, GatewaySupervisor, Listing, gateway, relay};
-
-/// What a server process is to be. It travels on the command line; the token, in the environment.
-#[derive(Serialize, Deserialize)]
-pub enum Role {
-    Gateway { endpoint: Endpoint, hub_command: Vec<OsString> },
-    Relay { endpoint: Endpoint, feed: Listing },
-}
-
-impl Role {
-    /// The command that starts it, given the command that starts a hub.
-    pub fn command(&self, hub_command: &[OsString]) -> Result<Vec<OsString>> {
-        let role = serde_json::to_string(self).map_err(|why| Error::invalid(why.to_string()))?;
-        Ok([hub_command, &[role.into()]].concat())
-    }
-}
-
-/// What two processes of one host must have in common to use one gateway or one relay.
-pub fn credentials(endpoint: &Endpoint) -> Result<Vec<u8>> {
-    let Endpoint { host, port, tls_cert, tls_key, tls_ca, .. } = endpoint;
-    let place = format!("{:?}", (host.to_lowercase(), port, tls_cert, tls_key, tls_ca));
-    let purpose = format!("address {place} {}", crate::wire::version());
-    Ok(Token::from_env()?.sign(purpose.as_bytes()).reveal().into())
-}
 
 /// Where a trainer finds a feed that has an endpoint. On the endpoint's host this also starts
 /// the gateway, which runs for as long as the [`GatewaySupervisor`] is held.
@@ -54,28 +30,6 @@ pub fn route(
         Role::Relay { endpoint: endpoint.clone(), feed }.command(&sharing.hub_command)?;
     let Endpoint { join_timeout, read_timeout, .. } = *endpoint;
     Ok((HubAddress::Remote { relay: sharing, join_timeout, read_timeout }, None))
-}
-
-impl GatewaySupervisor {
-    /// Starts the gateway if this host is the endpoint's, and lists `feed` there.
-    ///
-    /// As in torchrun, a host that only seems to be the endpoint's, and cannot have the port,
-    /// is a client.
-    pub fn if_host(
-        endpoint: &Endpoint,
-        hub_command: &[OsString],
-        feed: Option<Listing>,
-    ) -> Result<Option<Self>> {
-        if !endpoint.is_host.unwrap_or_else(|| is_this_host(&endpoint.host)) {
-            return Ok(None);
-        }
-        match Self::start(endpoint, hub_command, feed) {
-            Err(error) if error.kind != ErrorKind::Cancelled => Err(error),
-            Err(_) if endpoint.is_host.is_none() => Ok(None),
-            Err(taken) => Err(Error::invalid(taken.message)),
-            Ok(supervisor) => Ok(Some(supervisor)),
-        }
-    }
 }
 
 /// Runs the hub, gateway or relay that a trainer started as a process, until nobody needs it.

@@ -14,8 +14,8 @@ use futures::{StreamExt, future};
 use potluck_link::chunks;
 use potluck_shm::{BufferPool, View};
 
-use crate::tunnel::FRAME_BYTES;
-
+/// The size of an HTTP/2 frame. The default suits small requests, and is slow for blocks.
+pub const FRAME_BYTES: u32 = 1 << 20;
 /// With its envelope, a chunk fills one frame.
 const CHUNK_BYTES: usize = FRAME_BYTES as usize - 1024;
 
@@ -36,7 +36,8 @@ struct ReadState {
     is_abandoned: AtomicBool,
 }
 
-/// Drop it before whatever holds the regions of its bodies. Those that are unread are not sent.
+/// Drop the queue before the regions of its bodies are freed. The bodies that have not been read by
+/// then are not sent.
 pub struct SendQueue {
     entries: UnboundedSender<Entry>,
     chunks_queued: AtomicU64,
@@ -58,7 +59,7 @@ impl SendQueue {
         (queue, packets.flat_map(stream::iter).boxed())
     }
 
-    /// Says whether the stream is still open.
+    /// Queues a packet. Returns false if the stream has closed.
     pub fn push(&self, packet: FlightData) -> bool {
         self.entries.unbounded_send(Entry::Packet(packet)).is_ok()
     }
@@ -67,7 +68,7 @@ impl SendQueue {
     pub fn push_body(&self, body: &View) {
         for at in (0..body.len()).step_by(CHUNK_BYTES) {
             self.chunks_queued.fetch_add(1, Ordering::Relaxed);
-            // The packet that follows reports a closed stream.
+            // If the stream has closed, pushing the packet that follows this body reports it.
             let _ = self.entries.unbounded_send(Entry::Chunk { body: body.clone(), at });
         }
     }
@@ -100,7 +101,8 @@ impl ReadState {
         let mut chunk = buffers.take(CHUNK_BYTES.min(body.len() - at)).ok()?;
         body.read(at, chunk.bytes_mut()).ok()?;
         self.chunks_read.fetch_add(1, Ordering::Release);
-        // Asked after the read: if the queue is still there, the region was held throughout.
+        // This is checked after the read. If the queue has not been dropped by now, then the region
+        // was still allocated while it was read.
         fence(Ordering::SeqCst);
         let is_intact = !self.is_abandoned.load(Ordering::SeqCst);
         let data_header = Bytes::copy_from_slice(&chunks::header(body.len()));

@@ -1,13 +1,14 @@
-//! Keeps a gateway running on the endpoint's host. Like a hub, a gateway is disposable.
+//! Keeps a gateway running on the endpoint's host. If it dies or stops answering, another is
+//! started.
 
 use std::ffi::OsString;
 use std::time::Duration;
 
-use potluck_cluster::rendezvous::{PeriodicTimer, delay};
-use potluck_core::{ErrorKind, Result};
+use potluck_cluster::rendezvous::{PeriodicTimer, delay, is_this_host};
+use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Address, Connection, Link, Patience, RuntimeDir, Watchdog};
 
-use crate::route::{Role, credentials};
+use crate::role::{Role, credentials};
 use crate::wire::VERSION;
 use crate::{Endpoint, Listing};
 
@@ -37,12 +38,28 @@ struct GatewayLink {
 }
 
 impl GatewaySupervisor {
-    /// Fails with `Cancelled` if the port cannot be had.
-    pub(crate) fn start(
+    /// Starts the gateway if this host is the endpoint's, and lists `feed` there.
+    ///
+    /// A host may match the endpoint's name and yet fail to bind its port. As in torchrun, it then
+    /// acts as a client, and this returns `None`.
+    pub fn if_host(
         endpoint: &Endpoint,
         hub_command: &[OsString],
         feed: Option<Listing>,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
+        if !endpoint.is_host.unwrap_or_else(|| is_this_host(&endpoint.host)) {
+            return Ok(None);
+        }
+        match Self::start(endpoint, hub_command, feed) {
+            Err(error) if error.kind != ErrorKind::Cancelled => Err(error),
+            Err(_) if endpoint.is_host.is_none() => Ok(None),
+            Err(taken) => Err(Error::invalid(taken.message)),
+            Ok(supervisor) => Ok(Some(supervisor)),
+        }
+    }
+
+    /// Fails with `Cancelled` if the gateway cannot bind its port.
+    fn start(endpoint: &Endpoint, hub_command: &[OsString], feed: Option<Listing>) -> Result<Self> {
         let role = Role::Gateway { endpoint: endpoint.clone(), hub_command: hub_command.into() };
         let config = GatewayConfig {
             address: Address::new(

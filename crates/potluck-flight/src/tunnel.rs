@@ -31,8 +31,7 @@ use crate::send_queue::{Packets, SendQueue};
 
 /// The largest gRPC message: a control message and its envelope.
 pub const MAX_PACKET_BYTES: usize = MAX_MESSAGE_BYTES + 1024;
-/// HTTP/2's defaults suit small requests, and would keep a fast link idle.
-pub const FRAME_BYTES: u32 = 1 << 20;
+/// HTTP/2's default window suits small requests, and would keep a fast link idle.
 pub const FLOW_WINDOW_BYTES: u32 = 32 << 20;
 
 type Arrival = Result<(Bytes, Option<Body>)>;
@@ -151,7 +150,8 @@ impl Inlet {
         self.signals.wakeup.notify();
     }
 
-    /// Keeps no part of the packet: while any is held, tonic copies each next one to new memory.
+    /// This keeps no part of the packet. While a part of one is held, tonic cannot reuse its buffer
+    /// and allocates a new one for each packet.
     fn take(&mut self, packet: &FlightData) -> Result<()> {
         if !packet.data_body.is_empty() {
             self.assembler.push(&packet.data_header, &packet.data_body)?;

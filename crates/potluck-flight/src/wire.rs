@@ -21,7 +21,7 @@ pub struct Listing {
     pub name: String,
     /// `any`, `fixed` or `latest`.
     pub order: String,
-    /// What the trainers' dataset and code come to.
+    /// The fingerprint of the trainers' dataset and code.
     pub fingerprint: Vec<u8>,
     /// Names and digests of what is in the fingerprint.
     pub parts: Vec<(String, String)>,
@@ -31,7 +31,7 @@ pub struct Listing {
     pub samples: Option<u64>,
 }
 
-/// From a relay.
+/// A message from a relay to the gateway.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Up {
     /// The first message.
@@ -48,13 +48,15 @@ pub enum Up {
     Close(PeerId),
 }
 
-/// From a gateway. A part with an empty region is a collated batch, which never left its host.
+/// A message from the gateway to a relay. A part with an empty region stands for a collated batch,
+/// which stayed on the relay's host.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Down {
     Trainer(PeerId, ToTrainer),
     Worker(PeerId, ToWorker),
-    /// Keep the body, which is not empty, under this serial. A block that the relay sent up is kept likewise.
+    /// The message's body is a block, which the relay must keep under this serial number. The relay
+    /// also keeps the blocks that it sent to the gateway.
     Block(u64),
-    /// This block will be sent again before it is named again.
+    /// The relay may drop this block. If it is needed later, the gateway sends it again.
     Forget(u64),
 }

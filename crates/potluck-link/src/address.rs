@@ -98,7 +98,8 @@ impl Address {
 
     /// Listens here in this process. The address must be one that nobody else uses.
     pub fn listen(&self) -> Result<Listener> {
-        RuntimeDir::at(&self.directory, true)?.listen(&self.file)
+        let (socket, claim) = RuntimeDir::at(&self.directory, true)?.listen(&self.file)?;
+        Ok(Listener { socket, claim })
     }
 }
 

@@ -33,7 +33,7 @@ impl Assembler {
         Self { arena, body: None, filled: 0 }
     }
 
-    /// Takes the next chunk. After an error the stream is beyond repair.
+    /// Takes the next chunk. After an error the connection must be closed.
     pub fn push(&mut self, header: &[u8], chunk: &[u8]) -> Result<()> {
         let len = u64::from_le_bytes(header.try_into().map_err(|_| malformed())?);
         let Body { bytes, .. } = match &mut self.body {

@@ -17,7 +17,6 @@ use rustix::fs::{AtFlags, FileType, FlockOperation, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::Listener;
 use crate::Location;
 
 pub(crate) const SUFFIX: &str = ".potluck";
@@ -121,8 +120,8 @@ impl RuntimeDir {
         command: &[OsString],
     ) -> Result<(Uninherited, SocketClaim)> {
         let (socket, mut claim) = self.reach(file, command)?;
-        // A client holds the same descriptors whoever started the server, so that a count of them
-        // shows leaks. For the others this file stays empty.
+        // A client that did not start the server gets an empty file too. Every client then holds
+        // equally many descriptors, so that counting them shows a leak.
         if claim.stderr.is_none() {
             claim.stderr = Some(output_file()?.into());
         }
@@ -152,10 +151,10 @@ impl RuntimeDir {
         Ok((socket, claim))
     }
 
-    pub(crate) fn listen(&self, file: &str) -> Result<Listener> {
+    pub(crate) fn listen(&self, file: &str) -> Result<(Uninherited, SocketClaim)> {
         let socket = self.lock().and_then(|_lock| self.bind(file))?;
         let claim = self.claim(file).ok_or_else(|| Error::unavailable("the socket was removed"))?;
-        Ok(Listener { socket, claim })
+        Ok((socket, claim))
     }
 
     /// The caller holds the lock.

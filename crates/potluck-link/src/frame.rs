@@ -66,7 +66,7 @@ impl Decoder {
         self.bytes.extend_from_slice(bytes);
     }
 
-    /// The next whole message. After an error the stream is beyond repair.
+    /// The next whole message. After an error the connection must be closed.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         if let Some(version) = self.awaited_greeting {
             let greeting = version.greeting();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use potluck_core::{Error, Result};
 use potluck_shm::{Doing, Uninherited, no_fork, peer_uid};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -17,8 +17,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Process;
 use crate::frame::{self, Decoder, ProtocolVersion};
+use crate::{Process, wait_for};
 
 /// The most descriptors that one write carries, and that may wait unclaimed.
 const MAX_DESCRIPTORS: usize = 128;
@@ -33,15 +33,6 @@ pub fn socket_pair() -> Result<(Uninherited, Uninherited)> {
     .doing("create a socket")
 }
 
-/// Waits until one of `fds` is ready, a signal arrives or `timeout` passes.
-pub fn wait_for(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    match rustix::event::poll(fds, timeout.as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(cause) => Err(cause).doing("wait on a socket"),
-    }
-}
-
 /// Errors are `Unavailable` when the peer is gone, and `InvalidArgument` when it misbehaves.
 #[derive(Debug)]
 pub struct Link {
@@ -50,7 +41,8 @@ pub struct Link {
     received: VecDeque<Uninherited>,
     outgoing: Vec<u8>,
     written: usize,
-    /// Each travels with the next byte written, so never later than its message.
+    /// The descriptors to send. They go with the next bytes that are written, so each arrives no
+    /// later than its message.
     attached: Vec<Uninherited>,
 }
 
@@ -105,7 +97,8 @@ impl Link {
         while self.backlog() > 0 {
             let mut bytes = &self.outgoing[self.written..];
             if self.attached.len() > 2 {
-                // Two at a time, with a byte each, so that the receiver's limit is not reached.
+                // The receiver takes at most two descriptors in one read, and a write needs at
+                // least one byte to carry them.
                 bytes = &bytes[..1];
             }
             let fds: Vec<_> = self.attached.iter().take(2).map(AsFd::as_fd).collect();

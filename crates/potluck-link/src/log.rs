@@ -15,8 +15,8 @@ use tracing_subscriber::prelude::*;
 /// The absolute path, which is passed on to servers because they work in another directory.
 pub(crate) static PATH: OnceLock<PathBuf> = OnceLock::new();
 
-/// Starts the log if the user asked for one. A log that cannot be had must not stop a job, so
-/// that is only reported on standard error.
+/// Starts the log if the user asked for one. If the file cannot be opened, that is only reported on
+/// standard error, because it must not stop a job.
 pub fn start() {
     if let Some(path) = std::env::var_os("POTLUCK_LOG").filter(|path| !path.is_empty())
         && let Err(cause) = std::path::absolute(&path).map_err(Into::into).and_then(install)

@@ -278,7 +278,7 @@ impl Peers {
             }
         }
         for (id, PeerProcess { process, parent }) in &self.processes {
-            // A worker that is stopped cannot see that its trainer has died.
+            // A worker normally exits when its trainer dies, but a stopped one cannot.
             if parent.as_ref().is_some_and(|parent| parent.has_ended()) {
                 tracing::warn!(peer = id, "killing a worker whose trainer has died");
                 process.kill();

@@ -33,7 +33,7 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// A server with a `claim` loses its socket when it is given up, and is killed.
+    /// If there is a `claim`, a server that stays silent is killed and its socket is removed.
     pub fn new(patience: Patience, claim: Option<SocketClaim>) -> Self {
         Self { patience, claim, process: None, last_beat: Instant::now(), silent_beats: 0 }
     }
@@ -56,7 +56,8 @@ impl Watchdog {
         if self.silent_beats <= if self.process.is_some() { later_beats } else { first_beats } {
             return Ok(());
         }
-        // A stopped server would otherwise stay for ever, and nothing in one is worth keeping.
+        // A stopped server would otherwise stay for ever. Killing it loses nothing, because clients
+        // repeat their requests to its successor.
         if let Some(claim) = &self.claim {
             tracing::warn!(subject, "killing a server that does not answer");
             claim.release();

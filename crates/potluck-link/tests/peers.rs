@@ -56,6 +56,9 @@ fn the_end_of_a_process_is_reported_after_hanging_up_on_it() {
 #[test]
 fn a_message_larger_than_the_socket_is_sent_as_room_appears() {
     let (mut peers, id, mut far) = connected();
+    // A peer that has not introduced itself would be dropped after a few seconds.
+    far.introduce(&"hello", &[]).and_then(|()| far.flush()).unwrap();
+    next(&mut peers).1.and_then(|_| peers.identify(id)).unwrap();
     let sent = "x".repeat(4 << 20);
     peers.send(id, |link| link.queue(&sent));
     let received = (0..10_000).find_map(|_| {

@@ -11,8 +11,8 @@ mod rows;
 mod server;
 mod status;
 
-pub use client::{Client, KeepAlive, Model, address};
+pub use client::{Client, KeepAlive, Model, address, status, statuses};
 pub use protocol::{CallId, Failure};
 pub use rows::Rows;
 pub use server::Host;
-pub use status::{Status, status, statuses};
+pub use status::Status;

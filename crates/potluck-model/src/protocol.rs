@@ -17,7 +17,8 @@ pub type CallId = u64;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Comes with the sender's pidfd and its arena of inputs. The first options apply.
+    /// Comes with the sender's pidfd and its arena of inputs. The options of the first client to
+    /// join apply to all.
     Join {
         name: String,
         options: Options,
@@ -47,10 +48,11 @@ pub enum Reply {
     Welcome {
         needs_recipe: bool,
     },
-    /// Calls may follow.
+    /// The model has been loaded, so the client may now send calls.
     Loaded,
     LoadFailed(Failure),
-    /// The model is about to run this call alone, or with `None` has survived a piece of it.
+    /// The model is about to run this call alone, so the call is to blame if the process dies.
+    /// `None` says that the process has survived that piece of the call.
     RunningAlone(Option<CallId>),
     /// The call was not queued.
     Refused(CallId, Error),

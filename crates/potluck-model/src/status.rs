@@ -2,11 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use potluck_core::Result;
-use potluck_link::{Address, RuntimeDir};
 use serde::{Deserialize, Serialize};
-
-use crate::protocol::{KIND, Reply, Request, VERSION};
 
 /// Counts run from the start of the model's process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,17 +28,4 @@ pub struct Status {
     /// From entering the queue to the answer, over recent calls.
     pub p50_seconds: f64,
     pub p99_seconds: f64,
-}
-
-/// `None` if no model is running there.
-pub fn status(address: &Address) -> Result<Option<Status>> {
-    match address.ask("a model's process", &Request::Status, Address::PATIENCE)? {
-        Some(Reply::Status(Some(status))) => Ok(Some(*status)),
-        _ => Ok(None),
-    }
-}
-
-/// Asks every model in the directory.
-pub fn statuses(directory: &RuntimeDir) -> Vec<Result<Status>> {
-    Address::all(directory, KIND, VERSION).iter().filter_map(|at| status(at).transpose()).collect()
 }

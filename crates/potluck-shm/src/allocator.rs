@@ -1,31 +1,21 @@
-//! Who has which part of an arena.
+//! Keeps track of which regions of an arena are in use.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use potluck_core::{Error, Result};
 use range_alloc::RangeAllocator;
-use rustix::fs::FallocateFlags;
-use serde::{Deserialize, Serialize};
 
+use crate::Region;
 use crate::unused::UnusedPages;
-use crate::{Arena, Uninherited, View, handover};
 
 /// Regions and columns start on a cache line, which suits every dtype.
 pub(crate) const ALIGNMENT: u64 = 64;
 const ADDRESSES: u64 = 1 << 46;
 /// Far above any real block, and low enough that one peer cannot take all the addresses.
 const MAX_REGION_BYTES: u64 = 1 << 38;
-
-/// A range of an arena, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Region {
-    pub offset: u64,
-    pub len: u64,
-}
 
 /// Hands out regions. It touches no memory, so a state machine can use it in a simulation.
 ///
@@ -44,7 +34,7 @@ struct Usage {
     shared: BTreeSet<u64>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -78,6 +68,30 @@ impl Allocator {
     pub fn in_use(&self) -> u64 {
         lock(&self.0).in_use
     }
+
+    /// See [`OwnedArena::share`](crate::OwnedArena::share).
+    pub(crate) fn share(&self, region: Region) -> Allocation {
+        lock(&self.0).shared.insert(region.offset);
+        Allocation { region, allocator: self.clone() }
+    }
+
+    /// Calls `release` with some of the ranges that have been free for a few seconds, and returns
+    /// the time until there may be more.
+    pub(crate) fn release_unused(&self, now: Instant, release: impl FnMut(Range<u64>)) -> Duration {
+        // The lock is held throughout, so that no region is handed out of a range that is going.
+        let Usage { free, unused, .. } = &mut *lock(&self.0);
+        unused.release(now, free.allocated_ranges(), release)
+    }
+
+    /// Calls `release` with every range that is free.
+    pub(crate) fn release_free(&self, release: impl Fn(Range<u64>)) {
+        let usage = lock(&self.0);
+        let mut start = 0;
+        for used in usage.free.allocated_ranges().chain(std::iter::once(ADDRESSES..ADDRESSES)) {
+            release(start..used.start);
+            start = used.end;
+        }
+    }
 }
 
 /// A region that is freed when this is dropped.
@@ -102,93 +116,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // A region that was trimmed to nothing has an offset that may be another's by now.
+        // If the region was trimmed to nothing, its offset may belong to another allocation by now.
         if self.region.len > 0 && !lock(&self.allocator.0).shared.remove(&self.region.offset) {
             self.trim(0);
         }
-    }
-}
-
-/// An arena that this process created and hands out. Its clones are the same arena.
-#[derive(Clone, Debug)]
-pub struct OwnedArena {
-    file: Arc<Uninherited>,
-    arena: Arc<Mutex<Arena>>,
-    allocator: Allocator,
-}
-
-impl OwnedArena {
-    /// Creates the memory behind the regions of `allocator`.
-    pub fn new(allocator: Allocator) -> Result<Self> {
-        let arena = Arena::create()?;
-        Ok(Self { file: arena.file.clone(), arena: Arc::new(arena.into()), allocator })
-    }
-
-    pub fn allocator(&self) -> Allocator {
-        self.allocator.clone()
-    }
-
-    pub fn allocate(&self, bytes: u64) -> Result<Allocation> {
-        let allocation = self.allocator.allocate(bytes)?;
-        self.grow().map(|()| allocation)
-    }
-
-    /// Allocates exactly `len` bytes that this process is about to write, and maps them.
-    pub fn allocate_mapped(&self, len: u64) -> Result<(Allocation, View)> {
-        let allocation = self.allocate(len)?;
-        let view = self.view(Region { len, ..allocation.region })?;
-        view.prepare_for_writing();
-        Ok((allocation, view))
-    }
-
-    /// Makes room for the regions that were taken from the allocator directly.
-    pub fn grow(&self) -> Result<()> {
-        lock(&self.arena).grow(self.allocator.extent())
-    }
-
-    /// Returns to the system some of the pages that have been free for a few seconds. Call it in
-    /// every round of an event loop, and again within the time that it returns.
-    pub fn release_unused(&self, now: Instant) -> Duration {
-        // The lock is held throughout, so that no region is handed out of a range that is going.
-        let Usage { free, unused, .. } = &mut *lock(&self.allocator.0);
-        unused.release(now, free.allocated_ranges(), |range| self.release(range))
-    }
-
-    fn release(&self, range: Range<u64>) {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // If this fails the pages stay, and are reused as before.
-        let _ = rustix::fs::fallocate(&*self.file, flags, range.start, range.end - range.start);
-    }
-
-    /// Call this when the server has ended. A batch that was handed over may live on, and its
-    /// mapping would keep all the arena's pages.
-    pub fn close(&self) {
-        handover::leave(self);
-        let usage = lock(&self.allocator.0);
-        let mut start = 0;
-        for used in usage.free.allocated_ranges().chain(std::iter::once(ADDRESSES..ADDRESSES)) {
-            self.release(start..used.start);
-            start = used.end;
-        }
-    }
-
-    /// A second hold on a region that is allocated, and will not be trimmed any more.
-    pub fn share(&self, region: Region) -> Allocation {
-        lock(&self.allocator.0).shared.insert(region.offset);
-        Allocation { region, allocator: self.allocator.clone() }
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.file, &other.file)
-    }
-
-    pub fn view(&self, region: Region) -> Result<View> {
-        lock(&self.arena).view(region)
-    }
-}
-
-impl AsFd for OwnedArena {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }

@@ -83,7 +83,7 @@ impl Arena {
     /// A new mapping starts without page tables, so its size doubles to keep that rare.
     fn remap(&mut self) -> Result<Arc<Mapping>> {
         let len = self.len.max(SMALLEST_MAPPING).next_power_of_two();
-        // One that no view points into can move and keep its tables.
+        // A mapping that no view points into can be moved, and then keeps its page tables.
         if let Some(mut mapping) = self.mapping.take().and_then(Arc::into_inner)
             // SAFETY: there is no view of it, and views are checked against the file's length.
             && unsafe { mapping.raw.remap(len as usize, RemapOptions::new().may_move(true)) }.is_ok()

@@ -1,8 +1,9 @@
-//! Copies that go past the cache.
+//! Copies that bypass the CPU's cache.
 //!
-//! A batch is written long before it is read, so its memory is cold. An ordinary store first
-//! fetches the line that it is about to overwrite; a streaming store does not. `memcpy` streams
-//! only hundreds of megabytes at a time, and cannot know that a row is part of something larger.
+//! A batch is written long before it is read, so its memory is not in the cache. An ordinary store
+//! first fetches the line that it is about to overwrite; a streaming store does not. `memcpy` uses
+//! streaming stores only for copies of hundreds of megabytes, and cannot know that a row is part of
+//! something larger.
 
 /// Anything smaller may still be in a core's own cache when it is read.
 pub const BULK_BYTES: usize = 2 << 20;

@@ -9,16 +9,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use crate::handover;
-
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 /// Changes only while its process has one thread, so relaxed access is enough.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-type Locks = (MutexGuard<'static, handover::Table>, MutexGuard<'static, Vec<RawFd>>);
-
 thread_local! {
-    static HELD_OVER_FORK: RefCell<Option<Locks>> =
+    static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Vec<RawFd>>>> =
         const { RefCell::new(None) };
 }
 
@@ -27,7 +23,7 @@ fn lock() -> MutexGuard<'static, Vec<RawFd>> {
 }
 
 extern "C" fn before_fork() {
-    HELD_OVER_FORK.set(Some((handover::before_fork(), lock())));
+    HELD_OVER_FORK.set(Some(lock()));
 }
 
 extern "C" fn in_parent() {
@@ -36,8 +32,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    if let Some((mut handed_over, mut open)) = HELD_OVER_FORK.take() {
-        handed_over.forget_in_child();
+    if let Some(mut open) = HELD_OVER_FORK.take() {
         for fd in open.drain(..) {
             // SAFETY: the list was locked over the fork, so each entry is open, and its
             // owner is never used or dropped in the child (the module's contract).
@@ -46,7 +41,7 @@ extern "C" fn in_child() {
     }
 }
 
-fn watch_forks() {
+pub(crate) fn watch_forks() {
     static HANDLERS: Once = Once::new();
     HANDLERS.call_once(|| {
         // SAFETY: the handlers are plain functions of a library that is never unloaded.

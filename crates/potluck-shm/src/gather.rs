@@ -73,7 +73,7 @@ pub fn take(
     if !is_worthwhile || !Handover::has_room() {
         return gather_piece(&sources, pool);
     }
-    let handover = Handover::begin(arena, block, unread);
+    let handover = Handover::begin(&arena.file, block, unread);
     let handed_over = |column: usize| {
         let span =
             layout.span(column, 0..header.rows).filter(|it| it.len() >= handover::LEAST_BYTES)?;

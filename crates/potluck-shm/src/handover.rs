@@ -5,17 +5,18 @@
 //! before the process forks, and when the arena's server ends, its pages are *detached*: they are
 //! copied in place, and the region is let go.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use potluck_core::Result;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use crate::{Allocation, Doing, OwnedArena, generation};
+use crate::{Allocation, Doing, Uninherited, fork, generation};
 
 /// Mapping a smaller column costs more than copying it.
 pub(crate) const LEAST_BYTES: usize = 256 << 10;
@@ -30,14 +31,21 @@ static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 static TABLE: Mutex<Table> =
     Mutex::new(Table { attached: VecDeque::new(), spare: VecDeque::new() });
 
-pub(crate) struct Table {
+thread_local! {
+    static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Table>>> = const { RefCell::new(None) };
+}
+
+/// The descriptor of an arena. All who use one arena share one `Arc`, so the pointer identifies it.
+type ArenaFile = Arc<Uninherited>;
+
+struct Table {
     /// The oldest comes first.
     attached: VecDeque<Attached>,
-    spare: VecDeque<(OwnedArena, Arc<Mapping>)>,
+    spare: VecDeque<(ArenaFile, Arc<Mapping>)>,
 }
 
 struct Attached {
-    arena: OwnedArena,
+    arena: ArenaFile,
     mapping: Arc<Mapping>,
     block: Arc<Allocation>,
 }
@@ -54,7 +62,7 @@ struct Mapping {
 }
 
 impl Mapping {
-    fn new(arena: &OwnedArena, pages: Range<u64>) -> Result<Self> {
+    fn new(arena: &ArenaFile, pages: Range<u64>) -> Result<Self> {
         let (len, access) =
             ((pages.end - pages.start) as usize, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel picks the address, so no other memory is affected.
@@ -74,7 +82,7 @@ impl Mapping {
     }
 
     /// Other threads may read and write the bytes meanwhile, and lose nothing.
-    fn detach(&self, arena: &OwnedArena) -> rustix::io::Result<()> {
+    fn detach(&self, arena: &ArenaFile) -> rustix::io::Result<()> {
         let start = ptr::with_exposed_provenance_mut::<u8>(self.address);
         let (access, file) = (ProtFlags::READ | ProtFlags::WRITE, arena.as_fd());
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::POPULATE;
@@ -114,7 +122,7 @@ impl Attached {
 
 /// One block that is being handed over.
 pub(crate) struct Handover<'a> {
-    arena: &'a OwnedArena,
+    arena: &'a ArenaFile,
     block: Arc<Allocation>,
 }
 
@@ -125,9 +133,9 @@ impl<'a> Handover<'a> {
 
     /// The block must have no other reader. The caller has `unread` batches that it has not passed
     /// on yet.
-    pub fn begin(arena: &'a OwnedArena, block: Allocation, unread: usize) -> Self {
+    pub fn begin(arena: &'a ArenaFile, block: Allocation, unread: usize) -> Self {
         let mut table = table();
-        let own = table.attached.iter().filter(|it| it.arena.is(arena));
+        let own = table.attached.iter().filter(|it| Arc::ptr_eq(&it.arena, arena));
         let mut blocks: Vec<_> = own.map(|it| Arc::downgrade(&it.block)).collect();
         blocks.dedup_by(|a, b| a.ptr_eq(b));
         blocks.truncate((blocks.len() + 1).saturating_sub(ATTACHED_BLOCKS + unread));
@@ -142,8 +150,9 @@ impl<'a> Handover<'a> {
         let (start, end) = (offset + span.start as u64, offset + span.end as u64);
         let pages = start / page * page..end.next_multiple_of(page);
         let mut table = table();
-        let fits =
-            |(arena, it): &(OwnedArena, Arc<Mapping>)| arena.is(self.arena) && it.pages == pages;
+        let fits = |(arena, it): &(ArenaFile, Arc<Mapping>)| {
+            Arc::ptr_eq(arena, self.arena) && it.pages == pages
+        };
         let mapping = match table.spare.iter().position(fits).and_then(|at| table.spare.remove(at))
         {
             Some((_, mapping)) => mapping,
@@ -187,23 +196,41 @@ impl Table {
         self.attached = rest;
         due.into_iter().for_each(Attached::detach);
     }
+}
 
-    /// A forked child has neither the spare mappings nor the arenas' descriptors.
-    pub(crate) fn forget_in_child(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.spare));
+/// Detaches every batch, and keeps the table locked so that no other is handed over meanwhile.
+extern "C" fn before_fork() {
+    let mut table = table();
+    table.detach(|_| true);
+    HELD_OVER_FORK.set(Some(table));
+}
+
+extern "C" fn in_parent() {
+    HELD_OVER_FORK.take();
+}
+
+/// A forked child has neither the spare mappings nor the arenas' descriptors.
+extern "C" fn in_child() {
+    if let Some(mut table) = HELD_OVER_FORK.take() {
+        std::mem::forget(std::mem::take(&mut table.spare));
     }
 }
 
-/// Detaches every batch. No other is handed over while the result is held.
-pub(crate) fn before_fork() -> MutexGuard<'static, Table> {
-    let mut table = table();
-    table.detach(|_| true);
-    table
+/// This must be called before any batch is handed over.
+pub(crate) fn watch_forks() {
+    static HANDLERS: Once = Once::new();
+    // Before a fork, the handlers that were added last run first. These must run before those of
+    // `fork` lock the list of descriptors, because detaching may close a descriptor.
+    fork::watch_forks();
+    HANDLERS.call_once(|| {
+        // SAFETY: the handlers are plain functions of a library that is never unloaded.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    });
 }
 
 /// Detaches the batches of an arena, and lets go of it.
-pub(crate) fn leave(arena: &OwnedArena) {
+pub(crate) fn leave(arena: &ArenaFile) {
     let mut table = table();
-    table.detach(|it| it.arena.is(arena));
-    table.spare.retain(|(other, _)| !other.is(arena));
+    table.detach(|it| Arc::ptr_eq(&it.arena, arena));
+    table.spare.retain(|(other, _)| !Arc::ptr_eq(other, arena));
 }

@@ -17,9 +17,11 @@ mod fork;
 mod gather;
 mod handover;
 mod os_error;
+mod owned_arena;
+mod region;
 mod unused;
 
-pub use allocator::{Allocation, Allocator, OwnedArena, Region};
+pub use allocator::{Allocation, Allocator};
 pub use arena::{Arena, View};
 pub use buffer::{Buffer, BufferPool, keep_freed_memory};
 pub use bulk::{BULK_BYTES, copy_part};
@@ -27,3 +29,5 @@ pub use credentials::peer_uid;
 pub use fork::{Uninherited, generation, no_fork};
 pub use gather::{Gathered, Part, Piece, gather, take};
 pub use os_error::{Doing, spawn};
+pub use owned_arena::OwnedArena;
+pub use region::Region;

@@ -11,7 +11,8 @@ use crate::plane::{Plane, Rectangle};
 use crate::resize::Resize;
 use crate::turn::Turn;
 
-/// A longer chain of steps is worked out, which bounds the recursion.
+/// At most this many steps are put off. After that the pixels are computed, which bounds the
+/// recursion.
 const MAX_STEPS: usize = 8;
 /// A step is put off only while it keeps at most this many times its own bytes alive. Otherwise a
 /// dataset that collects thumbnails would hold every photo.
@@ -23,7 +24,7 @@ const MAX_PIXELS: usize = 1 << 28;
 /// A recipe with several views then decodes the whole at once, instead of a part and then the whole.
 static HAD_SEVERAL_VIEWS: AtomicU8 = AtomicU8::new(0);
 
-/// It never changes, so its clones are as good as copies.
+/// An image is immutable, so its clones share their pixels.
 #[derive(Clone)]
 pub struct Image {
     size: (usize, usize),

@@ -53,7 +53,8 @@ vectorized!(
             for (x, columns) in (0..).step_by(LANES).zip(&mut columns) {
                 for (y, block) in (top..plane.height).zip(&mut square) {
                     *block = view.block(x, y);
-                    // Stored pixels are cold, and the CPU cannot foresee so many rows at once.
+                    // Stored pixels are not in the CPU's cache, and it cannot prefetch so many rows
+                    // at once by itself.
                     view.prefetch(x, y + LANES);
                 }
                 blocks::transpose(&square, columns);

@@ -88,7 +88,8 @@ fn look_up_row<T: Copy>(row: &[u8], table: &Table<T>, out: &mut [T]) {
 }
 
 pub fn histogram(plane: &Plane) -> Table<u64> {
-    // Neighbours are often equal, and would wait for each other at a single counter.
+    // Neighbouring pixels are often equal. With a single table, each increment would wait for the
+    // one before.
     let mut counts = [[0; 256]; 4];
     for row in plane.rows() {
         let (fours, rest) = row.as_chunks::<4>();

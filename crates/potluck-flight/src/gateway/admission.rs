@@ -1,7 +1,7 @@
 //! Closes connections that do not show the token, so that they cannot lock real clients out.
 //!
-//! A connection is on probation until its first request with the token. It is closed when its time
-//! is up, or when it is the oldest and the connections on probation have too many descriptors.
+//! A connection is on probation until its first request with the token. It is closed if that takes
+//! too long. If the connections on probation hold too many descriptors, the oldest is closed.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -46,7 +46,8 @@ pub fn accept(
     listener: TcpListener,
     patience: Duration,
 ) -> impl Stream<Item = io::Result<Connection>> {
-    // Each has two descriptors, so together they take a quarter of the limit at most.
+    // Each connection on probation has two descriptors. Together they may take a quarter of the
+    // process's limit.
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let capacity = (limit / 8).clamp(1, MAX_ON_PROBATION) as usize;
     let acceptor = Acceptor { listener, patience, capacity, on_probation: VecDeque::new() };
@@ -57,7 +58,7 @@ struct Acceptor {
     listener: TcpListener,
     patience: Duration,
     capacity: usize,
-    /// With their deadlines, oldest first.
+    /// The connections on probation, with their deadlines, oldest first.
     on_probation: VecDeque<(Instant, Weak<Probation>)>,
 }
 

@@ -14,8 +14,8 @@ use potluck_link::{Connection, Link, PeerId, Peers, Process, Watchdog, out_of_tu
 use potluck_shm::{Arena, Region, View};
 use rustc_hash::FxHashMap;
 
-use super::Gateway;
 use super::mirror::Mirror;
+use super::state::Gateway;
 use crate::Listing;
 use crate::send_queue::Mark;
 use crate::tunnel::Tunnel;
@@ -55,14 +55,17 @@ struct GatewayConnection<'a> {
     feed: Listing,
     sharing: Sharing,
     host: u32,
-    /// It is declared before the links so that it is dropped before them.
+    /// This is declared before the links so that it is dropped first. It may still be reading
+    /// blocks that the hub frees when a link closes.
     tunnel: Tunnel<Down, Up>,
     /// A link to the hub for each remote trainer and worker, under the relay's number for it.
     peers: Peers,
-    /// Each trainer keeps the feed listed, unless it only lends.
+    /// The gateway lists the feed while a trainer holds one of these. A `potluck lend` process
+    /// holds none.
     listings: FxHashMap<PeerId, Arc<Listing>>,
     workers: FxHashMap<PeerId, Worker>,
-    /// The hub frees a peer's blocks when it hangs up, so that waits until they have been sent.
+    /// The hub frees a peer's blocks when its link closes. So the link is kept open until those
+    /// blocks have been sent.
     leaving: Vec<(Mark, Link)>,
     hub: Option<Hub>,
     watchdog: Watchdog,
@@ -70,7 +73,7 @@ struct GatewayConnection<'a> {
     unanswered: u32,
 }
 
-/// The one hub that this tunnel leads to. Serials mean nothing at another.
+/// The hub that this tunnel leads to. It cannot change, because each hub numbers its blocks anew.
 struct Hub {
     id: u64,
     arena: Arena,
@@ -80,7 +83,7 @@ struct Hub {
 #[derive(Default)]
 struct Worker {
     progress: Option<View>,
-    /// The region of each task that it has, oldest first.
+    /// The region of each task that the worker has not answered, oldest first.
     regions: VecDeque<Region>,
 }
 

@@ -23,7 +23,7 @@ impl Mirror {
         Self { held: FxHashSet::default(), order: Window::new(window_bytes), evicted: Vec::new() }
     }
 
-    /// Notes that the relay has a block, and says whether that is news.
+    /// Notes that the relay has a block. Returns false if that was known already.
     pub fn add(&mut self, serial: u64, bytes: u64) -> bool {
         let is_new = self.held.insert(serial);
         if is_new {
@@ -52,7 +52,8 @@ impl Mirror {
         self.evicted.extend(self.order.shrink(self.order.end(), bytes));
     }
 
-    /// Lets the relay drop what no longer fits. Not between supplying blocks and naming them.
+    /// Tells the relay to drop the blocks that no longer fit. Do not call this between
+    /// [`supply`](Self::supply) and the message that refers to those blocks.
     pub fn trim(&mut self, tunnel: &Tunnel<Down, Up>) -> Result<()> {
         for serial in self.evicted.drain(..) {
             self.held.remove(&serial);

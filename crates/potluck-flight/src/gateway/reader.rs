@@ -13,10 +13,10 @@ use crate::Listing;
 
 const BATCH_ROWS: u64 = 32;
 const PREFETCH: usize = 3;
-/// The largest dataset whose needs fit a message.
+/// The largest dataset for which the set of indices that a pass lacks fits in one message.
 const MAX_SHUFFLED: u64 = 1 << 30;
 
-/// Tells a feed from others of its name.
+/// Identifies a feed among others that have the same name.
 pub fn ticket(feed: &Listing) -> String {
     let digits: String =
         feed.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}")).collect();
@@ -37,7 +37,7 @@ pub fn find(mut feeds: Vec<Listing>, wanted: &[u8]) -> Result<Listing> {
     }
 }
 
-/// Sends one exact pass, or an endless stream until the receiver is dropped.
+/// Sends each sample once, or an endless stream until the receiver is dropped.
 pub fn read(sharing: Sharing, samples: Option<u64>, client: &Sender<Result<RecordBatch>>) {
     if let Err(error) = read_pass(sharing, samples, client) {
         let _ = client.blocking_send(Err(error));

@@ -19,12 +19,14 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Gateway, admission, connection, reader};
+use super::state::Gateway;
+use super::{admission, connection, reader};
 use crate::dial::Network;
-use crate::tunnel::{FLOW_WINDOW_BYTES, FRAME_BYTES, MAX_PACKET_BYTES, Tunnel};
+use crate::send_queue::FRAME_BYTES;
+use crate::tunnel::{FLOW_WINDOW_BYTES, MAX_PACKET_BYTES, Tunnel};
 use crate::{Endpoint, Listing, trust};
 
-/// Serves in the background. Fails with `Cancelled` if the port cannot be had.
+/// Serves in the background. Fails with `Cancelled` if the port cannot be bound.
 pub fn listen(network: &Network, gateway: &Arc<Gateway>) -> Result<()> {
     let endpoint = &gateway.endpoint;
     let mut server = Server::builder()
@@ -55,8 +57,8 @@ pub fn listen(network: &Network, gateway: &Arc<Gateway>) -> Result<()> {
     Ok(())
 }
 
-/// An address, or `localhost`, is bound alone. For any other name every interface is, because
-/// a host often resolves its own name to loopback.
+/// For an IP address or `localhost`, this binds only that address. For any other name it binds
+/// every interface, because a host often resolves its own name to loopback.
 fn bind(endpoint: &Endpoint) -> std::io::Result<TcpListener> {
     let addresses: Vec<IpAddr> = match endpoint.host.parse() {
         Ok(address) => vec![address],

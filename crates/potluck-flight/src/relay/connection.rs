@@ -16,7 +16,8 @@ use crate::send_queue::Mark;
 use crate::tunnel::Tunnel;
 use crate::wire::{Down, Up};
 
-/// Blocks by their serial. Whoever may still read one holds it too.
+/// Blocks by their serial number. Each trainer or worker that may still read a block holds a
+/// reference to it, so that its region is not reused.
 type Blocks = FxHashMap<u64, Rc<Allocation>>;
 
 struct RelayConnection<'a> {
@@ -24,7 +25,7 @@ struct RelayConnection<'a> {
     blocks: Blocks,
     /// Blocks that the tunnel has yet to read.
     sending: Vec<(Mark, Rc<Allocation>)>,
-    /// A peer, and all that it holds, stays until it has hung up.
+    /// A peer and its blocks are kept until its connection has closed.
     peers: &'a mut Peers,
     trainers: FxHashMap<PeerId, Trainer>,
     workers: FxHashMap<PeerId, Worker>,
@@ -32,7 +33,8 @@ struct RelayConnection<'a> {
 
 #[derive(Default)]
 struct Trainer {
-    /// The hub's last answer. A ping gets it at once, or a busy network would seem a dead hub.
+    /// The hub's last answer to a ping. The relay answers pings with it at once, because otherwise
+    /// a busy network would look like a dead hub.
     pong: Pong,
     /// Whether its batches come from its own `collate_fn`. They may be any pickle, so they are
     /// taken from `collated` alone, and never from the network.

@@ -33,8 +33,8 @@ pub fn serve(listener: Listener, endpoint: &Endpoint, feed: &Listing) -> Result<
             Err(error) => {
                 tracing::warn!(cause = ?error.message, "cannot reach the gateway");
                 peers.wait(Duration::ZERO)?;
-                // Only those who have spoken are refused. Closing on an unread message would
-                // reset the connection, and the reason could be lost.
+                // A peer is refused only once its first message has been read. Closing a socket
+                // with unread bytes resets the connection, and the peer might not get the reason.
                 while let Some((id, _)) = peers.pop::<ToHub>() {
                     peers.send(id, |link| link.queue(&ToTrainer::Refused(error.clone())));
                     peers.remove(id);

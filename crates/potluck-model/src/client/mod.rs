@@ -1,4 +1,5 @@
-//! A caller's side: calls in flight, across full queues and across the model's processes.
+//! The caller's side. It keeps each call until it is answered, and sends it again if a queue was
+//! full or the model's process died.
 
 mod keep_alive;
 mod model;
@@ -15,7 +16,7 @@ use potluck_shm::{Allocation, Allocator, BufferPool, OwnedArena, Piece};
 use crate::protocol::{CallId, Failure, Reply, Request};
 use crate::rows::{Block, Rows};
 pub use keep_alive::KeepAlive;
-pub use model::{Model, address};
+pub use model::{Model, address, status, statuses};
 use session::Session;
 
 /// How many processes may die while loading, or while running one call alone, before
@@ -33,7 +34,8 @@ struct Call {
     alone: bool,
     running_alone: bool,
     deaths: u32,
-    /// When this process was first asked. Loading does not use up the retrier's time.
+    /// When the call was first sent to the model's current process. The time for retries counts
+    /// from then, so loading the model does not use it up.
     first_attempt: Option<Instant>,
 }
 
@@ -55,7 +57,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// No batch waits for more from a client that promises to call `one_at_a_time`.
+    /// With `one_at_a_time` the client promises to have only one call in flight. The server then
+    /// does not hold a batch back to wait for another call from it.
     pub fn new(model: Arc<Model>, one_at_a_time: bool) -> Result<Self> {
         Ok(Self {
             model,
@@ -200,7 +203,8 @@ impl Client {
         self.settle(id, Err(Error::new(error.kind, message).into()));
     }
 
-    /// Prepares to ask the next process, except for what keeps killing them.
+    /// After the model's process was lost, prepares to send the calls to a new one. A call fails
+    /// instead if it has killed too many processes, and all fail if loading has.
     fn recover(&mut self, cause: &Error) {
         let lost = self.session.take();
         tracing::warn!(model = self.model.name, cause = ?cause.message, "lost the model's process");

@@ -1,11 +1,15 @@
+//! How to find a model, start it, and ask how it is doing.
+
 use std::ffi::OsString;
 use std::time::Duration;
 
+use potluck_core::Result;
 use potluck_core::batching::Options;
 use potluck_core::retrier::Retrier;
 use potluck_link::{Address, RuntimeDir};
 
-use crate::protocol::{KIND, VERSION};
+use crate::Status;
+use crate::protocol::{KIND, Reply, Request, VERSION};
 
 /// Everything that a client needs to find a model, or to start it.
 pub struct Model {
@@ -24,4 +28,17 @@ pub struct Model {
 /// Where a model listens. Fingerprints must be equal only for models that give the same answers.
 pub fn address(name: &str, fingerprint: &[u8]) -> Address {
     Address::new(&RuntimeDir::default_path(), KIND, VERSION, name, fingerprint)
+}
+
+/// Asks a model for its status. The result is `None` if no model is running there.
+pub fn status(address: &Address) -> Result<Option<Status>> {
+    match address.ask("a model's process", &Request::Status, Address::PATIENCE)? {
+        Some(Reply::Status(Some(status))) => Ok(Some(*status)),
+        _ => Ok(None),
+    }
+}
+
+/// Asks every model in the directory.
+pub fn statuses(directory: &RuntimeDir) -> Vec<Result<Status>> {
+    Address::all(directory, KIND, VERSION).iter().filter_map(|at| status(at).transpose()).collect()
 }

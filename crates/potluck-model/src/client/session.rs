@@ -30,7 +30,7 @@ impl Session {
         let patience = Patience {
             subject: "its process",
             beat: model.patience / SILENT_BEATS,
-            // An interpreter may start slowly, from a network file system say.
+            // An interpreter may start slowly, for example from a network file system.
             first_beats: 6 * SILENT_BEATS,
             later_beats: SILENT_BEATS,
         };
@@ -56,7 +56,8 @@ impl Session {
         Ok(())
     }
 
-    /// Whether this client would have heard of it, had the process loaded the model.
+    /// Whether this client started the process or was welcomed by it. Only such a client can tell
+    /// that a process died while it was loading the model.
     pub fn saw_it_start(&self) -> bool {
         self.answers.is_some() || self.watchdog.claim.iter().any(|c| c.output().is_some())
     }

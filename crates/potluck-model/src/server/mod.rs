@@ -44,7 +44,8 @@ impl Host {
         let server = Arc::new(Mutex::new(Some(Server::new(Listener::inherit(arguments)?.0)?)));
         let (host, process) = (Self(server.clone()), Process::current()?);
         spawn("potluck-model", move || {
-            // An idle model waits with the lock held, so this loop then sleeps too.
+            // While the model is idle, its thread serves the sockets and holds the lock. This loop
+            // is blocked then, and uses no CPU.
             while serve(&mut host.server(), Duration::ZERO).is_some() {
                 thread::sleep(BACKGROUND_INTERVAL);
             }

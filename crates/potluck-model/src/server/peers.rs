@@ -10,7 +10,8 @@ use potluck_shm::{Allocator, Arena, OwnedArena, Region};
 use super::work::Work;
 use crate::protocol::{Failure, Reply, Request, VERSION};
 
-/// How long the model stays loaded without a user. A `KeepAlive` finds it well within that.
+/// How long the model stays loaded without a user. That is long enough for a `KeepAlive` to connect
+/// to a new process.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(PartialEq)]
@@ -22,7 +23,7 @@ enum Stage {
 }
 
 pub struct Server {
-    /// The identified peers are the model's users.
+    /// Each peer that has introduced itself counts as a user of the model.
     peers: Peers,
     stage: Stage,
     /// `None` until the first caller brings the options.
@@ -53,7 +54,7 @@ impl Server {
             }
         }
         self.flush();
-        // A connection that has not yet spoken may be a new caller.
+        // A connection that has sent nothing yet may be a new caller.
         self.peers.idle_time(self.peers.any_identified()) <= LINGER || !self.peers.is_empty()
     }
 

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Block, Floats, Integers, LANES, WEIGHT_BITS};
+use super::lanes::{Block, Floats, Integers, LANES, WEIGHT_BITS};
 
 /// Each vector takes four bytes from either half of the block, so that packing restores their order.
 #[inline]

@@ -2,16 +2,10 @@
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
+mod lanes;
 pub mod portable;
 
-pub const LANES: usize = 32;
-/// The bytes that one vector instruction works on.
-pub type Block = [u8; LANES];
-/// A block's values, in an order that only the functions which make and take them know.
-pub type Integers = [i32; LANES];
-pub type Floats = [f32; LANES];
-/// The weights of a sum are fixed-point numbers with this many bits after the point.
-pub const WEIGHT_BITS: i32 = 22;
+pub use lanes::{Block, LANES, WEIGHT_BITS};
 
 /// Compiles a function twice, and runs the AVX2 version on a CPU that has it. In the body,
 /// `blocks` names the matching module. What the body calls must be `#[inline(always)]` to gain.

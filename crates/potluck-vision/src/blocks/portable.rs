@@ -1,13 +1,14 @@
-//! The operations on blocks, as they are defined.
+//! The operations on blocks in plain Rust, for any CPU. The AVX2 versions must give the same
+//! results.
 
-use super::{Block, Floats, Integers, LANES, WEIGHT_BITS};
+use super::lanes::{Block, Floats, Integers, LANES, WEIGHT_BITS};
 
 #[inline(always)]
 pub fn integers(block: Block) -> Integers {
     block.map(i32::from)
 }
 
-/// Each value, held to a byte.
+/// Each value, clamped to a byte.
 #[inline(always)]
 pub fn bytes(values: Integers) -> Block {
     values.map(|value| value.clamp(0, 255) as u8)
@@ -18,13 +19,13 @@ pub fn floats(block: Block) -> Floats {
     block.map(f32::from)
 }
 
-/// The whole part of each value, held to a byte. The values must fit an `i32`.
+/// The whole part of each value, clamped to a byte. The values must fit an `i32`.
 #[inline(always)]
 pub fn whole_bytes(values: Floats) -> Block {
     values.map(|value| value as u8)
 }
 
-/// In each lane, the sum of `terms` times `weights`, rounded and held to a byte.
+/// In each lane, the sum of `terms` times `weights`, rounded and clamped to a byte.
 #[inline(always)]
 pub fn weighted_sum(terms: impl Iterator<Item = Block>, weights: &[i32]) -> Block {
     let mut sums = [1_i32 << (WEIGHT_BITS - 1); LANES];

@@ -13,7 +13,7 @@ use super::markers::{Frame, Scan};
 
 pub type Coefficients = [i16; 64];
 
-/// A shorter scan does not repay the making of lookup tables.
+/// For a shorter scan, making the lookup tables takes more time than they save.
 const LEAST_BYTES: usize = 12 << 10;
 /// Where each coefficient of the zigzag order lies in its block.
 const PLACES: [u8; 64] = {
