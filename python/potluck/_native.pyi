@@ -3,6 +3,7 @@ from typing import Any, Final, Literal, final
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import disjoint_base
 
 from potluck._support import messages
 
@@ -17,13 +18,7 @@ class WindowCore:
     def cancel(self, exception: BaseException) -> None: ...
     @property
     def cancelled(self) -> bool: ...
-    def stats(self) -> WindowCounts: ...
-
-@final
-class WindowCounts:
-    hits: Final[int]
-    misses: Final[int]
-    bytes: Final[int]
+    def stats(self) -> tuple[int, int, int]: ...
 
 @final
 class TaskPoolCore:
@@ -220,43 +215,60 @@ class Worker:
     ) -> messages.Reserved | None: ...
     def finish(self, failure: messages.Cause | None, notes: messages.Notes) -> None: ...
 
-@final
-class BatchOptions:
-    def __new__(
-        cls,
-        max_batch_size: int,
-        batch_timeout: int,
-        max_enqueued_batches: int,
-        allowed_batch_sizes: list[int],
-        split: bool,
-    ) -> BatchOptions: ...
-    @property
-    def max_task_size(self) -> int: ...
-    @property
-    def queue_size(self) -> int: ...
-    def padded(self, rows: int) -> int: ...
+@disjoint_base
+class Schema:
+    @final
+    class Dense(Schema):
+        __match_args__ = ("cls", "dtype", "shape", "axes")
+        def __new__(
+            _cls, cls: str, dtype: str, shape: Sequence[int], axes: Sequence[int] | None
+        ) -> Schema.Dense: ...
+        cls: Final[str]
+        dtype: Final[str]
+        shape: Final[list[int]]
+        axes: Final[list[int] | None]
 
-@final
-class BatchPiece:
-    ticket: Final[int]
-    start: Final[int]
-    stop: Final[int]
-    is_last: Final[bool]
+    @final
+    class Ragged(Schema):
+        __match_args__ = ("cls", "dtype", "ndim")
+        def __new__(_cls, cls: str, dtype: str, ndim: int) -> Schema.Ragged: ...
+        cls: Final[str]
+        dtype: Final[str]
+        ndim: Final[int]
+
+    @final
+    class Objects(Schema):
+        __match_args__ = ("encoding",)
+        def __new__(cls, encoding: str) -> Schema.Objects: ...
+        encoding: Final[str]
+
+    @final
+    class Fields(Schema):
+        __match_args__ = ("cls", "keys", "children")
+        def __new__(
+            _cls, cls: str, keys: str | None, children: Sequence[Schema]
+        ) -> Schema.Fields: ...
+        cls: Final[str]
+        keys: Final[str | None]
+        children: Final[list[Schema]]
+
+def dump_schema(schema: Schema) -> bytes: ...
+def load_schema(data: bytes) -> Schema: ...
 
 @final
 class SchedulerCore:
-    def __new__(cls, options: BatchOptions) -> SchedulerCore: ...
-    def schedule(self, queue: int, ticket: int, size: int, now: int) -> None: ...
-    def next_batch(self, now: int) -> list[BatchPiece] | None: ...
+    def __new__(cls, options: tuple[int, int, int, list[int], bool]) -> SchedulerCore: ...
+    def schedule(self, queue: int, task: Any, size: int, now: int) -> None: ...
+    def next_batch(
+        self, now: int, is_wanted: Callable[[Any, bool], bool]
+    ) -> tuple[list[tuple[Any, slice]], list[tuple[Any, slice, bool]]] | None: ...
     def due(self) -> int | None: ...
     def close(self) -> None: ...
     def num_enqueued(self) -> int: ...
     def capacity(self) -> int: ...
+    def max_task_size(self) -> int: ...
 
-@final
-class RetrierCore:
-    def __new__(cls, max_time: int, delay: int) -> RetrierCore: ...
-    def pause(self, elapsed: int) -> int | None: ...
+def retry_pause(max_time: int, delay: int, elapsed: int) -> int | None: ...
 
 TASK_PORT: int
 
@@ -300,10 +312,11 @@ class ModelSpec:
         fingerprint: bytes,
         recipe: bytes,
         command: list[str],
-        options: BatchOptions,
-        retrier: RetrierCore,
+        options: tuple[int, int, int, list[int], bool],
+        retry_time: int,
         patience: int,
     ) -> ModelSpec: ...
+    def queue_size(self) -> int: ...
     def status(self) -> str | None: ...
     def has_namesake(self) -> bool: ...
     def keep_alive(self) -> ModelKeepAlive: ...

@@ -84,6 +84,55 @@ pub struct Piece<T> {
     pub is_last: bool,
 }
 
+/// Pieces that run together. It says how their rows are joined and padded, and how the results
+/// are split again.
+#[derive(Debug)]
+pub struct PaddedBatch<T> {
+    pieces: Vec<Piece<T>>,
+    real_rows: u32,
+    rows: u32,
+}
+
+impl<T> PaddedBatch<T> {
+    /// The pieces are those of one [`BatchScheduler::next_batch`], or some of them.
+    pub fn new(pieces: Vec<Piece<T>>, options: &Options) -> Self {
+        let real_rows = pieces.iter().map(|piece| piece.rows.end - piece.rows.start).sum();
+        Self { pieces, real_rows, rows: options.padded(real_rows) }
+    }
+
+    /// How many rows the batch has, with its padding.
+    pub fn rows(&self) -> u32 {
+        self.rows
+    }
+
+    /// How many of its rows are not padding.
+    pub fn real_rows(&self) -> u32 {
+        self.real_rows
+    }
+
+    /// The rows of tasks that make the batch when they are joined in this order. The padding comes
+    /// last, and repeats the first row.
+    pub fn inputs(&self) -> impl Iterator<Item = (&T, Range<u32>)> {
+        let first_row = self.pieces.first().map(|it| (&it.task, it.rows.start..it.rows.start + 1));
+        let padding = std::iter::repeat_n(first_row, (self.rows - self.real_rows) as usize);
+        self.pieces.iter().map(|piece| (&piece.task, piece.rows.clone())).chain(padding.flatten())
+    }
+
+    /// Each piece, with the rows of the batch's result that belong to it.
+    pub fn outputs(&self) -> impl Iterator<Item = (&Piece<T>, Range<u32>)> {
+        self.pieces.iter().scan(0, |end, piece| {
+            let start = *end;
+            *end += piece.rows.end - piece.rows.start;
+            Some((piece, start..*end))
+        })
+    }
+
+    /// The pieces that it was made of.
+    pub fn into_pieces(self) -> Vec<Piece<T>> {
+        self.pieces
+    }
+}
+
 #[derive(Debug)]
 struct Batch<T> {
     pieces: Vec<Piece<T>>,

@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use potluck_core::ErrorKind::{self, Cancelled, Internal, InvalidArgument, Unavailable};
-use potluck_core::batching::{BatchScheduler, Options};
+use potluck_core::batching::{BatchScheduler, Options, PaddedBatch};
 use potluck_core::retrier::Retrier;
 use proptest::prelude::*;
 
@@ -37,6 +37,18 @@ fn the_open_batch_runs_when_its_first_task_has_waited() {
     assert!(drain(&mut scheduler, 104).is_empty());
     assert_eq!(drain(&mut scheduler, 105), [[(0, 0..1), (1, 0..2)]]);
     assert_eq!(scheduler.due(), None);
+}
+
+#[test]
+fn a_batch_is_padded_with_its_first_row_and_its_results_leave_the_padding_out() {
+    let options = Options { allowed_batch_sizes: vec![2, 5, 8], split: true, ..Options::new(8) };
+    let mut scheduler = Scheduler::new(options.clone()).unwrap();
+    add(&mut scheduler, 0, 10).and_then(|()| add(&mut scheduler, 1, 1)).unwrap();
+    scheduler.next_batch(us(0)).unwrap();
+    let batch = PaddedBatch::new(scheduler.next_batch(us(0)).unwrap(), &options);
+    assert_eq!((batch.real_rows(), batch.rows()), (3, 5));
+    assert!(batch.inputs().eq([(&0, 8..10), (&1, 0..1), (&0, 8..9), (&0, 8..9)]));
+    assert!(batch.outputs().map(|(piece, rows)| (piece.task, rows)).eq([(0, 0..2), (1, 2..3)]));
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod messages;
 mod model;
 mod process_local;
 mod rendezvous;
+mod schema;
 mod session;
 mod shared_window;
 mod sharing_state;
@@ -47,7 +48,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory::copy_rows, module)?)?;
     module.add_function(wrap_pyfunction!(worker::die_with, module)?)?;
     module.add_class::<shared_window::WindowCore>()?;
-    module.add_class::<shared_window::WindowCounts>()?;
     module.add_class::<task_pool::TaskPoolCore>()?;
     module.add_class::<digest::PlainHasher>()?;
     module.add_function(wrap_pyfunction!(digest::digest_array, module)?)?;
@@ -62,5 +62,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     cluster::register(module)?;
     model::register(module)?;
     rendezvous::register(module)?;
+    schema::register(module)?;
     Ok(())
 }

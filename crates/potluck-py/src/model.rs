@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use numpy::PyReadonlyArray1;
+use potluck_core::batching::Options;
+use potluck_core::retrier::Retrier;
 use potluck_model::{CallId, Client, Failure, Host, KeepAlive, Model, Rows};
 use potluck_shm::{Gathered, Piece};
 use pyo3::IntoPyObjectExt;
@@ -13,13 +15,15 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyBytes};
 
-use crate::batching::{BatchOptions, RetrierCore};
+use crate::batching::BatchOptions;
 use crate::errors::{OrRaise, to_python};
 use crate::memory::Memory;
 use crate::process_local::ProcessLocal;
 
 /// Below this, one more copy is cheaper than NumPy's ways to lend and borrow memory.
 const COPIED_BELOW: usize = 16 << 10;
+/// How often a call tries a queue that is full.
+const RETRY_DELAY: Duration = Duration::from_millis(1);
 
 /// Nested arrays with a batch axis, as flat columns of bytes.
 #[pyclass(frozen, get_all, module = "potluck._native")]
@@ -88,19 +92,26 @@ impl ModelSpec {
         fingerprint: Vec<u8>,
         recipe: PyBackedBytes,
         command: Vec<OsString>,
-        options: &BatchOptions,
-        retrier: &RetrierCore,
+        options: BatchOptions,
+        retry_time: u64,
         patience: u64,
-    ) -> Self {
-        Self(Arc::new(Model {
+    ) -> PyResult<Self> {
+        let options = Options::from(options);
+        options.check().or_raise()?;
+        Ok(Self(Arc::new(Model {
             address: potluck_model::address(&name, &fingerprint),
             name,
             recipe: Box::new(recipe),
             command,
-            options: options.0.clone(),
-            retrier: retrier.0,
+            options,
+            retrier: Retrier { max_time: Duration::from_nanos(retry_time), delay: RETRY_DELAY },
             patience: Duration::from_nanos(patience),
-        }))
+        })))
+    }
+
+    /// The rows that an empty queue has room for.
+    fn queue_size(&self) -> u64 {
+        self.0.options.queue_size()
     }
 
     /// The status as JSON.

@@ -33,13 +33,6 @@ impl Source for Producer {
     }
 }
 
-#[pyclass(frozen, get_all, module = "potluck._native")]
-pub struct WindowCounts {
-    hits: u64,
-    misses: u64,
-    bytes: u64,
-}
-
 #[pyclass(frozen, module = "potluck._native")]
 pub struct WindowCore {
     window: SharedWindow<Producer>,
@@ -83,9 +76,9 @@ impl WindowCore {
         self.window.is_cancelled()
     }
 
-    fn stats(&self) -> WindowCounts {
+    fn stats(&self) -> (u64, u64, u64) {
         let Stats { hits, misses, bytes } = self.window.stats();
-        WindowCounts { hits, misses, bytes }
+        (hits, misses, bytes)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

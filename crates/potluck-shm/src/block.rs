@@ -29,7 +29,7 @@ pub enum Column {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
     pub rows: u32,
-    /// What the columns mean. Only Python reads it.
+    /// What the columns mean, as the bytes of a `potluck_schema::Schema`.
     #[serde(with = "serde_bytes")]
     pub schema: Vec<u8>,
     pub columns: Vec<Column>,

@@ -61,8 +61,7 @@ class SharedWindow(Generic[T]):
         return self._core.cancelled
 
     def stats(self) -> WindowStats:
-        counts = self._core.stats()
-        return WindowStats(counts.hits, counts.misses, counts.bytes)
+        return WindowStats(*self._core.stats())
 
 
 def _byte_count(what: str, value: Any) -> int:

@@ -90,7 +90,8 @@ class TaskPool:
         ready = list(self._wait(list(handles.values()), 0)[0])
         if blocking and not ready and not self._core.queued:
             ready = list(self._wait(list(handles.values()), _BLOCKING_SECONDS)[0])
-        # Equality is quadratic, so it is asked only about handles that came back as copies.
+        # `wait` may return equal copies of the handles. Comparing every pair would be slow, so
+        # handles are matched by identity first.
         given, returned = set(map(id, handles.values())), set(map(id, ready))
         copies = [handle for handle in ready if id(handle) not in given]
         return [ticket for ticket, h in handles.items() if id(h) in returned or h in copies]
@@ -116,7 +117,8 @@ def _wait_for_any(handles: list[Any], timeout: float) -> tuple[list[Any], list[A
         left = deadline - time.monotonic()
         if done or left <= 0:
             return [h for h in handles if h in done], [h for h in handles if h not in done]
-        # Short waits, because neither kind wakes for the other, nor for a cancelled future.
+        # The waits are short, because Ray's does not end for a future, and that for futures does
+        # not end for one that is cancelled.
         if refs:
             ray.wait(refs, timeout=min(left, _POLL_SECONDS), fetch_local=False)
         else:

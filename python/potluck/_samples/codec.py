@@ -9,11 +9,10 @@ that span hosts, and for states that are stored in a checkpoint.
 from collections.abc import Sequence
 from typing import Any
 
-from potluck._samples.decode import Columns, collated
+from potluck._samples.decode import Columns, Fields, collated, reader_of
 from potluck._samples.encode import Encoded
 from potluck._samples.output import Output
 from potluck._samples.pickling import Pickling
-from potluck._samples.schema import Fields, load_schema
 from potluck._support.messages import Piece
 
 
@@ -26,25 +25,31 @@ class Codec(Pickling):
 
     def samples_of(self, pieces: list[Piece]) -> list[Any]:
         """The samples, as the dataset returned them."""
-        readers = [Columns(piece, self) for piece in pieces]
-        return [sample for columns in readers for sample in columns.samples(columns.schema)]
+        return [
+            sample
+            for piece in pieces
+            for sample in reader_of(piece.schema, self).samples(piece.rows, _columns(piece))
+        ]
 
     def batch_of(self, pieces: list[Piece], output: Output) -> Any:
         """What default collation makes of the samples."""
         if len(pieces) != 1 or not output.stacks_as_usual():
             return collated(output, self.samples_of(pieces))
-        columns = Columns(pieces[0], self)
-        return columns.batch(columns.schema, output, list)
+        [piece] = pieces
+        return reader_of(piece.schema, self).batch(piece.rows, _columns(piece), output, list)
 
     def sample_of(self, pieces: list[Piece], output: Output) -> Any:
         """What `batch_size=None` makes of the one sample."""
-        columns = Columns(pieces[0], self)
-        return columns.sample(columns.schema, output)
+        return reader_of(pieces[0].schema, self).sample(_columns(pieces[0]), output)
 
     def class_of(self, pieces: list[Piece]) -> type | None:
         """The class of the samples, if they are containers that were taken apart."""
-        schema = load_schema(pieces[0].schema, self)
-        return schema.cls if isinstance(schema, Fields) else None
+        reader = reader_of(pieces[0].schema, self)
+        return reader.cls if isinstance(reader, Fields) else None
+
+
+def _columns(piece: Piece) -> Columns:
+    return zip(piece.columns, piece.lengths, strict=True)
 
 
 ANY_OBJECT = Codec(allows_objects=True)

@@ -11,25 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from potluck._native import BULK_BYTES, copy_rows
-from potluck._samples.pickling import (
-    Pickling,
-    in_memory_order,
-    is_plain_tensor,
-    tensor_dtype_name,
-    tensor_over,
-)
-from potluck._samples.schema import (
-    Arrays,
-    Fields,
-    Numbers,
-    Objects,
-    Permuted,
-    Ragged,
-    Schema,
-    Tensors,
-    dump_schema,
-)
+from potluck._native import BULK_BYTES, Schema, copy_rows
+from potluck._samples.pickling import Pickling, in_memory_order, is_plain_tensor, tensor_over
+from potluck._samples.schema import dense, dump_schema, fields, objects, ragged
 from potluck._samples.unwritten import Unwritten
 
 # Deeper structures, and longer lists of scalars, are not taken apart.
@@ -40,6 +24,7 @@ _SCALARS = (int, float, bool, str, bytes)
 _NUMBER_DTYPES = {bool: "?", int: "<i8", float: "<f8"}
 
 _Bytes = NDArray[np.uint8]
+_Axes = tuple[int, ...] | None
 
 
 class Encoded:
@@ -48,7 +33,7 @@ class Encoded:
     def __init__(self, samples: Sequence[Any], pickling: Pickling, keeps_layout: bool) -> None:
         self.rows, self._pickling, self._keeps_layout = len(samples), pickling, keeps_layout
         self.widths: list[int | list[int]] = []
-        """For each column, the bytes of every row, or of each row."""
+        """For each column, the size of a row in bytes, or a list of sizes if its rows differ."""
         self._writers: list[tuple[int, Callable[[_Bytes], object]]] = []
         self.schema = dump_schema(self._describe(samples, 0))
 
@@ -67,22 +52,23 @@ class Encoded:
             return self._describe(values, depth)
         if len(kinds) == 1:
             first = values[0]
-            has_layout = self._keeps_layout and (
-                type(first) is np.ndarray or is_plain_tensor(first)
-            )
-            if has_layout and (reordered := in_memory_order(first)):
-                schema = Permuted(reordered[1], (self._describe([reordered[0]], depth),))
-            elif type(first) in (np.ndarray, np.memmap):
-                schema = self._arrays(values)
+            if type(first) in (np.ndarray, np.memmap):
+                schema = self._arrays(*self._in_memory_order(values))
             elif type(first) in _NUMBER_DTYPES or isinstance(first, np.number | np.bool_):
                 schema = self._numbers(values)
             elif is_plain_tensor(first):
-                schema = self._tensors(values)
+                schema = self._tensors(*self._in_memory_order(values))
             elif depth < _MAX_DEPTH:
                 schema = self._fields(values, depth + 1)
             if schema is None and type(first) is list:
                 schema = self._lists(values)
         return self._objects(values) if schema is None else schema
+
+    def _in_memory_order(self, values: Sequence[Any]) -> tuple[Sequence[Any], _Axes]:
+        """The arrays or tensors to write, and the axes by which the reader permutes them."""
+        if self._keeps_layout and (reordered := in_memory_order(values[0])):
+            return [reordered[0]], reordered[1]
+        return values, None
 
     def _add_dense(self, row_bytes: int, write: Callable[[_Bytes], object]) -> None:
         self.widths.append(row_bytes)
@@ -97,7 +83,7 @@ class Encoded:
         self.widths.append(lengths)
         self._writers.append((sum(lengths), write))
 
-    def _arrays(self, arrays: Sequence[Any]) -> Schema | None:
+    def _arrays(self, arrays: Sequence[Any], axes: _Axes) -> Schema | None:
         dtype, shape = arrays[0].dtype, arrays[0].shape
         if dtype.kind not in "biufc":
             return None
@@ -106,9 +92,9 @@ class Encoded:
                 return None
             shapes = [array.shape for array in arrays]
             self._add_ragged(shapes, dtype.itemsize, partial(_write_ragged_arrays, arrays))
-            return Ragged(str(dtype), len(shape), None)
+            return ragged(np.ndarray, dtype, len(shape))
         self._add_dense(arrays[0].nbytes, partial(_write_arrays, arrays))
-        return Arrays(dtype, shape)
+        return dense(np.ndarray, dtype, shape, axes)
 
     def _numbers(self, numbers: Sequence[Any]) -> Schema | None:
         python_dtype = _NUMBER_DTYPES.get(type(numbers[0]))
@@ -119,9 +105,9 @@ class Encoded:
         if array.dtype.kind not in "biufc":
             return None
         self._add_dense(array.itemsize, lambda into: np.copyto(into, array.view(np.uint8)))
-        return Numbers(array.dtype, python_dtype is not None)
+        return dense(type(numbers[0]) if python_dtype else np.generic, array.dtype, ())
 
-    def _tensors(self, tensors: Sequence[Any]) -> Schema | None:
+    def _tensors(self, tensors: Sequence[Any], axes: _Axes) -> Schema | None:
         first = tensors[0]
         if len({(t.dtype, t.layout, t.is_nested, t.requires_grad) for t in tensors}) > 1:
             return None
@@ -130,15 +116,15 @@ class Encoded:
             if len(set(map(len, shapes))) > 1 or not all(map(is_plain_tensor, tensors)):
                 return None
             self._add_ragged(shapes, first.element_size(), partial(_write_ragged_tensors, tensors))
-            return Ragged(tensor_dtype_name(first.dtype), first.ndim, type(first))
+            return ragged(type(first), first.dtype, first.ndim)
         shape = tuple(first.shape)
         self._add_dense(math.prod(shape) * first.element_size(), partial(_write_tensors, tensors))
-        return Tensors(first.dtype, shape, type(first))
+        return dense(type(first), first.dtype, shape, axes)
 
     def _unwritten(self, tensors: Sequence[Unwritten]) -> Schema:
         torch, shape = sys.modules["torch"], tensors[0].shape
         self._add_dense(math.prod(shape) * torch.float32.itemsize, partial(_write_rows, tensors))
-        return Tensors(torch.float32, shape, torch.Tensor)
+        return dense(torch.Tensor, torch.float32, shape)
 
     def _fields(self, values: Sequence[Any], depth: int) -> Schema | None:
         first, cls = values[0], type(values[0])
@@ -147,14 +133,14 @@ class Encoded:
             if not set(map(type, keys)) <= {str, int} or len(set(map(tuple, values))) > 1:
                 return None
             children = [self._describe([value[key] for value in values], depth) for key in keys]
-            return Fields(cls, keys, tuple(children))
+            return fields(cls, keys, tuple(children))
         if cls not in (tuple, list) and not (issubclass(cls, tuple) and hasattr(cls, "_fields")):
             return None
         is_long = len(first) > _MAX_SCALARS and (self.rows > 1 or isinstance(first[0], _SCALARS))
         if is_long or len(set(map(len, values))) > 1:
             return None
         columns = zip(*values, strict=True)
-        return Fields(cls, None, tuple(self._describe(column, depth) for column in columns))
+        return fields(cls, None, tuple(self._describe(column, depth) for column in columns))
 
     def _lists(self, lists: Sequence[list[Any]]) -> Schema | None:
         """Lists of Python numbers, such as tokens, or lists of equally long ones, such as boxes."""
@@ -171,20 +157,20 @@ class Encoded:
         except OverflowError:
             return None
         self._add_ragged(shapes, flat.itemsize, lambda into: np.copyto(into, flat.view(np.uint8)))
-        return Ragged(str(flat.dtype), len(shapes[0]), list)
+        return ragged(list, flat.dtype, len(shapes[0]))
 
     def _objects(self, values: Sequence[Any]) -> Schema:
-        kinds, schema = set(map(type, values)), Objects("pickle")
+        kinds = set(map(type, values))
         if kinds == {str}:
-            rows, schema = [text.encode(errors="surrogatepass") for text in values], Objects("text")
+            encoding, rows = "text", [text.encode(errors="surrogatepass") for text in values]
         elif kinds == {bytes}:
-            rows, schema = list(values), Objects("bytes")
+            encoding, rows = "bytes", list(values)
         else:
-            rows = [self._pickling.dumps(value) for value in values]
+            encoding, rows = "pickle", [self._pickling.dumps(value) for value in values]
         lengths = list(map(len, rows))
         self.widths.append(lengths)
         self._writers.append((sum(lengths), partial(_write_bytes, rows)))
-        return schema
+        return objects(encoding)
 
 
 def _write_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
@@ -214,7 +200,8 @@ def _write_rows(tensors: Sequence[Unwritten], into: _Bytes) -> None:
 
 
 def _is_bulk(rows: Sequence[Any], into: _Bytes) -> bool:
-    """Whether writing past the cache saves more than handling each row costs."""
+    """Whether the rows are large enough to gain from `copy_rows`, which bypasses the CPU's cache
+    but costs a little Python for each row."""
     return len(into) >= max(BULK_BYTES, len(rows) * _LARGE_ROW_BYTES)
 
 
@@ -223,8 +210,9 @@ def _write_ragged_arrays(arrays: Sequence[Any], into: _Bytes) -> None:
 
 
 def _write_ragged_tensors(tensors: Sequence[Any], into: _Bytes) -> None:
-    flat = tensor_over(into, tensors[0].dtype, (-1,))
-    for part, tensor in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True):
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensor_over(into, tensors[0].dtype, (sum(sizes),))
+    for part, tensor in zip(flat.split(sizes), tensors, strict=True):
         part.view(tensor.shape).copy_(tensor)
 
 

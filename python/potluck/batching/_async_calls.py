@@ -9,7 +9,8 @@ from potluck._support import worker_info
 
 
 class AsyncCalls:
-    """The calls of the running loop. Beyond `max_rows` they wait outside shared memory."""
+    """The calls of the running loop. At most `max_rows` rows are sent at a time, which bounds the
+    shared memory. The other calls wait here."""
 
     def __init__(self, client: ModelClient, max_rows: int) -> None:
         self.client = client
@@ -26,7 +27,7 @@ class AsyncCalls:
     async def call(self, inputs: PackedRows) -> Any:
         future = self._loop.create_future()
         self._unsent.append((inputs, future))
-        # Not at once: calls that start together then share a write.
+        # Sending waits for the loop's next turn, so that calls which start together share a write.
         if self._timer is not None:
             self._timer.cancel()
         self._timer = self._loop.call_soon(self._advance)

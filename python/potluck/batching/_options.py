@@ -39,7 +39,7 @@ def batch_options(
     allowed_batch_sizes: Iterable[int] | None,
     split: bool,
 ) -> tuple[int, int, int, list[int], bool]:
-    """The arguments of `BatchOptions`, which checks how they fit together."""
+    """The options as the native scheduler takes them. It checks how they fit together."""
     sizes = () if allowed_batch_sizes is None else allowed_batch_sizes
     return (
         _count("max_batch_size", max_batch_size),

@@ -1,9 +1,9 @@
-"""Absorbs a queue that is full for a moment."""
+"""Tries a full queue again, by the same rule as the client of a shared model."""
 
 import time
 from typing import Any, Protocol
 
-from potluck._native import RetrierCore
+from potluck._native import retry_pause
 from potluck.batching._options import Clock, Stopwatch, nanoseconds
 from potluck.errors import Unavailable
 
@@ -31,7 +31,7 @@ class Retrier:
         delay: float = 0.0001,
         clock: Clock | None = None,
     ) -> None:
-        self._core = RetrierCore(nanoseconds("max_time", max_time), nanoseconds("delay", delay))
+        self._max_time, self._delay = nanoseconds("max_time", max_time), nanoseconds("delay", delay)
         self._scheduler = scheduler
         self._clock = clock
 
@@ -43,7 +43,7 @@ class Retrier:
             try:
                 return self._scheduler.schedule(task)
             except Unavailable:
-                if (pause := self._core.pause(stopwatch.elapsed())) is None:
+                if (pause := retry_pause(self._max_time, self._delay, stopwatch.elapsed())) is None:
                     raise
             sleep(pause / 1e9)
 

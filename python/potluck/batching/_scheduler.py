@@ -1,22 +1,21 @@
 """Merges the tasks of many threads into batches, for one runner thread."""
 
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from potluck._native import BatchOptions, SchedulerCore
+from potluck._native import SchedulerCore
 from potluck.batching._options import Clock, Stopwatch, batch_options
 from potluck.errors import InvalidArgument
 
 # An idle runner ends, so a scheduler that was never closed can still be collected.
 _IDLE_SECONDS = 1.0
-# An injected clock may jump without notice.
+# A clock that a test passes in may jump forward without waking the runner, so it looks this often.
 _LONGEST_WAIT_SECONDS = 0.05
 
 
@@ -27,10 +26,9 @@ class _Task:
     results: list[Any] = field(default_factory=list)
 
 
-class _Piece(NamedTuple):
-    task: _Task
-    start: int
-    stop: int
+# The slices of tasks that make a batch; and for each task its slice of the results, and whether
+# those are its last. The core decides both, as it does for a shared model.
+_Batch = tuple[list[tuple[_Task, slice]], list[tuple[_Task, slice, bool]]]
 
 
 class BatchScheduler:
@@ -52,8 +50,8 @@ class BatchScheduler:
         key: Callable[[Any], Hashable] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self._options = BatchOptions(
-            *batch_options(
+        self._core = SchedulerCore(
+            batch_options(
                 max_batch_size, batch_timeout, max_enqueued_batches, allowed_batch_sizes, split
             )
         )
@@ -61,9 +59,6 @@ class BatchScheduler:
         self._key = key
         self._stopwatch = Stopwatch(clock)
         self._changed = threading.Condition()
-        self._core = SchedulerCore(self._options)
-        self._tickets = itertools.count()
-        self._tasks: dict[int, _Task] = {}
         self._queues: dict[Hashable, int] = {}
         self._runner: threading.Thread | None = None
         self._closed = False
@@ -76,15 +71,10 @@ class BatchScheduler:
             kind = type(task).__name__
             raise InvalidArgument(f"a task must be a sequence of rows, not a {kind}") from None
         key = None if self._key is None else self._key(task)
+        entry = _Task(task)
         with self._changed:
-            ticket = next(self._tickets)
-            queue = self._queues.setdefault(key, ticket)
-            entry = self._tasks[ticket] = _Task(task)
-            try:
-                self._core.schedule(queue, ticket, min(size, 2**32 - 1), self._stopwatch.elapsed())
-            except Exception:
-                del self._tasks[ticket]
-                raise
+            queue = self._queues.setdefault(key, len(self._queues))
+            self._core.schedule(queue, entry, min(size, 2**32 - 1), self._stopwatch.elapsed())
             if self._runner is None:
                 runner = threading.Thread(target=self._run, name="potluck-batching", daemon=True)
                 runner.start()
@@ -107,7 +97,8 @@ class BatchScheduler:
     @property
     def max_task_size(self) -> int:
         """The rows of one batch, or with `split` those of a whole queue."""
-        return self._options.max_task_size
+        with self._changed:
+            return self._core.max_task_size()
 
     def close(self) -> None:
         """Runs what is queued and waits for it. Later tasks are `Cancelled`."""
@@ -127,51 +118,44 @@ class BatchScheduler:
 
     def _run(self) -> None:
         while (batch := self._next_batch()) is not None:
-            if pieces := [piece for piece in batch if _is_wanted(piece)]:
-                try:
-                    self._answer(pieces)
-                except BaseException as error:
-                    for piece in pieces:
-                        if not piece.task.future.done():
-                            piece.task.future.set_exception(error)
+            try:
+                self._answer(batch)
+            except BaseException as error:
+                for task, _ in batch[0]:
+                    if not task.future.done():
+                        task.future.set_exception(error)
 
-    def _next_batch(self) -> list[_Piece] | None:
+    def _next_batch(self) -> _Batch | None:
+        core, elapsed = self._core, self._stopwatch.elapsed
         with self._changed:
-            while (batch := self._core.next_batch(now := self._stopwatch.elapsed())) is None:
-                if (due := self._core.due()) is not None:
+            while (batch := core.next_batch(now := elapsed(), _is_wanted)) is None:
+                if (due := core.due()) is not None:
                     self._changed.wait(min((due - now) / 1e9, _LONGEST_WAIT_SECONDS))
                     continue
                 self._queues.clear()
-                if not self._changed.wait_for(self._has_news, _IDLE_SECONDS) or not self._tasks:
+                self._changed.wait_for(lambda: self._closed or core.num_enqueued(), _IDLE_SECONDS)
+                if not core.num_enqueued():
                     self._runner = None
                     return None
-            pieces = [_Piece(self._tasks[piece.ticket], piece.start, piece.stop) for piece in batch]
-            for piece in batch:
-                if piece.is_last:
-                    del self._tasks[piece.ticket]
-            return pieces
+            return batch
 
-    def _has_news(self) -> bool:
-        return self._closed or bool(self._tasks)
-
-    def _answer(self, pieces: list[_Piece]) -> None:
-        parts = [task.rows[start:stop] for task, start, stop in pieces]
-        real = sum(map(len, parts))
-        size = self._options.padded(real)
-        results = self._process(_join(parts + [parts[0][:1]] * (size - real)))
+    def _answer(self, batch: _Batch) -> None:
+        inputs, outputs = batch
+        if not inputs:
+            return
+        size = sum(rows.stop - rows.start for _, rows in inputs)
+        results = self._process(_join([task.rows[rows] for task, rows in inputs]))
         if len(results) != size:
             raise InvalidArgument(f"process gave {len(results)} results for {size} rows")
-        first = 0
-        for task, start, stop in pieces:
-            task.results.append(results[first : first + stop - start])
-            first += stop - start
-            if stop == len(task.rows):
+        for task, rows, is_last in outputs:
+            task.results.append(results[rows])
+            if is_last:
                 task.future.set_result(_join(task.results))
 
 
-def _is_wanted(piece: _Piece) -> bool:
-    future = piece.task.future
-    return future.set_running_or_notify_cancel() if piece.start == 0 else not future.done()
+def _is_wanted(task: _Task, is_first_piece: bool) -> bool:
+    """A task may have been cancelled, or an earlier piece of it may have failed."""
+    return task.future.set_running_or_notify_cancel() if is_first_piece else not task.future.done()
 
 
 def _join(parts: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from potluck import _fingerprint, _native
-from potluck._native import BatchOptions, ModelClient, ModelSpec, PackedRows, RetrierCore
+from potluck._native import ModelClient, ModelSpec, PackedRows
 from potluck._support import log, worker_info
 from potluck._workers.failure import Failure
 from potluck.batching import _host
@@ -19,7 +19,6 @@ from potluck.errors import Cancelled, InvalidArgument
 if TYPE_CHECKING:
     from potluck.batching._async_calls import AsyncCalls
 
-_RETRY_DELAY_NS = 1_000_000
 # How long the model's process may ignore pings before it is replaced.
 _PATIENCE_NS = 10_000_000_000
 
@@ -78,7 +77,8 @@ class SharedModel:
         recipe = write_recipe(load)
         identity = _identify(name, load, fingerprint)
         self.__setstate__(_Description(name, identity, recipe, options, retry_ns))
-        # A model's process may import the module that makes its SharedModel.
+        # A model's process may import the module that makes its SharedModel. It must not count
+        # as a user then, or it would never exit.
         if not _host.is_model_process:
             self._connections.keep_alive = self._spec.keep_alive()
             if self._spec.has_namesake():
@@ -90,11 +90,8 @@ class SharedModel:
     def __setstate__(self, description: _Description) -> None:
         self._description = description
         name, identity, recipe, options, retry_time = description
-        self._options = BatchOptions(*options)
-        retrier = RetrierCore(retry_time, _RETRY_DELAY_NS)
-        self._spec = ModelSpec(
-            name, identity, recipe, _host.command(), self._options, retrier, _PATIENCE_NS
-        )
+        command = _host.command()
+        self._spec = ModelSpec(name, identity, recipe, command, options, retry_time, _PATIENCE_NS)
         self._connections = _Connections()
         self._closed = False
 
@@ -114,7 +111,8 @@ class SharedModel:
             outcome = client.call(packed, worker_info.is_probing)
             idle.append(client)
         finally:
-            # An interrupted call ends with its connection, which a traceback must not keep.
+            # Closing the connection is what cancels an interrupted call. So the traceback of a
+            # KeyboardInterrupt must not keep the client alive through this frame.
             del client
         return _result(outcome)
 
@@ -128,7 +126,7 @@ class SharedModel:
         connections, loop = self._own_connections(), asyncio.get_running_loop()
         if loop not in connections.loops:
             connections.loops[loop] = AsyncCalls(
-                self._borrow(connections.idle_async, one_at_a_time=False), self._options.queue_size
+                self._borrow(connections.idle_async, one_at_a_time=False), self._spec.queue_size()
             )
         try:
             return _result(await connections.loops[loop].call(packed))

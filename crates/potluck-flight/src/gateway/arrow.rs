@@ -34,8 +34,8 @@ impl Converter {
     pub fn push(&mut self, piece: Piece) -> Result<Vec<RecordBatch>> {
         self.bytes += piece.columns.iter().map(|column| column.bytes.as_ref().len()).sum::<usize>();
         let (rows, node) = (piece.rows, Node::of(piece)?);
-        let own = node.layout();
-        let merged = self.layout.as_ref().unwrap_or(&own).merge(&own)?;
+        let own = &node.layout;
+        let merged = self.layout.as_ref().unwrap_or(own).merge(own)?;
         if self.is_fixed && self.layout.as_ref() != Some(&merged) {
             return Err(unfit("a field had one shape at the start of the stream, and now varies"));
         }

@@ -4,26 +4,20 @@
 //! block look like a fixed shape there, and a stream's layout has to be found from several blocks.
 
 use potluck_core::{Error, Result};
+use potluck_schema::Schema;
 use potluck_shm::{Gathered, Piece};
-use serde::Deserialize;
 use serde_json::Value;
 
-/// The part of a block's schema that is not about Python. `_samples/schema.py` writes it.
-#[derive(Default, Deserialize)]
-#[serde(default)]
+/// One field of some gathered rows.
 pub struct Node {
-    kind: String,
-    dtype: String,
-    shape: Vec<usize>,
-    ndim: usize,
-    encoding: String,
-    keys: Option<Vec<Value>>,
+    /// The layout that would fit these rows alone.
+    pub layout: Layout,
     pub children: Vec<Node>,
     /// A leaf's memory. A ragged array has a column of shapes before that of its values.
-    #[serde(skip)]
     pub columns: Vec<Gathered>,
 }
 
+/// The Arrow columns that a field becomes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Layout {
     Fields(Vec<(String, Layout)>),
@@ -45,37 +39,40 @@ pub fn unfit(why: impl std::fmt::Display) -> Error {
 
 impl Node {
     pub fn of(Piece { schema, columns, .. }: Piece) -> Result<Self> {
-        let mut root: Self = serde_json::from_slice(&schema).map_err(unfit)?;
-        root.fill(&mut columns.into_iter())?;
-        Ok(root)
+        Self::over(Schema::from_bytes(&schema).map_err(unfit)?, &mut columns.into_iter())
     }
 
-    fn fill(&mut self, columns: &mut impl Iterator<Item = Gathered>) -> Result<()> {
-        let count = match self.kind.as_str() {
-            "Fields" => return self.children.iter_mut().try_for_each(|child| child.fill(columns)),
-            "Ragged" => 2,
-            _ => 1,
+    fn over(schema: Schema, columns: &mut impl Iterator<Item = Gathered>) -> Result<Self> {
+        let (layout, count) = match schema {
+            Schema::Dense { axes: Some(_), .. } => return Err(unfit("their axes are permuted")),
+            Schema::Dense { dtype, shape, .. } => (Layout::Dense { dtype, shape }, 1),
+            Schema::Ragged { dtype, ndim, .. } => (Layout::Lists { dtype, depth: ndim }, 2),
+            Schema::Objects { encoding } => (Layout::Objects(encoding), 1),
+            Schema::Fields { keys, children, .. } => {
+                let children = children.into_iter().map(|child| Self::over(child, columns));
+                return Self::container(keys.as_deref(), children.collect::<Result<_>>()?);
+            }
         };
-        self.columns = columns.take(count).collect();
-        (self.columns.len() == count).then_some(()).ok_or_else(|| unfit("a column is missing"))
+        let columns: Vec<_> = columns.take(count).collect();
+        if columns.len() < count {
+            return Err(unfit("a column is missing"));
+        }
+        Ok(Self { layout, children: Vec::new(), columns })
     }
 
-    pub fn layout(&self) -> Layout {
-        let dtype = self.dtype.clone();
+    /// The fields of a dict are named by their keys, and those of a sequence by their positions.
+    fn container(keys: Option<&str>, children: Vec<Self>) -> Result<Self> {
+        let keys: Vec<Value> = serde_json::from_str(keys.unwrap_or("[]")).map_err(unfit)?;
         let field = |(position, child): (usize, &Self)| {
-            let name = match self.keys.as_ref().and_then(|keys| keys.get(position)) {
+            let name = match keys.get(position) {
                 Some(Value::String(key)) => key.clone(),
                 Some(key) => key.to_string(),
                 None => position.to_string(),
             };
-            (name, child.layout())
+            (name, child.layout.clone())
         };
-        match self.kind.as_str() {
-            "Fields" => Layout::Fields(self.children.iter().enumerate().map(field).collect()),
-            "Ragged" => Layout::Lists { dtype, depth: self.ndim },
-            "Objects" => Layout::Objects(self.encoding.clone()),
-            _ => Layout::Dense { dtype, shape: self.shape.clone() },
-        }
+        let layout = Layout::Fields(children.iter().enumerate().map(field).collect());
+        Ok(Self { layout, children, columns: Vec::new() })
     }
 
     /// Appends its rows as nested lists: the lengths of the lists at each depth, and the values.
@@ -105,7 +102,10 @@ impl Node {
                 let append = |child: &Self| child.append_row(row, rows, &mut 0, inner, values);
                 return self.children.iter().for_each(append);
             }
-            ([column], _) => (self.shape.clone(), column, cell(column)),
+            ([column], _) => {
+                let Layout::Dense { shape, .. } = &self.layout else { return };
+                (shape.clone(), column, cell(column))
+            }
             ([shapes, column, ..], _) => {
                 let sides = shapes.bytes.as_ref()[cell(shapes)].as_chunks().0.iter();
                 let size = column.lengths.iter().flat_map(|all| all.get(row)).sum::<u64>() as usize;

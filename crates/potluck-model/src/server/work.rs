@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use potluck_core::batching::{self, BatchScheduler, Options};
+use potluck_core::batching::{self, BatchScheduler, Options, PaddedBatch};
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{PeerId, out_of_turn};
 use potluck_shm::block::Header;
@@ -15,7 +15,7 @@ use crate::rows::{Block, Rows};
 
 /// Numbers the calls of all peers.
 type Ticket = u64;
-type Batch = Vec<batching::Piece<Ticket>>;
+type Batch = PaddedBatch<Ticket>;
 
 /// A batch does not wait for a caller that has been quiet for this long.
 const DORMANT_AFTER: Duration = Duration::from_secs(1);
@@ -55,17 +55,14 @@ pub struct Work {
     /// A piece whose call is not here is skipped: the call failed, or its caller left.
     calls: BTreeMap<Ticket, Call>,
     next_ticket: Ticket,
-    running: Batch,
-    /// The parts of batches that failed. They go before anything queued.
-    halves: VecDeque<Batch>,
+    running: Option<Batch>,
+    /// A batch that fails is run again in two halves, to find the call that is to blame. These go
+    /// before anything queued.
+    halves: VecDeque<Vec<batching::Piece<Ticket>>>,
     buffers: BufferPool,
     totals: Status,
     latencies: VecDeque<Duration>,
     pub replies: Vec<(PeerId, Reply)>,
-}
-
-fn rows_in(batch: &Batch) -> u32 {
-    batch.iter().map(|piece| piece.rows.end - piece.rows.start).sum()
 }
 
 impl Work {
@@ -76,7 +73,7 @@ impl Work {
             callers: BTreeMap::new(),
             calls: BTreeMap::new(),
             next_ticket: 0,
-            running: Vec::new(),
+            running: None,
             halves: VecDeque::new(),
             buffers: BufferPool::default(),
             totals: Status { name, pid: std::process::id(), ..Status::default() },
@@ -125,7 +122,8 @@ impl Work {
         self.callers.get_mut(&peer).map(|caller| caller.unreleased.remove(&region));
     }
 
-    /// The time as the scheduler sees it: waiting is over once nobody else may call.
+    /// The time to give the scheduler. If no caller can add to a batch, it is the end of time, so
+    /// that every batch is due at once.
     fn scheduler_time(&self) -> Duration {
         let now = Instant::now();
         let may_call = |caller: &Caller| match caller.in_flight {
@@ -145,84 +143,78 @@ impl Work {
     pub fn begin(&mut self) -> Option<Piece> {
         loop {
             let now = self.scheduler_time();
-            self.running = self.halves.pop_front().or_else(|| self.scheduler.next_batch(now))?;
-            self.running.retain(|piece| self.calls.contains_key(&piece.task));
-            let Some(first) = self.running.first() else { continue };
+            let mut pieces = self.halves.pop_front().or_else(|| self.scheduler.next_batch(now))?;
+            pieces.retain(|piece| self.calls.contains_key(&piece.task));
+            let Some(first) = pieces.first() else { continue };
             let first = &self.calls[&first.task];
             if first.alone {
                 self.replies.push((first.peer, Reply::RunningAlone(Some(first.id))));
             }
-            match self.gather(&first.input) {
-                Ok(batch) => return Some(batch),
+            let batch = PaddedBatch::new(pieces, self.scheduler.options());
+            let gathered = self.gather(&batch, &first.input);
+            self.running = Some(batch);
+            match gathered {
+                Ok(inputs) => return Some(inputs),
                 Err(error) => self.finish(Err(error.into())),
             }
         }
     }
 
-    fn gather(&self, first: &Block) -> Result<Piece> {
-        let header = first.header();
-        let real = rows_in(&self.running);
-        let rows = self.scheduler.options().padded(real);
-        let filler = self.running[0].rows.start;
+    /// `first` is the input of the batch's first call. The rows of the others are like its rows.
+    fn gather(&self, batch: &Batch, first: &Block) -> Result<Piece> {
+        let (header, rows) = (first.header(), batch.rows() as usize);
         self.buffers.keep_at_least(2 * header.columns.len());
         let column = |column| {
             let row_bytes = first.span(column, 0..1)?.len();
-            let mut bytes = self.buffers.take(row_bytes.saturating_mul(rows as usize))?;
+            let mut bytes = self.buffers.take(row_bytes.saturating_mul(rows))?;
             let (into, mut at) = (bytes.bytes_mut(), 0);
-            for piece in &self.running {
-                let input = &self.calls[&piece.task].input;
-                at += input.read(column, piece.rows.clone(), &mut into[at..])?;
-            }
-            for _ in real..rows {
-                at += first.read(column, filler..filler + 1, &mut into[at..])?;
+            for (ticket, rows) in batch.inputs() {
+                at += self.calls[ticket].input.read(column, rows, &mut into[at..])?;
             }
             Ok(Gathered { bytes, lengths: None })
         };
         let columns = (0..header.columns.len()).map(column).collect::<Result<_>>()?;
-        Ok(Piece { schema: header.schema.clone(), rows: rows as usize, columns })
+        Ok(Piece { schema: header.schema.clone(), rows, columns })
     }
 
     /// Ends the batch that [`begin`](Self::begin) gave.
     pub fn finish(&mut self, outcome: Result<Rows<'_>, Failure>) {
-        let mut batch = std::mem::take(&mut self.running);
-        let real = rows_in(&batch);
-        let padded = self.scheduler.options().padded(real);
-        let outcome = outcome.and_then(|outputs| match outputs.count {
-            count if count == padded => Ok(outputs),
-            count => {
-                let message = format!("the model gave {count} rows for a batch of {padded}");
-                Err(Error::invalid(message).into())
+        let Some(batch) = self.running.take() else { return };
+        match outcome {
+            Ok(outputs) if outputs.count == batch.rows() => self.scatter(&batch, outputs),
+            Ok(Rows { count, .. }) => {
+                let rows = batch.rows();
+                let message = format!("the model gave {count} rows for a batch of {rows}");
+                self.fail(batch, Error::invalid(message).into());
             }
-        });
-        match (outcome, batch.as_slice()) {
-            (Ok(outputs), _) => {
-                self.totals.batches += 1;
-                self.totals.rows += u64::from(real);
-                self.totals.padding_rows += u64::from(padded - real);
-                *self.totals.batch_sizes.entry(real).or_default() += 1;
-                self.scatter(&batch, outputs);
-            }
-            (Err(_), []) => {}
-            (Err(failure), [culprit]) => self.settle(culprit.task, Some(failure)),
-            (Err(_), _) => {
-                self.halves.push_front(batch.split_off(batch.len() / 2));
-                self.halves.push_front(batch);
-            }
+            Err(failure) => self.fail(batch, failure),
         }
     }
 
+    fn fail(&mut self, batch: Batch, failure: Failure) {
+        let mut pieces = batch.into_pieces();
+        if let [culprit] = &pieces[..] {
+            return self.settle(culprit.task, Some(failure));
+        }
+        self.halves.push_front(pieces.split_off(pieces.len() / 2));
+        self.halves.push_front(pieces);
+    }
+
     fn scatter(&mut self, batch: &Batch, outputs: Rows<'_>) {
-        let mut first = 0;
-        for piece in batch {
-            match self.write(piece, outputs, first) {
-                // Another call may run before its next piece, and kill the process.
+        self.totals.batches += 1;
+        self.totals.rows += u64::from(batch.real_rows());
+        self.totals.padding_rows += u64::from(batch.rows() - batch.real_rows());
+        *self.totals.batch_sizes.entry(batch.real_rows()).or_default() += 1;
+        for (piece, rows) in batch.outputs() {
+            match self.write(piece, outputs, rows.start) {
+                // Another call may run before this one's next piece, and kill the process. The
+                // client must not blame this call for that.
                 Ok(()) if !piece.is_last => {
                     let call = self.calls.get(&piece.task).filter(|call| call.alone);
                     self.replies.extend(call.map(|call| (call.peer, Reply::RunningAlone(None))));
                 }
                 written => self.settle(piece.task, written.err().map(Failure::from)),
             }
-            first += piece.rows.end - piece.rows.start;
         }
     }
 
