@@ -65,7 +65,7 @@ def trial(kind, contender, options, answer):
         batches = iter(loader)
         next(batches)
     else:
-        fingerprint(dataset, audited=True)
+        fingerprint(dataset, config_reads=frozenset())
     answer.send(time.perf_counter() - began)
 
 

@@ -13,7 +13,8 @@ import potluck
 from compiled_readers import read_in_c
 from forked import together
 from potluck._cache.reruns import Reruns
-from potluck._fingerprint import StateWatch, Trace, fingerprint
+from potluck._fingerprint import StateWatch, fingerprint
+from potluck._objects.trace import Trace
 
 pytestmark = pytest.mark.lengthy
 

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import torch
 
+from potluck._objects.search import held_generators
 from potluck._random.seeding import Seeder
 
 GLOBAL_GENERATOR = np.random.default_rng()
@@ -48,16 +49,16 @@ def seeded(seeder, draw, seed):
 
 def test_a_seed_decides_every_draw_and_streams_are_distinct():
     draw, other = make_draw(), make_draw()
-    seeder = Seeder(draw)
+    seeder = Seeder(held_generators(draw))
     first = seeded(seeder, draw, 1)
-    assert seeded(seeder, draw, 1) == first == seeded(Seeder(other), other, 1)
+    assert seeded(seeder, draw, 1) == first == seeded(Seeder(held_generators(other)), other, 1)
     draws = [x for seed in (0, 1, 2**32 + 1, 2**64 - 1) for x in seeded(seeder, draw, seed)]
     assert len(set(draws)) == len(draws)
 
 
 def test_preserved_restores_every_generator():
     draw = make_draw()
-    seeder = Seeder(draw)
+    seeder = Seeder(held_generators(draw))
     seeded(seeder, draw, 1)
     expected = draw()
     seeded(seeder, draw, 1)
@@ -84,7 +85,7 @@ def test_albumentations_follows_the_seed():
         augment = albumentations.Compose(
             [albumentations.RandomCrop(8, 8), albumentations.GaussNoise(p=1)], seed=7
         )
-        seeder = Seeder(augment)
+        seeder = Seeder(held_generators(augment))
         return [seeded(seeder, lambda: augment(image=image)["image"].tobytes(), s) for s in seeds]
 
     assert crops([1, 2, 3]) == crops([3, 2, 1])[::-1]
@@ -103,13 +104,11 @@ def test_generators_are_found_behind_a_declared_fingerprint():
             return "v1"
 
     dataset = Dataset()
-    seeder = Seeder(dataset)
+    seeder = Seeder(held_generators(dataset))
     assert seeded(seeder, lambda: dataset[0], 1) == seeded(seeder, lambda: dataset[0], 1)
 
 
 def test_a_long_table_is_searched_whole_only_if_it_begins_with_generators():
-    from potluck._fingerprint import held_generators
-
     class Unread:
         def __potluck_fingerprint__(self):
             visits.append(self)

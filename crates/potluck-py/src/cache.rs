@@ -24,6 +24,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<crate::watch::Watch>()?;
     module.add_function(wrap_pyfunction!(default_cache_directory, module)?)?;
     module.add_function(wrap_pyfunction!(crate::exchange::exchange, module)?)?;
+    module.add_function(wrap_pyfunction!(crate::exchange::set_class, module)?)?;
     module.add_function(wrap_pyfunction!(crate::file_stamp::read_counts, module)?)?;
     module.add_function(wrap_pyfunction!(crate::file_stamp::stamp_file, module)?)
 }

@@ -15,10 +15,12 @@ from potluck._cache.identity import Identity, confirm_all
 from potluck._cache.job import Counters, Event, Uncacheable
 from potluck._cache.observation import Call, Observation, files_of, settle_doubts
 from potluck._cache.settings import Settings
-from potluck._cache.storing import Result, Storing
+from potluck._cache.storing import Result, Storing, WithEffects
 from potluck._cache.turns import Turns
+from potluck._fingerprint import report_dependence
 from potluck._native import CacheEntry, FileStamp
 from potluck._random import draws
+from potluck._random.generators import Generators
 from potluck._samples import unwritten
 from potluck._samples.compare import Difference, differences
 from potluck._support import interception, log
@@ -58,7 +60,7 @@ class Cache:
         self._turns = Turns(self._disk)
         self._storing = Storing(self._name, self._disk, self._counters)
         self._watched_batch: object = None
-        self._last_draws: draws.Draws | None = None
+        self._last_draws: draws.DrawWatch | None = None
 
     def call(
         self,
@@ -83,6 +85,9 @@ class Cache:
                 settings = self._settings_now(call)
                 call = replace(call, settings=settings, unused_draws=None) if settings else None
             value = self._cached(call) if call else _NOT_FOUND
+        if call and outer:
+            settings = call.settings
+            report_dependence(settings.whole, settings.fingerprint.configs, identity.config_reads)
         if value is _NOT_FOUND:
             self._counters.add(job.MISSES)
             return run()
@@ -139,6 +144,13 @@ class Cache:
         if value is not _NOT_FOUND:
             return value
         is_claimed = self._turns.claim(key, lambda: self._before_waiting(call.identity))
+        if self._turns.has_waited and not self._disk.get(key):
+            # The other process may have left a note, and stored its result under another key.
+            now = self._settings_now(call, looks_again=True)
+            if now and now.digest != call.settings.digest:
+                self._disk.release(key)
+                call.settings, call.unused_draws = now, None
+                return self._cached(call)
         return self._compute(call, key, checks, is_claimed)[0]
 
     def _compute(
@@ -179,7 +191,7 @@ class Cache:
             return
         # Putting the generators back would also take back the draws of other threads.
         may_undo = any(it.seeds_itself for it in reruns) or not _thread._count()
-        undone = draws.undone(settings.generators) if may_undo else _NOTHING
+        undone = Generators(settings.generators, True).restored() if may_undo else _NOTHING
         # The script has not asked for these calls now, so an error only ends them.
         with undone, contextlib.suppress(Exception), unwritten.Accepted(None) as batch:
             model = replace(current, generators=[], outer=[], batch=batch, unused_draws=None)
@@ -206,7 +218,7 @@ class Cache:
             value = values.decode(entry.parts)
         except Exception:  # Its class has moved, or a library no longer reads it.
             return _NOT_FOUND
-        effects = value if type(value) is values.WithEffects else None
+        effects = value if type(value) is WithEffects else None
         if effects and not self._repeat_imports(call, effects):
             return _NOT_FOUND
         may_recheck = not self._has_version and entry.size < HUGE_BYTES
@@ -225,7 +237,7 @@ class Cache:
             call.tell_outer(entry.files)
         return value
 
-    def _repeat_imports(self, call: Call, effects: values.WithEffects) -> bool:
+    def _repeat_imports(self, call: Call, effects: WithEffects) -> bool:
         """Imports what the stored call did. Returns whether that was all it did to the function."""
         if not effects.imports:
             return True
@@ -240,7 +252,7 @@ class Cache:
     def _recheck(self, call: Call, stored: Any, is_mapped: bool, checks: Counters) -> Any:
         self._counters.add(job.RECHECKS)
         self._disk.count(1, 0, 0)
-        key, seen = call.key(), Observation(call)
+        key, seen = call.key(), Observation(call, watches_configs=False)
         call.identity.kept_files.after_call(seen.reads)
         _, fresh = self._storing.through_pickle(seen.value)
         if not (found := _differences(fresh, stored)):
@@ -264,6 +276,8 @@ class Cache:
             interception.keep_replacements()
             call.batch.call_at_end(interception.restore_originals)
         seen = Observation(call)
+        if seen.config_reads and not self._count_config_reads(call, seen):
+            return seen.value, None
         after = self._settings_now(call)
         if after and after.digest == call.settings.digest and not seen.random_source:
             first, seen = seen, settle_doubts(call, seen)
@@ -287,14 +301,26 @@ class Cache:
         is_barred = seen.random_source or checks.get(job.EVENTS) & Event.MISMATCH
         if files is None or is_barred or not after or (has_changed and not seen.imports):
             return seen.value, None
-        value, generators = seen.value, seen.draws.aftermath()
+        value, generators = seen.value, seen.draws.seeded_states()
         if call.batch and not (has_changed or generators or call.batch.seeds_each_row):
             self._last_draws = seen.draws
         if has_changed:
-            value = values.WithEffects(value, generators, seen.imports, after.digest)
+            value = WithEffects(value, generators, seen.imports, after.digest)
         elif generators:
-            value = values.WithEffects(value, generators, [], b"")
+            value = WithEffects(value, generators, [], b"")
         return seen.value, Result(call, call.key(), value, seen.nanoseconds, files)
+
+    def _count_config_reads(self, call: Call, seen: Observation) -> bool:
+        """Makes the entries that the call has read a part of the settings, for every job. Returns
+        whether its result can be stored under those, which then become `call.settings`."""
+        before = call.settings
+        call.identity.count_config_reads(seen.config_reads, before, self._disk)
+        after = self._settings_now(call)
+        if not (after and before.has_observed_as_much(after)):
+            call.tell_outer(None)
+            return False
+        call.settings = after
+        return True
 
     def _files_to_remember(
         self, call: Call, seen: Observation, has_changed: bool

@@ -1,6 +1,7 @@
 """One function's use of a cache directory. No fault of the disk leaves this module as an error."""
 
 import contextlib
+import enum
 import os
 import time
 from collections.abc import Collection
@@ -38,6 +39,15 @@ class Options(NamedTuple):
     """Whether the caller never writes to a result's arrays, which then need no mapping each."""
 
 
+class Note(enum.Enum):
+    """What a job has found out about a function with some fingerprint, and tells all later jobs."""
+
+    UNSEEN_READS = b"files"
+    """Compiled code reads files for it. The note lists the files that the function writes."""
+    CONFIG_READS = b"config"
+    """It reads entries of a config that this fingerprint leaves out. The note lists them."""
+
+
 class Written:
     """An entry that nobody finds yet. Its key stays claimed until it is published or dropped."""
 
@@ -73,7 +83,7 @@ class Disk:
         self._common_folder = digest_bytes(self._name.encode(errors="replace"))
         self._explained: set[bytes] = set()
         self._labels: dict[bytes, CacheLabel] = {}
-        self._unseen_reads: dict[bytes, list[bytes]] = {}
+        self._notes: dict[bytes, list[bytes]] = {}
         self._store: CacheStore | None = None
         self._next_opening = 0.0
         self._unwritten_counts = _NO_COUNTS
@@ -132,22 +142,20 @@ class Disk:
         if self._store:
             self._store.release(self._own(key), is_pending)
 
-    def unseen_reads(self, fingerprint: bytes) -> list[bytes] | None:
-        """None unless some job has found that compiled code reads files under this fingerprint.
-        Otherwise it has the files that the function writes."""
-        if fingerprint not in self._unseen_reads:
+    def get_note(self, kind: Note, fingerprint: bytes) -> list[bytes] | None:
+        if (key := kind.value + fingerprint) not in self._notes:
             self._reopen()
-            if not (note := self._store and self._store.get(self._common(fingerprint), False)):
+            if not (note := self._store and self._store.get(self._common(key), False)):
                 return None
-            self._unseen_reads[fingerprint] = note.parts[0].tobytes().split(b"\0")
-        return self._unseen_reads[fingerprint]
+            self._notes[key] = note.parts[0].tobytes().split(b"\0")
+        return self._notes[key]
 
-    def note_unseen_reads(self, fingerprint: bytes, written: Collection[bytes]) -> None:
-        self._unseen_reads[fingerprint] = list(written)
-        note = [np.frombuffer(b"\0".join(written), np.uint8)]
+    def put_note(self, kind: Note, fingerprint: bytes, words: Collection[bytes]) -> None:
+        self._notes[key := kind.value + fingerprint] = list(words)
+        note = [np.frombuffer(b"\0".join(words), np.uint8)]
         label = CacheLabel(self._name, [])
         with contextlib.suppress(OSError):
-            entry = self._store and self._store.put(self._common(fingerprint), label, 0, [], note)
+            entry = self._store and self._store.put(self._common(key), label, 0, [], note)
             if entry:
                 entry.publish()
 

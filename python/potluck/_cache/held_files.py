@@ -8,8 +8,8 @@ from pathlib import Path
 
 from potluck import _files
 from potluck._cache.job import Uncacheable
-from potluck._fingerprint import HeldFile, Trace
 from potluck._native import FileStamp, stamp_file
+from potluck._objects.traversal import HeldFile
 
 # Stamping more would take seconds in every worker and epoch.
 MAX_NAMED_FILES = 500_000
@@ -26,21 +26,17 @@ def stamps_of(files: list[HeldFile]) -> list[FileStamp]:
 
 
 def stamp_named(
-    trace: Trace, written: Collection[bytes]
+    tracker: _files.FileTracker, written: Collection[bytes]
 ) -> tuple[list[FileStamp], list[FileStamp]]:
     """The states of all files that compiled code may have been told to read, and of their folders.
 
     `written` has the real paths of the function's own output.
     """
-    named = _files.named_paths(trace.data())
-    if trace.has_hidden_memory and not named:
-        # An object that cannot be read, such as a database connection, may hold any open file.
-        named.update(_files.open_files(os.O_RDONLY, os.O_RDWR))
     names = {os.path.basename(path) for path in written}
     folders: list[bytes] = []
     files = stamp_all(
         path
-        for path in files_under(named, folders)
+        for path in files_under(tracker.named_paths(), folders)
         if os.path.basename(path) not in names or os.path.realpath(path) not in written
     )
     outputs = {parent for path in written for parent in Path(os.fsdecode(path)).parents}

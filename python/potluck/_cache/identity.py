@@ -21,13 +21,13 @@ from typing import NamedTuple, NoReturn
 
 from potluck import _files
 from potluck._cache import job
-from potluck._cache.disk import Disk, Written
+from potluck._cache.disk import Disk, Note, Written
 from potluck._cache.job import Uncacheable
-from potluck._cache.kept_files import KeptFiles
 from potluck._cache.reruns import CALLS_PER_CHECK, Reruns
 from potluck._cache.settings import Settings
-from potluck._fingerprint import Fingerprint, Tables, Trace, Versioned, fingerprint
+from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
 from potluck._frameworks.callers import reading_iterator
+from potluck._objects.trace import Trace, Versioned
 from potluck._samples.unwritten import Accepted
 from potluck._support import interception
 
@@ -44,13 +44,15 @@ class Inheritance(NamedTuple):
     readable: bytes | None
     """The fingerprint, if it was not opaque. Spawning a worker moves tensors to shared memory,
     where the fingerprint calls them opaque. A worker that finds this digest knows better."""
-    kept_files: KeptFiles
+    kept_files: _files.KeptFiles
+    config_reads: ConfigReads
 
 
 class Identity:
     def __init__(self, name: str, version: object, inheritance: Inheritance | None = None) -> None:
         self._name, self._version = name, version
-        self._readable, self.kept_files = inheritance or Inheritance(None, KeptFiles())
+        inheritance = inheritance or Inheritance(None, _files.KeptFiles(), frozenset())
+        self._readable, self.kept_files, self.config_reads = inheritance
         # These count the latest calls that changed the function, and the failed confirmations.
         self._changes_in_a_row = self._drops_in_a_row = 0
         self._refusal: str | None = None
@@ -134,6 +136,12 @@ class Identity:
                 if self._drops_in_a_row >= _MAX_CHANGES_IN_A_ROW:
                     self._give_up_on_changes(before, settings)
             return settings
+
+    def count_config_reads(self, reads: ConfigReads, settings: Settings, disk: Disk) -> None:
+        """A call has read entries that `settings` leave out. From now on they count in all jobs."""
+        disk.put_note(Note.CONFIG_READS, settings.fingerprint.digest, list(map(os.fsencode, reads)))
+        self.config_reads |= reads
+        self._is_outdated = True
 
     def note_call(self, before: Settings, after: Settings | None) -> None:
         """Raises `Uncacheable` if too many calls in a row have changed the settings."""
@@ -226,16 +234,25 @@ class Identity:
         self.confirm()
         found = self._fingerprint(subject, None)
         is_readable = not found.opaque or found.digest == self._readable
-        return Inheritance(found.digest if is_readable else None, self.kept_files)
+        return Inheritance(
+            found.digest if is_readable else None, self.kept_files, self.config_reads
+        )
 
     def _fingerprint(self, subject: object, trace: Trace | None) -> Fingerprint:
         interception.restore_originals()
         root = Versioned(self._version, subject) if self._version else subject
-        return fingerprint(root, self._name, self._tables, audited=True, trace=trace)
+        return fingerprint(
+            root, self._name, self._tables, config_reads=self.config_reads, trace=trace
+        )
 
     def _measure(self, subject: object, disk: Disk, before: Settings | None) -> Settings:
         found = self._fingerprint(subject, trace := Trace())
-        unseen_reads = disk.unseen_reads(found.digest)
+        while found.configs and (noted := disk.get_note(Note.CONFIG_READS, found.digest)):
+            if (reads := frozenset(map(os.fsdecode, noted))) <= self.config_reads:
+                break
+            self.config_reads |= reads
+            found = self._fingerprint(subject, trace := Trace())
+        unseen_reads = disk.get_note(Note.UNSEEN_READS, found.digest)
         if before and before.is_like(found, trace, unseen_reads):
             return before
         settings = Settings(found, trace, unseen_reads)

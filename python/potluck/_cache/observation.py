@@ -10,13 +10,14 @@ from typing import Any
 
 from potluck import _files
 from potluck._cache import arguments, held_files
-from potluck._cache.disk import Disk
+from potluck._cache.disk import Disk, Note
 from potluck._cache.identity import Identity
 from potluck._cache.job import Uncacheable
 from potluck._cache.settings import Settings
-from potluck._fingerprint import is_library
+from potluck._fingerprint import ConfigWatch
 from potluck._native import FileStamp, stamp_file
-from potluck._random.draws import Draws
+from potluck._objects.origins import is_library
+from potluck._random.draws import DrawWatch
 from potluck._samples.unwritten import Accepted
 
 # Libraries read files of the system's as they start. That is believed this often in a process.
@@ -38,7 +39,7 @@ class Call:
     """Those of the cached calls, and of the feed's task, that this call is made in."""
     batch: Accepted | None
     """The batch of a worker's that this call is a row of, if the result goes straight to it."""
-    unused_draws: Draws | None
+    unused_draws: DrawWatch | None
     """Those of the row before, if it missed and the generators are still as that row found them."""
     is_rerun: bool = False
 
@@ -62,10 +63,10 @@ class Call:
 class Observation:
     """One run of the function."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, watches_configs: bool = True) -> None:
         _start_libraries("torch" in sys.modules, "cv2" in sys.modules)
         self.reads = _files.Reads(_files.paths_in(call.arguments))
-        if call.settings.expects_unseen_reads or call.settings.has_unlisted_library:
+        if call.settings.expects_unseen_reads or call.settings.files.has_unknown_library:
             began = time.thread_time_ns()
             with contextlib.suppress(Uncacheable):
                 for path in _in_named_folders(self.reads):
@@ -74,34 +75,28 @@ class Observation:
             call.identity.note_cost(time.thread_time_ns() - began)
         unused, call.unused_draws = call.unused_draws, None
         watched = call.all_generators(), call.settings.aliases
-        self.draws = unused if unused and unused.is_for(*watched) else Draws(*watched)
+        self.draws = unused if unused and unused.is_for(*watched) else DrawWatch(*watched)
         # Finding these takes long, once for each `Settings`, if the function holds many texts.
         began = time.perf_counter_ns()
-        paths = call.settings.named_files
+        paths = call.settings.files.first_named_files
         call.identity.note_cost(time.perf_counter_ns() - began)
         # They are stamped now, since it shows only afterwards whether they count.
         self.named_files = [stamp_file(path) for path in paths]
         modules = len(sys.modules)
-        with _files.Noting(self.reads, call.settings.aliases, counts_bytes=True), self.draws:
+        configs = ConfigWatch(call.settings.fingerprint.configs if watches_configs else [])
+        with call.settings.files.noting(self.reads, counts_bytes=True), self.draws:
             began = time.perf_counter_ns()
-            self.value = call.run()
+            self.value = configs.run(call.run)
             self.nanoseconds = time.perf_counter_ns() - began
+        self.config_reads = frozenset(configs.reads)
         self.imports = [] if len(sys.modules) == modules else list(sys.modules)[modules:]
         self.imports = [name for name in self.imports if not is_library(name)]
         """The user's modules that it has imported."""
-        self.has_new_generators = self.draws.may_have_missed_one()
+        self.has_new_generators = self.draws.generators.lacks_some()
         self.random_source = self.draws.source()
         if call.settings.holds_random_source:
             self.random_source = self.random_source or "a function that it holds"
-        # What is read beside a handle is taken to come from it, unless it may be another library's.
-        has_handle = bool(self.reads.handles or call.settings.open_files)
-        has_handle = has_handle and not call.settings.has_unlisted_library
-        self.has_unseen_reads = bool(
-            self.reads.has_run_program
-            or self.reads.has_unseen_inner_reads
-            or call.settings.holds_reader
-            or (not has_handle and self.reads.unseen_bytes())
-        )
+        self.has_unseen_reads = call.settings.files.has_unseen_reads(self.reads)
 
 
 @functools.cache
@@ -139,8 +134,8 @@ def files_of(
         # The call may have loaded something for good, which the next one will show.
         kept.start_ups += 1
         return None
-    may_keep_unseen = call.settings.has_hidden_memory and (kept.start_ups or not has_all)
-    may_read_unseen = seen.has_unseen_reads or call.settings.has_unlisted_library
+    may_keep_unseen = call.settings.files.has_hidden_memory and (kept.start_ups or not has_all)
+    may_read_unseen = seen.has_unseen_reads or call.settings.files.has_unknown_library
     if (may_read_unseen or may_keep_unseen) and not _count_named_files(call, reads, disk):
         return None
     more = _in_named_folders(reads) if may_read_unseen else []
@@ -157,7 +152,7 @@ def files_of(
             "it keeps many files in memory, and the cache cannot name them. Cache the function "
             "that reads one file instead"
         )
-    elif kept.start_ups or not has_file or reads.handles or call.settings.open_files:
+    elif kept.start_ups or not has_file or reads.handles or call.settings.files.open_files:
         # Nothing shows of a file that is mapped, kept in memory, or read beside a handle.
         if None in seen.named_files:
             return None
@@ -175,7 +170,7 @@ def _count_named_files(call: Call, reads: _files.Reads, disk: Disk) -> bool:
     if call.settings.expects_unseen_reads:
         return True
     written = set(map(os.path.realpath, reads.written))
-    disk.note_unseen_reads(call.settings.fingerprint.digest, written)
+    disk.put_note(Note.UNSEEN_READS, call.settings.fingerprint.digest, written)
     before, call.settings = call.settings, call.identity.look_again(call.subject, disk)
     is_same = before.fingerprint == call.settings.fingerprint
     return is_same and not any(map(reads.may_be_new, call.settings.named))

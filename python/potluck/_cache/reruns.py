@@ -10,6 +10,8 @@ the script's between them, and share the checks before and after.
 import sys
 from typing import Any, NamedTuple
 
+from potluck._objects.data import CONTAINERS, SCALARS, contents
+
 # Calls run again once they have taken this many times as long as a check does.
 CALLS_PER_CHECK = 10
 # A check may take this many times as long as its calls. A second run has costs besides its time.
@@ -20,7 +22,6 @@ _ALLOWED_NANOSECONDS = 1_000_000_000
 _MAX_HELD_BYTES = 64 << 20
 _BYTES_OF_AN_UNKNOWN_OBJECT = 1 << 20
 _MAX_DEPTH = 4
-_SCALARS = int, float, complex, str, bytes, type(None)
 
 
 class Rerun(NamedTuple):
@@ -57,7 +58,7 @@ class Reruns:
     def add(self, rerun: Rerun, nanoseconds: int) -> None:
         self._waiting[rerun.digest] = Rerun(*map(_with_own_containers, rerun))
         self._nanoseconds += nanoseconds
-        self._held_bytes += _bytes_in(rerun.arguments)
+        self._held_bytes += sum(map(_size_of, contents(rerun.arguments)))
 
     def are_due_before(self, digest: bytes) -> bool:
         """Whether they must run before the call with these arguments. If that is one of them, the
@@ -88,12 +89,9 @@ def _with_own_containers(value: Any, depth: int = _MAX_DEPTH) -> Any:
     return value
 
 
-def _bytes_in(value: Any, depth: int = _MAX_DEPTH) -> int:
-    kind = type(value)
-    if kind in (tuple, list, dict) and depth:
-        items = value.values() if kind is dict else value
-        return sys.getsizeof(value) + sum(_bytes_in(item, depth - 1) for item in items)
-    if issubclass(kind, _SCALARS) or hasattr(kind, "__fspath__"):
+def _size_of(value: Any) -> int:
+    """The memory of the value itself, without that of the items in it."""
+    if issubclass(type(value), (*SCALARS, *CONTAINERS)) or hasattr(type(value), "__fspath__"):
         return sys.getsizeof(value)
     try:
         return int(value.nbytes)

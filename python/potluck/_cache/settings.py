@@ -1,26 +1,19 @@
 """A cached function as one fingerprint found it: its code, its data and the files that it holds."""
 
-import functools
 import marshal
 import os
 import time
 from collections.abc import Callable, Collection
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from potluck import _files
 from potluck._cache import held_files
-from potluck._fingerprint import (
-    Fingerprint,
-    StateWatch,
-    Trace,
-    aliases_in,
-    first_difference,
-    reaches_unlisted_library,
-)
+from potluck._files import FileTracker
+from potluck._fingerprint import Fingerprint, StateWatch, first_difference
 from potluck._native import FileStamp, digest_bytes
+from potluck._objects.search import aliases_in
+from potluck._objects.trace import Trace
 from potluck._random import draws
 from potluck._support import interception
 from potluck._support.loaded import is_instance
@@ -30,7 +23,6 @@ MAX_WATCHED_FILES = 16
 _MAX_TABLES = 8
 _MIN_TABLE_ROWS = 256
 _MAX_ROW_BYTES = 4096
-_MAX_LISTED_TEXTS = 64
 # A watch of all the data is several times quicker than a fingerprint, but slow to make. So it is
 # made at this check, and only for up to about four million items or 128 MiB of arrays.
 _CHECK_THAT_MAKES_WATCH = 3
@@ -44,15 +36,15 @@ class Settings:
         """`unseen_reads` is None unless compiled code is known to read files for the function.
         It then has the files that the function writes."""
         self.fingerprint, self.generators = found, trace.generators
-        self.has_hidden_memory = trace.has_hidden_memory
-        self.has_unlisted_library = reaches_unlisted_library(trace)
+        self.files = FileTracker(trace)
         self.expects_unseen_reads = unseen_reads is not None
-        self.open_files = [file for file in trace.files if not file.is_mapped]
+        self.whole = set(map(id, trace.values)) - {id(config.value) for config in found.configs}
+        """The ids of the objects that count in full."""
         self.named: list[FileStamp] = []
         """Every file that such code may read."""
         self._named_folders: list[FileStamp] = []
         if unseen_reads is not None:
-            self.named, self._named_folders = held_files.stamp_named(trace, unseen_reads)
+            self.named, self._named_folders = held_files.stamp_named(self.files, unseen_reads)
         held = held_files.stamps_of(trace.files)
         self.stamps = [*held, *self.named]
         states = [(stamp.path, stamp.state) for stamp in self.stamps]
@@ -72,13 +64,10 @@ class Settings:
         self._fingerprints = 0
         self._tables = [table for table in map(_as_table, trace.values) if table is not None]
         del self._tables[_MAX_TABLES:]
-        self._texts = [*trace.strings, *filter(_is_short_data, trace.values)]
-        readers = _files.READERS.function_ids()
         sources = draws.SEEDERS.function_ids() | draws.OPENCV.function_ids()
-        self.aliases, nameless = aliases_in(trace, readers | sources)
-        # A function that cannot be intercepted is taken to be used by every call.
-        self.holds_reader = not nameless.isdisjoint(readers)
-        self.holds_random_source = not nameless.isdisjoint(sources)
+        self.aliases, nameless = aliases_in(trace, sources)
+        self.holds_random_source = bool(nameless)
+        """Whether a function that seeds or draws lies where it cannot be intercepted."""
 
     def may_have_changed(self) -> bool:
         return _has_changed(self._watch) or not all(map(FileStamp.is_current, self._watched_files))
@@ -115,18 +104,32 @@ class Settings:
             and unseen_reads is None
             and not self.expects_unseen_reads
             and list(map(id, trace.generators)) == list(map(id, self.generators))
+            and _config_ids(found) == _config_ids(self.fingerprint)
             and not self._watch.has_changed()
             and self.has_same_folders()
             and all(map(FileStamp.is_current, self.stamps))
         )
 
+    def has_observed_as_much(self, wider: "Settings") -> bool:
+        """`wider` counts more entries of a config. Whether a call that was just made under these
+        settings has changed nothing, and would have been observed no differently under those."""
+
+        def observed(it: Settings) -> object:
+            names = [name for _, name in (*it.aliases, *it.files.aliases)]
+            files = it.files.first_named_files, len(it.stamps), it.files.has_unknown_library
+            return list(map(id, it.generators)), names, files
+
+        is_unchanged = self._watch.is_complete and not self.may_have_changed()
+        has_no_new_config = _config_ids(wider.fingerprint) <= _config_ids(self.fingerprint)
+        return is_unchanged and has_no_new_config and observed(self) == observed(wider)
+
     def file_changed_while_open(self, before: "Settings") -> str | None:
         """An open file has buffers, so it may give its old content or its new."""
-        kept = {(id(file.holder), file.path) for file in before.open_files}
+        kept = {(id(file.holder), file.path) for file in before.files.open_files}
         changed = {(it.path, it.state) for it in self.stamps}
         changed -= {(it.path, it.state) for it in before.stamps}
         paths = {os.fsdecode(path) for path, _ in changed}
-        still_open = (it.path for it in self.open_files if (id(it.holder), it.path) in kept)
+        still_open = (it.path for it in self.files.open_files if (id(it.holder), it.path) in kept)
         return next((path for path in still_open if path in paths), None)
 
     def difference_from(self, before: "Settings") -> str:
@@ -140,22 +143,14 @@ class Settings:
             return b""
         return b"".join(_row(table, index) for table in self._tables)
 
-    @functools.cached_property
-    def named_files(self) -> list[bytes]:
-        """The first few files, and no folders, that the function's own short texts name."""
-        paths = {path for path, _ in _files.paths_in(self._texts)}
-        return sorted(filter(os.path.isfile, paths))[:MAX_WATCHED_FILES]
-
 
 def _has_changed(watch: StateWatch) -> bool:
     # The change may only be that a function which the watch covers is still replaced.
     return watch.has_changed() and (not interception.restore_originals() or watch.has_changed())
 
 
-def _is_short_data(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return len(value) <= _MAX_LISTED_TEXTS
-    return issubclass(type(value), str | PurePath)
+def _config_ids(found: Fingerprint) -> set[int]:
+    return {id(config.value) for config in found.configs}
 
 
 def _as_table(value: Any) -> Any:

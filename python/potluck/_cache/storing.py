@@ -9,7 +9,9 @@ from potluck._cache.disk import HUGE_BYTES, Disk, Written
 from potluck._cache.job import Counters, Event, Uncacheable
 from potluck._cache.observation import Call
 from potluck._cache.reruns import Rerun
+from potluck._fingerprint import ConfigWatch
 from potluck._native import FileStamp
+from potluck._random.draws import SeededStates
 from potluck._samples import monai, unwritten
 from potluck.errors import PotluckError
 
@@ -19,6 +21,16 @@ _MIN_REMAPPED_BYTES = 4 << 20
 _MAX_POSTPONED = 64
 # The pixels of this many are still in the CPU's cache when they are written.
 _STORED_TOGETHER = 8
+
+
+class WithEffects(NamedTuple):
+    """A result whose call did something else too, which a hit must repeat."""
+
+    value: Any
+    generators: SeededStates | None
+    imports: list[str]
+    settings_after: bytes
+    """The digest of the function's settings once those modules are imported."""
 
 
 class Result(NamedTuple):
@@ -46,12 +58,17 @@ class Storing:
             else:
                 self._put_images([result])
             return result.value
-        parts, own = self.through_pickle(result.value)
-        written = self._put(result, parts)
+        call = result.call
+        # A result may hold a config, which is then read as the result is pickled.
+        with ConfigWatch(call.settings.fingerprint.configs) as watch:
+            parts, own = self.through_pickle(result.value)
+        if watch.reads:
+            call.identity.count_config_reads(frozenset(watch.reads), call.settings, self._disk)
+        written = self._put(result, None if watch.reads else parts)
         if parts and _is_large(parts):
             entry = self._disk.get(result.key) if written and not written.is_pending else None
             own = values.decode(entry.parts) if entry else values.decode_copy(parts)
-        return own.value if type(own) is values.WithEffects else own
+        return own.value if type(own) is WithEffects else own
 
     def store_postponed(self) -> None:
         results, self._postponed = self._postponed, []
@@ -95,7 +112,7 @@ class Storing:
         self, result: Result, parts: list[values.Part] | None, more_nanoseconds: int = 0
     ) -> Written | None:
         call, key, value, nanoseconds, files = result
-        has_imported = type(value) is values.WithEffects and value.imports
+        has_imported = type(value) is WithEffects and value.imports
         outline = None if has_imported else call.settings.fingerprint.outline
         nanoseconds += more_nanoseconds
         written = None
@@ -114,7 +131,7 @@ class Storing:
     def _leave_for_rerun(self, result: Result, parts: list[values.Part], nanoseconds: int) -> bool:
         """Returns whether it did so, in which case this result must not be stored."""
         call, reruns = result.call, result.call.identity.reruns
-        effects = result.value if type(result.value) is values.WithEffects else None
+        effects = result.value if type(result.value) is WithEffects else None
         if (
             call.is_rerun
             or call.settings.is_fully_watched
@@ -129,7 +146,7 @@ class Storing:
         return True
 
 
-def _is_repeatable(call: Call, effects: values.WithEffects | None) -> bool:
+def _is_repeatable(call: Call, effects: WithEffects | None) -> bool:
     """Whether a second run would leave nothing behind that the script could notice."""
     if effects and (effects.imports or (effects.generators and effects.generators.opencv_calls)):
         return False

@@ -22,11 +22,13 @@ class Turns:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._has_waited_in_vain = False
+        self.has_waited = False
+        """Whether the last claim was got only after another process had let go of it."""
 
     def claim(self, key: bytes, before_waiting: Callable[[], int]) -> bool:
         """Returns whether this process has the claim. `before_waiting` gives up what others may be
         waiting for, and says how long such a wait may take."""
-        disk = self._disk
+        disk, self.has_waited = self._disk, False
         # Waiting is of no use while the cache takes nothing in.
         if not disk.is_admitting:
             return False
@@ -50,6 +52,7 @@ class Turns:
                 patience += _PROGRESS_INTERVAL_NS
             pause = max(waited // 4, disk.compute_nanoseconds // 4, _MIN_PAUSE_NS)
             time.sleep(min(pause, _MAX_PAUSE_NS) / 1e9)
+        self.has_waited = True
         return True
 
 

@@ -6,29 +6,18 @@ An array is used where it lies in the entry's memory, and never copied.
 import io
 import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from potluck._cache.job import Uncacheable
-from potluck._random.draws import Aftermath
 from potluck._samples import pickling
 
 Part = NDArray[np.uint8]
 _MIN_OWN_PART = 2048
 # The protocol's number and the first frame's length are optional, and would swell a small entry.
 _OPTIONAL_START, _OPTIONAL_BYTES = pickle.PROTO + b"\x05" + pickle.FRAME, 11
-
-
-class WithEffects(NamedTuple):
-    """A result whose call did something else too, which a hit must repeat."""
-
-    value: Any
-    generators: Aftermath | None
-    imports: list[str]
-    settings_after: bytes
-    """The digest of the function's settings once those modules are imported."""
 
 
 def encode(value: object) -> list[Part]:

@@ -15,8 +15,9 @@ from potluck._cache.calls import Cache, CacheStats
 from potluck._cache.disk import Options
 from potluck._cache.identity import Identity, Inheritance
 from potluck._cache.names import full_name, short_name
-from potluck._fingerprint import MethodCall, Versioned
 from potluck._native import default_cache_directory, digest_bytes
+from potluck._objects.methods import MethodCall, narrowed
+from potluck._objects.trace import Versioned
 from potluck._samples import unwritten
 
 P = ParamSpec("P")
@@ -94,7 +95,7 @@ class CachedFunction(Generic[P, R]):
             result: R = call(identity, MethodCall(function, args[0]), (*positional[1:], named), run)
         else:
             run = functools.partial(function, *args, **kwargs)
-            result = call(state.identity, _subject(function), (*positional, named), run)
+            result = call(state.identity, narrowed(function), (*positional, named), run)
         return result
 
     def stats(self) -> CacheStats:
@@ -118,7 +119,7 @@ class CachedFunction(Generic[P, R]):
         return f"potluck.cache({self.__wrapped__!r})"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        state = vars(self) | {"_state": self._state.portable(_subject(self.__wrapped__))}
+        state = vars(self) | {"_state": self._state.portable(narrowed(self.__wrapped__))}
         state.pop("_original", None)
         if _is_known_by_name(self):
             if not isinstance(self.__wrapped__, FunctionType):
@@ -198,12 +199,6 @@ class CachedDataset(Generic[R]):
 def _sample_of(dataset: Any, index: Any) -> Any:
     with unwritten.Accepted(dataset):
         return dataset[index]
-
-
-def _subject(function: Any) -> object:
-    """A bound method counts as a decorated one does, by what it reads of its instance."""
-    is_method = type(function) is MethodType and not isinstance(function.__self__, type)
-    return MethodCall(function.__func__, function.__self__) if is_method else function
 
 
 def _bind(

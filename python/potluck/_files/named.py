@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import re
 import stat
@@ -10,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from potluck._objects import data
+from potluck._objects.traversal import Parts, Visitor
+
 NOT_DATA = (b"/proc/", b"/sys/", b"/dev/null")
 _MAX_PATH = 4096
 _TEXTS = (str, bytes)
-# An object is searched for paths this far.
 _MAX_OBJECT_PARTS = 1000
 # A cache may lie inside a folder of data, and its own files change all the time.
 _CACHE_FOLDER = re.compile(rb"/v\d+-%d(/|$)" % os.geteuid())
@@ -29,58 +32,53 @@ def as_path(value: Any) -> bytes | None:
     return None if b"\0" in path else path
 
 
-def suffix_of(path: bytes) -> bytes:
-    _, dot, suffix = path.rpartition(b".")
-    return b"" if b"/" in suffix or not dot else suffix
-
-
-def paths_in(values: Iterable[Any]) -> Iterator[tuple[bytes, bool]]:
+def paths_in(values: Iterable[Any]) -> list[tuple[bytes, bool]]:
     """Each text that could name a file, and whether it looks like a path even if it names none."""
-    pending: list[tuple[Any, bool]] = [(value, False) for value in values]
-    # This holds the objects too, so that the address of a temporary one is not reused.
-    seen: dict[int, Any] = {}
-    room = _MAX_OBJECT_PARTS
-    while pending:
-        value, is_in_object = pending.pop()
-        room -= is_in_object
-        if isinstance(value, int | float) or id(value) in seen or (is_in_object and room < 0):
-            continue
-        seen[id(value)] = value
+    # Most calls have only an index for an argument.
+    if not (values := [it for it in values if it is not None and type(it) is not int]):
+        return []
+    visitor = _Paths()
+    visitor.visit(*values)
+    return visitor.found
+
+
+class _Paths(Visitor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[bytes, bool]] = []
+        self._room = _MAX_OBJECT_PARTS
+        self._objects = 0
+        """How many objects, other than containers, the traversal is inside of."""
+
+    def enter(self, label: str, value: Any) -> Parts | None:
+        if isinstance(value, int | float) or not self.is_new(value):
+            return None
         if isinstance(value, str | bytes | os.PathLike):
             if path := as_path(value):
-                is_text = isinstance(value, str | bytes)
                 has_form = b" " not in path and (b"/" in path or b"." in path.strip(b"."))
-                yield path, not is_text or has_form or path.startswith(b"/")
-        elif isinstance(value, dict):
-            pending += [(item, is_in_object) for item in (*value, *value.values())]
-        elif isinstance(value, tuple | list | set | frozenset):
-            pending += [(item, is_in_object) for item in value]
-        elif isinstance(value, np.ndarray) and not isinstance(value, np.memmap):
-            if value.dtype.kind in "OSUT":
-                pending.append((value.tolist(), is_in_object))
+                is_path = has_form or path.startswith(b"/") or not isinstance(value, _TEXTS)
+                self.found.append((path, is_path))
+        elif issubclass(type(value), data.CONTAINERS):
+            return self._while_in_room(data.items(value)) if self._objects else data.items(value)
+        elif isinstance(value, np.ndarray):
+            has_texts = value.dtype.kind in "OSUT" and not isinstance(value, np.memmap)
+            return iter([("", value.tolist())]) if has_texts else None
         elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
-            pending.append((value.to_numpy(), is_in_object))
+            return iter([("", value.to_numpy())])
         elif not callable(value):
-            pending += [(item, True) for item in _attributes(value)]
+            return self._attributes(value)
+        return None
 
+    def _attributes(self, value: object) -> Parts:
+        self._objects += 1
+        yield from self._while_in_room(data.labelled(data.attributes(value)))
+        self._objects -= 1
 
-def _attributes(value: object) -> list[Any]:
-    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
-    held = [getattr(value, name, None) for name in slots if not name.startswith("__")]
-    return [*held, *getattr(value, "__dict__", {}).values()]
-
-
-def named_paths(values: Iterable[Any]) -> set[bytes]:
-    """The files and folders that texts name. The start of a name, such as "data/train_", and a
-    pattern, such as "data/{}.png", stand for their folder."""
-    found = set()
-    for path in {path for path, _ in paths_in(values)}:
-        if b"/" in path and not os.path.exists(path):
-            path = os.path.dirname(re.split(rb"[{%*]", path)[0])
-        # Code splits and joins names at "/" and ".", and does not mean those folders.
-        if path.strip(b"./") and not path.startswith(NOT_DATA) and os.path.exists(path):
-            found.add(path)
-    return found
+    def _while_in_room(self, parts: Parts) -> Parts:
+        """An object may hold a whole dataset, so only the first parts in objects are looked at."""
+        for part in itertools.takewhile(lambda _: self._room > 0, parts):
+            self._room -= 1
+            yield part
 
 
 def files_under(paths: Iterable[bytes], walked: list[bytes] | None = None) -> Iterator[bytes]:

@@ -18,9 +18,7 @@ _SOURCE_KEYWORDS = ("args", "file", "filename", "input_file", "name", "path", "s
 class Noting:
     """Notes the files that the `with` block uses. `counts_bytes` is needed for `unseen_bytes`."""
 
-    def __init__(
-        self, reads: Reads, aliases: Iterable[Alias] = (), *, counts_bytes: bool = False
-    ) -> None:
+    def __init__(self, reads: Reads, aliases: Iterable[Alias], counts_bytes: bool) -> None:
         self._reads, self._aliases, self._counts_bytes = reads, aliases, counts_bytes
 
     def __enter__(self) -> Reads:

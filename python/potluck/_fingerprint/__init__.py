@@ -7,36 +7,25 @@ draws no random number.
 
 import sys
 from dataclasses import dataclass, field
-from typing import Any
 
-from potluck._fingerprint.aliases import aliases_in
-from potluck._fingerprint.methods import MethodCall
-from potluck._fingerprint.origins import is_library
+from potluck._fingerprint.config_watch import ConfigWatch, report_dependence
+from potluck._fingerprint.configs import ConfigReads, PartialConfig
+from potluck._fingerprint.digest import Digest
 from potluck._fingerprint.outline import first_difference
-from potluck._fingerprint.parts import HeldFile, Trace, Versioned
-from potluck._fingerprint.seeders import only_seeds
 from potluck._fingerprint.tables import Tables
-from potluck._fingerprint.unlisted import reaches_unlisted_library
-from potluck._fingerprint.walk import Walk
 from potluck._fingerprint.watch import StateWatch
+from potluck._objects.trace import Trace
 
 __all__ = [
+    "ConfigReads",
+    "ConfigWatch",
     "Fingerprint",
-    "HeldFile",
-    "MethodCall",
+    "PartialConfig",
     "StateWatch",
     "Tables",
-    "Trace",
-    "Versioned",
-    "aliases_in",
     "fingerprint",
     "first_difference",
-    "held_generators",
-    "is_library",
-    "only_seeds",
-    "reaches_unlisted_library",
-    "sample_digest",
-    "search",
+    "report_dependence",
 ]
 
 
@@ -48,6 +37,8 @@ class Fingerprint:
     """Why the digest cannot be trusted between processes, or None if it can."""
     outline: dict[str, str] = field(compare=False)
     """A short text for each of the first parts, by path. `first_difference` compares two."""
+    configs: list[PartialConfig] = field(compare=False, default_factory=list)
+    """The configs of which only some entries count. The code must run under a `ConfigWatch`."""
 
 
 def fingerprint(
@@ -55,36 +46,19 @@ def fingerprint(
     name: str = "dataset",
     tables: Tables | None = None,
     *,
-    audited: bool = False,
+    config_reads: ConfigReads | None = None,
     trace: Trace | None = None,
 ) -> Fingerprint:
     """Digest `value` and the code that it reaches. `name` starts every path.
 
-    `audited` says that samples will also be compared while they are shared. The fingerprint then
-    leaves out what the code does not seem to read, such as the learning rate in a held config.
-    `trace` is filled in with what was looked at.
+    Without `config_reads`, everything counts. With it, even if it is empty, the caller promises to
+    watch the code as it runs and to compare its results, and so unread settings are left out.
+    `trace` is filled in with what was reached.
     """
     if tables:
-        tables.begin_walk()
-    walk = Walk(tables=tables, audited=audited, trace=trace)
-    digest = walk.digest_with_settings(value, name)
-    if audited and "monai" in sys.modules and walk.reuses_draws():
+        tables.begin_fingerprint()
+    visitor = Digest(trace or Trace(), tables, config_reads)
+    digest = visitor.with_settings(value, name)
+    if config_reads is not None and "monai" in sys.modules and visitor.reuses_draws():
         return fingerprint(value, name, tables, trace=trace)
-    return Fingerprint(digest, walk.opaque, walk.outline.texts)
-
-
-def sample_digest(sample: object) -> bytes:
-    """Digest a prepared sample by its content, even where that lies in a mapped file."""
-    return Walk(data="content").digest(sample, "sample")
-
-
-def search(*roots: object) -> Trace:
-    """What `roots` reach, found without reading their arrays and long tables."""
-    walk = Walk(data="skip")
-    walk.digest(roots, "roots")
-    return walk.trace
-
-
-def held_generators(*roots: object) -> list[Any]:
-    """The random generators that `roots` reach, each once, in a repeatable order."""
-    return search(*roots).generators
+    return Fingerprint(digest, visitor.opaque, visitor.outline.texts, visitor.partial_configs)

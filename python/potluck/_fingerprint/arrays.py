@@ -5,15 +5,14 @@ import os
 import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint.parts import SHARED, HeldFile, Parts
 from potluck._native import digest_array
-
-# Mapped data counts by its path or by its content. With "skip", no array is read at all.
-DataMode = Literal["path", "content", "skip"]
+from potluck._objects import data
+from potluck._objects.traversal import SHARED, HeldFile, Parts
+from potluck._support.loaded import loaded
 
 _SLAB_BYTES = 1 << 24
 _MAX_SMALL_BYTES = 1 << 16
@@ -40,47 +39,37 @@ class _Mapping:
 
 
 class Arrays:
-    def __init__(self, mode: DataMode) -> None:
-        self.mode = mode
+    def parts(self, value: Any) -> Parts:
+        if issubclass(type(value), np.ndarray):
+            return self._ndarray(value)
+        is_tensor = issubclass(type(value), loaded("torch", "Tensor") or ())
+        return self._tensor(value) if is_tensor else self._buffer(value)
 
-    def ndarray(self, value: Any) -> Parts:
+    def _ndarray(self, value: Any) -> Parts:
         array = np.ndarray.view(value, np.ndarray)
         yield ".dtype", array.dtype.str if array.dtype.kind in "biufc" else repr(array.dtype)
         yield ".shape", array.shape
-        if self.mode == "skip":
-            # One item at a time, so that the search can stop without touching the others.
-            items = array.flat if array.dtype.hasobject else ()
-            yield from ((".flat", item.item() if array.dtype.names else item) for item in items)
-        elif array.dtype.hasobject or array.dtype.kind == "T":
+        if array.dtype.hasobject or array.dtype.kind == "T":
             yield ".flat", array.ravel().tolist()
         elif array.size:
             yield from self._memory(array)
             if array.dtype.kind in "SU":
-                # One string lets the walk notice relative paths.
+                # One string lets the digest notice relative paths.
                 yield ".flat[0]", array.flat[0].item()
 
-    def buffer(self, value: Any) -> Parts:
+    def _buffer(self, value: Any) -> Parts:
         view = memoryview(value)
         yield ".format", (view.format, view.shape)
-        yield from self.ndarray(np.frombuffer(view if view.c_contiguous else bytes(view), np.uint8))
+        yield from self._ndarray(np.frombuffer(view if view.c_contiguous else bytes(view), "u1"))
 
-    def tensor(self, value: Any) -> Parts:
-        torch = sys.modules["torch"]
-        if self.mode == "skip":
-            return
-        with torch._C.DisableTorchFunctionSubclass():
-            tensor = value.detach()
+    def _tensor(self, value: Any) -> Parts:
+        torch, tensor = sys.modules["torch"], data.plain_tensor(value)
         yield ".dtype", (str(tensor.dtype), str(tensor.layout), tensor.device.type)
-        if tensor.is_nested:
-            yield ".unbind()", tensor.unbind()
+        if dense := data.dense_parts(tensor):
+            yield from dense
             return
         yield ".shape", tuple(tensor.shape)
-        if tensor.is_quantized:
-            yield ".dequantize()", tensor.dequantize()
-        elif tensor.layout != torch.strided:
-            sparse = tensor.to_sparse().coalesce()
-            yield ".to_sparse()", (sparse.indices(), sparse.values())
-        elif tensor.numel() and not tensor.is_meta:
+        if tensor.numel():
             if tensor.device.type == "cpu" and _is_shared(tensor.untyped_storage()):
                 yield SHARED
             flat = tensor.cpu().resolve_conj().resolve_neg().contiguous()
@@ -103,8 +92,7 @@ class Arrays:
 
     def _memory(self, array: Any, may_be_shared: bool = True) -> Parts:
         address = array.__array_interface__["data"][0]
-        may_be_mapped = self.mode == "path" and _borrows_memory(array)
-        mapping = self._mapping_at(address) if may_be_mapped else None
+        mapping = self._mapping_at(address) if _borrows_memory(array) else None
         if mapping and mapping.mirrors_file:
             offset = mapping.offset + address - mapping.start
             yield HeldFile(mapping.path, is_mapped=True)
@@ -133,7 +121,8 @@ class Arrays:
 
 @cache
 def _once_private() -> dict[int, object]:
-    """It takes torch's weak references, because Python's dangle on a storage of torch 2.1."""
+    """The storages that were in private memory when first seen. The table holds torch's own weak
+    references, because Python's do not work for a storage of torch 2.1."""
     table: dict[int, object] = sys.modules["torch"].multiprocessing.reductions.SharedCache()
     return table
 

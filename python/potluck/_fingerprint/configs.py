@@ -1,62 +1,110 @@
-"""Objects that hold a program's settings by name, such as an `argparse.Namespace`."""
+"""Which entries of a config count. A *config* holds a program's settings by name, as an
+`argparse.Namespace` does, and a sweep's jobs differ in entries that the dataset never reads.
 
+An entry is left out for as long as the dataset has not been seen to read it. `config_watch.py`
+sees every read. To spare it work, an entry counts from the start if the dataset's code names it.
+"""
+
+import abc
 import dataclasses
-import functools
 import re
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from types import FunctionType, SimpleNamespace
-from typing import Any
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any, TypeAlias
 
-from potluck._fingerprint import origins
-from potluck._fingerprint.parts import Context, HeldConfig, Parts, key_label, lineage
+from potluck._objects import bytecode, data, libraries, origins
+from potluck._objects.classes import class_of, lineage, member_of
 
-# These classes keep their entries beside state that says nothing about them.
-WRAPPERS = frozenset({"omegaconf.DictConfig", "omegaconf.ListConfig", "wandb.Config"})
+ConfigReads: TypeAlias = frozenset[str]
+"""What a dataset has been seen to read, beyond what its code names. That is the name of an entry,
+or a mark such as "args.*" for all of the config that is held under the name `args`."""
+
+RARELY_RUN = frozenset(
+    {".__init__", ".__post_init__", ".__new__", ".__setattr__", ".__delattr__", ".__repr__"}
+    | {".__str__", ".__eq__", ".__lt__", ".__le__", ".__gt__", ".__ge__", ".__hash__"}
+)
+"""These methods name many settings, but seldom run while a sample is prepared."""
+LOOKUPS = ("__contains__", "__getattr__", "__getitem__", "get")
+
 _MAX_ENTRIES = 1024
+_WORD = re.compile(r"\w+")
 _CONFIG_NAME = re.compile(
     r"(^|_)(args|cfg|conf|config|flags|hparams|hyp|opts?|options|settings)$", re.IGNORECASE
 )
 # An object with one of these methods is a dataset or a transform, and not a config.
 _BEHAVIOUR = ("__call__", "__getitem__", "__iter__", "__potluck_fingerprint__")
 _MORE_THAN_ENTRIES = ("__missing__", "__potluck_fingerprint__", "__slots__")
-# The classes of these packages call or index what they hold, or look up an entry by its exact name.
-_TRANSPARENT = frozenset(
-    {"abc", "albumentations", "argparse", "monai", "munch", "omegaconf", "torch", "torchvision"}
-    | {"typing", "wandb", "yacs"}
-)
-_LOOKUPS = ("__bool__", "__contains__", "__getattr__", "__getattribute__", "__getitem__", "get")
-_CONTAINERS = (object, dict, list, tuple, OrderedDict, SimpleNamespace)
+# The lookups of these packages' classes read no entry but the one that they are asked for.
+_PLAIN_PACKAGES = {"argparse", "builtins", "collections", "munch", "omegaconf", "types", "typing"}
+_PLAIN_PACKAGES |= {"wandb", "yacs"}
+# OmegaConf and wandb give all entries to code that uses these, without a call that can be seen.
+_BACK_DOORS = {"_content", "_items", "_parent", "__dict__", "select", "vars"}
+
+
+class Names:
+    """The words in the user's code: those of its attributes, its variables and its strings."""
+
+    def __init__(self, seen_read: ConfigReads) -> None:
+        self.counted = set(seen_read)
+        """Those that were seen read, and those in code that is likely to run."""
+        self.anywhere: set[str] = set()
+        self.likely_code: list[bytecode.Usage] = []
+
+    def add(self, code: CodeType, is_likely_to_run: bool) -> None:
+        usage = bytecode.usage(code)
+        words = usage.loaded.union(usage.strings, *map(_WORD.findall, usage.strings))
+        self.anywhere |= words
+        if is_likely_to_run:
+            self.counted |= words
+            self.likely_code.append(usage)
+
+
+@dataclasses.dataclass(eq=False)
+class PartialConfig:
+    """A config of which only the entries with certain names count."""
+
+    holder: str
+    """The attribute or variable under which the code finds it."""
+    value: Any
+    names: Names
+    path: str = ""
+    digested: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def mark(self) -> str:
+        return f"{self.holder}.*"
+
+    def new_entries(self) -> Iterator[tuple[str, str, object]]:
+        """The path, name and value of each entry that counts and has not been given before."""
+        found = entries(self.value)
+        for name in sorted(self.names.counted.intersection(found) - self.digested):
+            self.digested.add(name)
+            is_attribute = name.isidentifier() and class_of(self.value) is not dict
+            yield (
+                self.path + (f".{name}" if is_attribute else data.key_label(name)),
+                name,
+                found[name],
+            )
+
+    def must_count_whole(self) -> bool:
+        """Asked once all the code has been reached."""
+        cls = class_of(self.value)
+        may_be_data = issubclass(cls, dict) or dataclasses.is_dataclass(cls)
+        is_data = may_be_data and not (self.digested or _CONFIG_NAME.search(self.holder))
+        return is_data or _evades_watch(cls, self.holder, self.names)
 
 
 def is_config(value: Any) -> bool:
-    cls = type(value)
+    cls = class_of(value)
+    if not is_config_class(cls) or not _can_be_watched(cls):
+        return False
     if not issubclass(cls, dict):
-        return is_config_class(cls)
+        return True
     if dict.__len__(value) > _MAX_ENTRIES or any(hasattr(cls, it) for it in _MORE_THAN_ENTRIES):
         return False
     # A subclass such as EasyDict gives its entries as attributes too.
-    attributes = vars(value).items() if cls.__dictoffset__ else ()
-    agrees = all(dict.get(value, name, item) is item for name, item in attributes)
+    agrees = all(dict.get(value, name, it) is it for name, it in data.attributes(value).items())
     return agrees and all(type(key) is str for key in dict.keys(value))
-
-
-def is_only_config(held: HeldConfig) -> bool:
-    """Whether its type or name leaves no doubt. A dict or a dataclass may just as well be data."""
-    may_be_data = issubclass(type(held.value), dict) or dataclasses.is_dataclass(type(held.value))
-    return not may_be_data or bool(_CONFIG_NAME.search(held.holder))
-
-
-def is_transparent(cls: type) -> bool:
-    """Whether no library code in the class reads a config that its instances lead to."""
-    return all(
-        base in _CONTAINERS
-        or (is_config_class(cls) and vars(base).keys().isdisjoint(_LOOKUPS))
-        or base.__module__ == "collections.abc"
-        or base.__module__.partition(".")[0] in _TRANSPARENT
-        or origins.is_users_class(base)
-        for base in cls.__mro__
-    )
 
 
 def is_config_class(cls: type) -> bool:
@@ -64,82 +112,55 @@ def is_config_class(cls: type) -> bool:
     if issubclass(cls, dict) or "omegaconf.DictConfig" in names or "wandb.Config" in names:
         return True
     is_namespace = issubclass(cls, SimpleNamespace) or "argparse.Namespace" in names
-    if not (is_namespace or any("__dataclass_fields__" in vars(base) for base in cls.__mro__)):
+    if not (is_namespace or member_of(cls, "__dataclass_fields__") is not None):
         return False
-    return not any(name in vars(base) for base in cls.__mro__ for name in _BEHAVIOUR)
+    return not any(member_of(cls, name) for name in _BEHAVIOUR)
 
 
-def held(holder: str, value: object) -> object:
-    """Marks `value` if it is a config, so that only the entries that are read will count."""
-    return HeldConfig(holder, value) if is_config(value) else value
-
-
-def may_hold(owner: type, name: str) -> bool:
-    """Whether a config in this attribute of a user's object may count by what is read of it."""
-    return not is_config_class(owner) and name not in _names_in_library_bases(owner.__mro__)
-
-
-@functools.lru_cache(maxsize=256)
-def _names_in_library_bases(bases: tuple[type, ...]) -> frozenset[str]:
-    """The attributes that inherited methods, which the walk does not read, may use."""
-    members = [
-        member.fget if isinstance(member, property) else member
-        for base in bases
-        if origins.is_library(base.__module__)
-        for member in vars(base).values()
-    ]
-    functions = [member for member in members if type(member) is FunctionType]
-    return frozenset(name for function in functions for name in function.__code__.co_names)
+def is_wrapper(cls: type) -> bool:
+    return not libraries.CONFIG_WRAPPERS.isdisjoint(lineage(cls))
 
 
 def entries(config: Any) -> Mapping[Any, object]:
-    cls = type(config)
-    names = lineage(cls)
-    if "wandb.Config" in names:
-        return {key: value for key, value in vars(config)["_items"].items() if key != "_wandb"}
-    if WRAPPERS.intersection(names):
-        return _Resolved(config)
-    state = dict(getattr(config, "__dict__", {})) if cls.__dictoffset__ else {}
-    if issubclass(cls, dict):
-        return state | dict(dict.items(config))
-    fields = dataclasses.fields(config) if dataclasses.is_dataclass(cls) else ()
-    return {it.name: getattr(config, it.name, None) for it in fields} | state
+    if is_wrapper(type(config)):
+        return libraries.wrapped_entries(config)
+    return data.attributes(config) | dict(dict.items(config) if isinstance(config, dict) else ())
 
 
-def entry_label(config: object, key: object) -> str:
-    is_attribute = type(key) is str and key.isidentifier() and type(config) is not dict
-    return f".{key}" if is_attribute else key_label(key)
+def _can_be_watched(cls: type) -> bool:
+    """The watch makes a subclass, which must run none of the user's code, and sees lookups by the
+    name that they are given."""
+    return type(cls) in (type, abc.ABCMeta) and all(
+        base.__module__.partition(".")[0] in _PLAIN_PACKAGES
+        or not (
+            "__init_subclass__" in vars(base)
+            or "__getattribute__" in vars(base)
+            or (origins.is_library(base.__module__) and vars(base).keys() & LOOKUPS)
+        )
+        for base in cls.__mro__
+    )
 
 
-def wrapper_parts(context: Context, config: Any) -> Parts:
-    for key, value in entries(config).items():
-        yield ".keys()", key
-        yield entry_label(config, key), value
-    yield ".__class__", type(config)
-    if not context.is_audited:
-        yield "._parent", vars(config).get("_parent")
-
-
-class _Resolved(Mapping[Any, object]):
-    """The entries of an OmegaConf node. An interpolation is resolved when its entry is read."""
-
-    def __init__(self, node: Any) -> None:
-        self._node = node
-        content = vars(node)["_content"]
-        self._keys = list(range(len(content)) if type(content) is list else node.keys())
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._keys)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __getitem__(self, key: Any) -> object:
-        try:
-            return self._node[key]
-        except Exception as error:
-            # The value is missing or cannot be resolved, so the dataset cannot read it either.
-            return "unresolved", type(error).__name__
+def _evades_watch(cls: type, holder: str, names: Names) -> bool:
+    """Whether the code may read such a config past the watch's subclass, or notice that class."""
+    if is_wrapper(cls) and names.counted & _BACK_DOORS:
+        return True
+    for usage in names.likely_code:
+        words = usage.loaded.union(usage.strings)
+        may_dump = holder in words and words & {"dump", "dumps"}
+        # `type(config) is dict` asks for the exact class, and so do pickle and YAML in `dump`.
+        if {"type", cls.__name__} <= words or (cls is dict and may_dump):
+            return True
+        # `dict.items(config)` goes around the subclass's methods, as `super().items()` does.
+        methods = (it.steps[0][1] for it in usage.reads if it.name == "dict" and it.steps)
+        if issubclass(cls, dict) and set(methods) - {"fromkeys"}:
+            return True
+    return issubclass(cls, dict) and any(
+        type(method) is FunctionType
+        and (name in LOOKUPS or name in names.counted)
+        and f".{name}" not in RARELY_RUN
+        and "super" in method.__code__.co_names
+        for base in filter(origins.is_users_class, cls.__mro__)
+        for name, member in vars(base).items()
+        for method in [member.fget if type(member) is property else member]
+    )

@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 from itertools import starmap
+from types import CodeType
 
-from potluck._fingerprint import bytecode
-from potluck._fingerprint.parts import Context, Parts, key_label, loaded
+from potluck._objects import bytecode
+from potluck._objects.data import key_label
+from potluck._support.loaded import loaded
 
 # Launchers, schedulers and terminals set these differently for jobs that are otherwise equal.
 _PER_JOB = re.compile(
@@ -24,19 +26,15 @@ _LIBRARY_DEFAULTS = {
 }
 
 
-def held_parts(context: Context, _: object) -> Parts:
-    """Describes `os.environ`. The variables that count are chosen when the walk has ended."""
-    context.holds_environment = True
-    yield "os.environ", None
+def variables(
+    code: list[CodeType], holds_environment: bool, strings: set[str]
+) -> Iterator[tuple[str, str]]:
+    """The paths and values of the variables that the code may read.
 
-
-def variables(context: Context, strings: set[str]) -> Iterator[tuple[str, str]]:
-    """The paths and values of the variables that the reached code may read.
-
-    `strings` are those that the walk met, in code or in data.
+    `strings` are those that the digest has met in data.
     """
-    usages = [bytecode.usage(code) for code in context.code]
-    is_computed = context.holds_environment or any(it.computes_environment_name for it in usages)
+    usages = list(map(bytecode.usage, code))
+    is_computed = holds_environment or any(it.computes_environment_name for it in usages)
     is_read = is_computed or any(it.names & bytecode.ENVIRONMENT_NAMES for it in usages)
     strings = strings.union(*(usage.strings for usage in usages))
     # A library may look up a string for the user, or expand one such as "$DATA/train".

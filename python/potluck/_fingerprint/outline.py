@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from potluck import _native
-from potluck._fingerprint.parts import key_label
+from potluck._objects.data import key_label
+from potluck._support.log import printable
 
 # The outline has up to this many parts from each of this many levels.
 _WIDTH, _DEPTH = 128, 10
-_MAX_PATH, _MAX_TEXT = 200, 60
+_MAX_TEXT = 60
 # A sequence is shown in one piece up to the first length, and by its items up to the second.
 _MAX_SHOWN_ITEMS, _MAX_LISTED_ITEMS = 8, 32
 # These steps lead to several parts, or to one that means nothing to a user.
@@ -108,12 +109,6 @@ class Outline:
             and _SECRET_NAME.search(name)
             and len(value) >= _SHORTEST_SECRET
         ]
-
-
-def printable(path: str) -> str:
-    if len(path) > _MAX_PATH:
-        path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 :]}"
-    return path if path.isprintable() else ascii(path)[1:-1]
 
 
 def _described(value: Any, digest: bytes) -> str:

@@ -5,18 +5,22 @@ import inspect
 from collections.abc import Callable
 from datetime import date, datetime
 from pathlib import PosixPath, PurePosixPath
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from potluck._fingerprint.arrays import Arrays, simplify_array
 from potluck._native import PlainHasher, holds_same
+from potluck._objects.classes import slots
+from potluck._objects.data import MAX_PLAIN_LENGTH, NUMPY_NUMBERS, simplify
+from potluck._objects.describers import Describer, Instance
+from potluck._support.loaded import loaded
 
-# A longer container is always a table. A shorter one is, if it is a sequence that is not plain
-# data and has at least `MIN_ROWS` items.
-MAX_PLAIN_LENGTH, MIN_ROWS = 256, 32
+# A list or tuple that holds more than plain data is read as a table from this length on.
+MIN_ROWS = 32
 _MIN_REMEMBERED_ROWS = 10_000
-_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
-_SIMPLE = _NUMPY_NUMBERS | {PosixPath, PurePosixPath, date, datetime, int, str, np.str_}
+_SIMPLE = NUMPY_NUMBERS | {PosixPath, PurePosixPath, date, datetime, int, str, np.str_}
 
 
 class RowLayout(NamedTuple):
@@ -64,8 +68,8 @@ class Tables:
         self._known: dict[int, tuple[type, tuple[object, ...], Table]] = {}
         self._earlier: dict[int, tuple[type, tuple[object, ...], Table]] = {}
 
-    def begin_walk(self) -> None:
-        """A table that this walk does not meet is forgotten when the next one begins."""
+    def begin_fingerprint(self) -> None:
+        """A table that this fingerprint does not meet is forgotten when the next one begins."""
         self._earlier, self._known = self._known, {}
 
     def read(self, value: Any, read: Callable[[Any], Table]) -> Table:
@@ -103,19 +107,13 @@ def read_table(hasher: PlainHasher, reader_of: Callable[[Any], object], value: o
         hasher.saw_local_path |= seen_before
 
 
-def simplify(value: Any) -> tuple[object, ...] | None:
-    """Plain data that stands for a small immutable object, or None for any other."""
-    cls = type(value)
-    if cls is PosixPath or cls is PurePosixPath:
-        return cls.__name__, str(value)
-    if cls is date or (cls is datetime and value.tzinfo is None and not value.fold):
-        return "date", value.isoformat()
-    if cls is int:
-        return "int", hex(value)
-    if cls is str:  # It is a file name that is not valid UTF-8.
-        return "str", value.partition("/")[0].encode(errors="replace"), ascii(value)
-    if cls is np.str_:
-        return "numpy.str_", str(value)
-    if type(cls) is type and cls in _NUMPY_NUMBERS:
-        return value.dtype.str, value.tobytes()
-    return None
+def row_reader(describer: Describer, arrays: Arrays, first: Any) -> object:
+    """How native code can read the instances of a class in a table, given the first one."""
+    cls = type(first)
+    if cls is np.ndarray:
+        return simplify_array
+    if cls is loaded("torch", "Tensor"):
+        return arrays.simplify_tensor
+    describe = describer.of_class(cls)
+    is_record = isinstance(describe, Instance) and describe.is_plain_record
+    return RowLayout.of(first, slots(cls)) if is_record or cls is SimpleNamespace else None

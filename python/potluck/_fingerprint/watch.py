@@ -7,7 +7,6 @@ and a few items of the rest.
 """
 
 import collections
-import contextlib
 import ctypes
 import datetime
 import decimal
@@ -24,14 +23,26 @@ from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint import environment, libraries, origins
-from potluck._fingerprint.imports import Imported
-from potluck._fingerprint.methods import MethodCall
-from potluck._fingerprint.objects import has_hidden_state, slots
-from potluck._fingerprint.parts import Trace, Versioned, is_generator, lineage, loaded
-from potluck._fingerprint.variables import MISSING
+from potluck._fingerprint import configs, environment
 from potluck._native import Watch, digest_array
+from potluck._objects import data, libraries, origins
+from potluck._objects.classes import (
+    HEAP_TYPE,
+    class_of,
+    has_hidden_state,
+    lineage,
+    member_of,
+    slots,
+    unobserved,
+)
+from potluck._objects.imports import Imported
+from potluck._objects.methods import MethodCall
+from potluck._objects.trace import Trace, Versioned
+from potluck._objects.traversal import Remark, Visitor
+from potluck._objects.variables import MISSING
+from potluck._random.generators import is_generator
 from potluck._support.interception import Replacement
+from potluck._support.loaded import loaded
 
 # What a check may cost, in comparisons of an address. Each takes a few nanoseconds.
 _MAX_COST = 16_384
@@ -47,75 +58,87 @@ _MAX_SETTINGS = 64
 _SAMPLED_ITEMS = 32
 _MAX_SAMPLED_OBJECTS = 256
 _MAX_SAMPLED_TENSORS = 4
-_SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
-# Instances of these hold nothing that can change, or only objects that the walk has met anyway.
+# Instances of these hold nothing that can change, or only objects that the digest has met anyway.
 _IMMUTABLE = (
     *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone, decimal.Decimal),
     *(np.bool_, np.character, np.dtype, np.number, np.ufunc, type(np.sum), pathlib.PurePath),
     *(range, re.Pattern, slice, classmethod, property, staticmethod, types.BuiltinFunctionType),
     *(types.CodeType, types.GenericAlias, types.MethodType, types.UnionType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
-    *(types.WrapperDescriptorType, type(os.environ), Imported, MethodCall, Replacement, Versioned),
+    *(types.WrapperDescriptorType, types.EllipsisType, type(os.environ)),
+    *(Imported, MethodCall, Replacement, Versioned),
 )
 _IMMUTABLE_NAMES = frozenset(
     {"torch.dtype", "torch.device", "torch.layout", "torch.memory_format", "_regex.Pattern"}
     | {"_collections._tuplegetter", "collections._tuplegetter", "typing._Final", "typing.TypeVar"}
 )
-_HOOK = "__potluck_fingerprint__"
-_HEAP_TYPE = 1 << 9
 # All that can change in these is a dict that they hold.
 _HOLDERS = (functools.partial, types.MappingProxyType)
 # A subclass of these, such as an enum, adds nothing that can change but attributes.
 _SIMPLE_BASES = (int, float, str, bytes, types.SimpleNamespace)
-_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 
 
 class StateWatch:
     def __init__(self, trace: Trace, max_cost: int = _MAX_COST) -> None:
-        self._max_cost = max_cost
-        self.is_complete = not trace.has_source_file
+        with unobserved():
+            sources = _Sources(trace, max_cost)
+        self.is_complete = sources.is_complete and not trace.has_source_file
         self.has_shared_memory = any(map(_is_shared, trace.values))
         """Whether another process can change some of it."""
-        self._frozen, self._file_holders = (
-            trace.frozen_tables,
-            {id(it.holder) for it in trace.files},
-        )
-        self._sources: list[Any] = [vars(os.environ)["_data"], environment.process_state]
+        self.has_changed = Watch(sources.found).has_changed
+
+
+class _Sources(Visitor):
+    """Finds what a `Watch` must compare for each value of a trace. The digest has passed over the
+    inside of plain data and tables in native code, so this goes into them."""
+
+    def __init__(self, trace: Trace, max_cost: int) -> None:
+        super().__init__()
+        self.found: list[Any] = [vars(os.environ)["_data"], environment.process_state]
+        self.is_complete = True
+        self._max_cost, self._frozen = max_cost, trace.frozen_tables
+        self._file_holders = {id(it.holder) for it in trace.files}
         self._cost = self._sampled = self._sampled_tensors = 0
         for owner, key in {(id(owner), key): (owner, key) for owner, key in trace.lookups}.values():
-            self._sources += _lookups(owner, key)
-        small, large = collections.deque(trace.values), collections.deque[Any]()
-        # This holds the objects too, so that the address of a temporary one is not reused.
-        seen: dict[int, object] = {}
-        while (small or large) and self._sampled < _MAX_SAMPLED_OBJECTS:
-            value = (small or large).popleft()
-            if type(value) in _SCALARS or id(value) in seen:
-                continue
-            if small and _size_of(value) > _MAX_SETTINGS:
-                large.append(value)
-                continue
-            seen[id(value)] = value
-            small.extend(self._visit(value))
-        self.is_complete &= not (small or large)
-        self.has_changed = Watch(self._sources).has_changed
+            self.found += _lookups(owner, key)
+        self._large = collections.deque[Any]()
+        # What the digest has met itself is most likely a setting, and so comes before its inside.
+        inside = [part for value in trace.values for _, part in self.enter("", value) or ()]
+        self.visit(*inside)
+        while self._large:
+            self.visit(self._large.popleft(), label="large")
 
-    def _visit(self, value: Any) -> Iterable[Any]:
-        """Watch the value itself, and return the parts that the walk may not have met."""
-        kind = type(value)
+    def enter(self, label: str, value: Any) -> data.Items | None:
+        if type(value) in data.SCALARS:
+            return None
+        if self._sampled >= _MAX_SAMPLED_OBJECTS:
+            self.is_complete = False
+        elif label != "large" and _size_of(value) > _MAX_SETTINGS:
+            self._large.append(value)
+        elif self.is_new(value):
+            return (("", part) for part in self._watch(value))
+        return None
+
+    def note(self, remark: Remark) -> None:
+        self.is_complete = False
+
+    def _watch(self, value: Any) -> Iterable[Any]:
+        """Watch the value itself, and return the parts that the digest may not have met."""
+        kind = class_of(value)
         if kind is types.FunctionType:
             return self._function(value)
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, types.ModuleType):
             return () if origins.is_library_namespace(vars(value)) else self._entries(vars(value))
-        if kind in _CONTAINERS:
+        if kind in data.CONTAINERS:
             return self._content(value)
-        if kind is collections.OrderedDict and not vars(value):
+        if kind is collections.OrderedDict and not (state := _state(value)):
             # Each torch module has a dozen of these.
-            self._entries(vars(value))
+            self._entries(state)
             return self._content(value)
         names = lineage(kind)
-        if hook := next((vars(it)[_HOOK] for it in kind.__mro__ if _HOOK in vars(it)), None):
+        if hook := member_of(kind, "__potluck_fingerprint__"):
             self._add(_reading(value, lambda it: _frozen(hook.__get__(it, kind)())))
             return ()
         if issubclass(kind, _IMMUTABLE) or not _IMMUTABLE_NAMES.isdisjoint(names):
@@ -135,20 +158,20 @@ class StateWatch:
         return self._instance(value, names)
 
     def _add(self, source: object, cost: int = _COST_OF_A_CALL) -> bool:
-        has_room = self._cost + cost <= self._max_cost and len(self._sources) < _MAX_SOURCES
+        has_room = self._cost + cost <= self._max_cost and len(self.found) < _MAX_SOURCES
         if has_room:
-            self._sources.append(source)
+            self.found.append(source)
             self._cost += cost
         self.is_complete &= has_room
         return has_room
 
     def _add_sample(self, source: object) -> None:
         self.is_complete = False
-        self._sources.append(source)
+        self.found.append(source)
         self._sampled += 1
 
     def _entries(self, namespace: dict[Any, Any]) -> Iterable[Any]:
-        """For a namespace whose values count only as far as the walk has met them."""
+        """For a namespace whose values count only as far as the digest has met them."""
         if not self._add(namespace, 1 + len(namespace)):
             self._add_sample(namespace.__len__)
         return ()
@@ -164,7 +187,7 @@ class StateWatch:
         return ()
 
     def _class(self, cls: type) -> Iterable[Any]:
-        if not cls.__flags__ & _HEAP_TYPE:
+        if not cls.__flags__ & HEAP_TYPE:
             return ()
         if not origins.is_library(cls.__module__):
             self._add(functools.partial(getattr, cls, "__mro__"))
@@ -173,26 +196,26 @@ class StateWatch:
         return cls.__bases__
 
     def _content(self, value: Any) -> Iterable[Any]:
-        base: Any = next(it for it in _CONTAINERS if issubclass(type(value), it))
+        base = dict if issubclass(type(value), dict) else data.container_base(value)
         length = base.__len__(value)
         if base in (tuple, frozenset):
             is_watched = id(value) in self._frozen or self._cost + length <= self._max_cost
             self.is_complete &= is_watched
-        elif base is list or (base is dict and (length < 2 or type(value) is dict)):
+        elif base is list or (
+            base is dict and (length < 2 or not isinstance(value, collections.OrderedDict))
+        ):
             is_watched = self._add(value, 1 + length)
         else:
-            is_watched = self._add(functools.partial(tuple, value), _COST_OF_A_CALL + 2 * length)
+            in_order = data.container_base(value).__iter__
+            is_watched = self._add(lambda: tuple(in_order(value)), _COST_OF_A_CALL + 2 * length)
             is_watched = is_watched and (base is not dict or self._add(value, length))
         if not is_watched:
             self._add_sample(functools.partial(base.__len__, value))
             if base is list:
                 items = slice(None, None, length // _SAMPLED_ITEMS | 1)
                 self._add_sample(lambda: tuple(list.__getitem__(value, items)))
-        if not is_watched or id(value) in self._frozen:
-            return ()
-        return (
-            [*dict.keys(value), *dict.values(value)] if base is dict else list(base.__iter__(value))
-        )
+        is_open = is_watched and id(value) not in self._frozen
+        return (item for _, item in data.items(value)) if is_open else ()
 
     def _array(self, value: Any) -> Iterable[Any]:
         array = np.ndarray.view(value, np.ndarray)
@@ -234,12 +257,12 @@ class StateWatch:
         return ()
 
     def _instance(self, value: Any, names: list[str]) -> Iterator[Any]:
-        kind = type(value)
+        kind = class_of(value)
         if issubclass(kind, np.ndarray):
             yield from self._array(value)
         elif "torch.Tensor" in names:
             self._tensor(value)
-        elif issubclass(kind, _CONTAINERS):
+        elif issubclass(kind, data.CONTAINERS):
             yield from self._content(value)
         elif issubclass(kind, _HOLDERS) or "functools._lru_cache_wrapper" in names:
             self._referents(value)
@@ -261,25 +284,30 @@ class StateWatch:
                 self._entries(held)
 
     def _attributes(self, value: Any) -> Iterator[Any]:
-        kind = type(value)
+        kind = class_of(value)
+        uncounted = libraries.uncounted(kind)
         for slot in slots(kind):
             self._add(_reading(value, slot.__get__))
-            with contextlib.suppress(AttributeError):
-                yield slot.__get__(value)
-        if not kind.__dictoffset__:
-            return
-        state = object.__getattribute__(value, "__dict__")
-        try:
-            self._add(weakref.ref(value))
-        except TypeError:
-            self._add(lambda: (type(value), object.__getattribute__(value, "__dict__")))
-        if uncounted := libraries.uncounted(kind):
-            self._add(state.__len__)
-            for name in state.keys() - uncounted:
-                self._add(functools.partial(state.get, name, MISSING))
-        else:
-            self._entries(state)
-        yield from (item for name, item in list(state.items()) if name not in uncounted)
+        if kind.__dictoffset__:
+            # Native code compares the class and the `__dict__` behind a weak reference. But a
+            # config has another class for as long as a `ConfigWatch` is open.
+            if kind.__weakrefoffset__ and not configs.is_config_class(kind):
+                self._add(weakref.ref(value))
+            else:
+                self._add(_reading(value, lambda it: (class_of(it), _state(it))))
+            state = _state(value)
+            if uncounted:
+                self._add(state.__len__)
+                for name in state.keys() - uncounted:
+                    self._add(functools.partial(state.get, name, MISSING))
+            else:
+                self._entries(state)
+        return (item for name, item in data.attributes(value).items() if name not in uncounted)
+
+
+def _state(value: object) -> Any:
+    """An instance's `__dict__`, got without running any code of its class."""
+    return object.__getattribute__(value, "__dict__")
 
 
 def _all_items(array: Any) -> bytes:
@@ -300,7 +328,7 @@ def _size_of(value: Any) -> int:
         return int(value.nbytes) // _BYTES_PER_COST
     if issubclass(kind, loaded("torch", "Tensor") or ()):
         return _COST_OF_A_TENSOR
-    return len(value) if kind in _CONTAINERS else 0
+    return len(value) if kind in data.CONTAINERS else 0
 
 
 def _reading(owner: Any, read: Callable[[Any], object]) -> Callable[[], object]:
@@ -314,18 +342,18 @@ def _reading(owner: Any, read: Callable[[Any], object]) -> Callable[[], object]:
 
 def _lookups(owner: Any, key: Any) -> list[object]:
     """The sources that show a change to one entry or attribute."""
-    kind = type(owner)
+    kind = class_of(owner)
     if kind is dict or kind is types.ModuleType:
-        return [functools.partial((owner if kind is dict else vars(owner)).get, key, MISSING)]
+        return [functools.partial(dict.get, owner if kind is dict else vars(owner), key, MISSING)]
     if "wandb.Config" in lineage(kind):
-        return [lambda: vars(owner)["_items"].get(key, MISSING)]
+        return [lambda: _state(owner)["_items"].get(key, MISSING)]
     classes = [*kind.__mro__, *(owner.__mro__ if issubclass(kind, type) else ())]
-    spaces = [gc.get_referents(vars(it))[0] for it in classes if it.__flags__ & _HEAP_TYPE]
+    spaces = [gc.get_referents(vars(it))[0] for it in classes if it.__flags__ & HEAP_TYPE]
     found: list[object] = [functools.partial(space.get, key, MISSING) for space in spaces]
     found += [_reading(owner, slot.__get__) for slot in slots(kind) if slot.__name__ == key]
     if kind.__dictoffset__ and not issubclass(kind, type):
-        return [*found, _reading(owner, lambda it: (type(it), vars(it).get(key, MISSING)))]
-    return [*found, _reading(owner, type)]
+        return [*found, _reading(owner, lambda it: (class_of(it), _state(it).get(key, MISSING)))]
+    return [*found, _reading(owner, class_of)]
 
 
 def _frozen(value: Any, depth: int = 4) -> object:

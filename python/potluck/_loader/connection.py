@@ -93,6 +93,8 @@ class FeedConnection:
         self.sharing, self.history = sharing, history or History()
         self.state = state or _native.SharingState()
         self.collation: Collation = "rows"
+        self.config_reads = frozenset[str]()
+        """What a worker has read of a config, although the fingerprint left it out."""
         self.replaced_stuck = 0
         """Counts the workers that were killed for being stuck."""
         self._wants_origins, self._timeout = wants_origins, profile.timeout

@@ -13,8 +13,10 @@ from potluck._loader.connection import FeedConnection
 from potluck._loader.prefetch import Prefetch
 from potluck._loader.sources.base import Delivery, Pass, Ticket
 from potluck._loader.sources.skipping import Skipper
+from potluck._objects.search import held_generators
 from potluck._random.seeding import Seeder
 from potluck._samples.output import OUTPUTS
+from potluck._support.log import printable, say
 from potluck._support.messages import (
     Failed,
     Origin,
@@ -44,7 +46,8 @@ class FeedReader:
         self._prefetch = Prefetch(plan.workers, may_deepen, current.may_prefetch())
         self._buffers_to_lend = self._prefetch.least if pins else 0
         collates_here = recipe.collate_fn and connection.collation == "rows"
-        self._seeder = Seeder(recipe.dataset, recipe.collate_fn) if collates_here else None
+        roots = recipe.dataset, recipe.collate_fn
+        self._seeder = Seeder(held_generators(*roots)) if collates_here else None
 
     def prefetch(self) -> None:
         """Have as many batches under way as torch has between two calls of `next()`."""
@@ -157,6 +160,12 @@ class FeedReader:
         session, codec = connection.session, connection.recipe.codec
         errors = cause.errors if isinstance(cause, RowErrors) else {}
         failures = {at: Failure.unpack(packed, codec) for at, packed in errors.items()}
+        of_task = Failure.unpack(cause.error, codec) if isinstance(cause, TaskError) else None
+        if of_task and of_task.config_reads:
+            connection.config_reads = frozenset(of_task.config_reads)
+            names = printable(", ".join(of_task.config_reads))
+            say(f"the dataset has read a setting that did not count ({names}); joining again")
+            connection.note("outdated")
         if ticket.is_repeat and session.give_up(failed.batch, []):
             current.accepts(self._open.pop(failed.batch), is_empty=False)
             return None
@@ -169,8 +178,8 @@ class FeedReader:
                 return session.substitute(failed.batch, list(failures), others, codec.dump_key)
             if failures:
                 raise next(iter(failures.values())).exception()
-            if isinstance(cause, TaskError):
-                raise Failure.unpack(cause.error, codec).exception()
+            if of_task:
+                raise of_task.exception()
             batch = describe_some(current.keys_of(ticket, failed.indices))
             raise Internal(f"workers keep dying on the batch of {batch}, or in collating it")
         except Exception:
@@ -186,7 +195,7 @@ class FeedReader:
             # The sample has killed its worker, and would kill the trainer too.
             return
         recipe = self._connection.recipe
-        with Seeder(recipe.dataset).preserved():
+        with Seeder(held_generators(recipe.dataset)).preserved():
             _, errors = Fetcher(recipe, None).fetch(Origin([key], [0]), one_by_one=True)
         if not errors:
             self._connection.note("needs own process", f"in a helper process, {failure.summary}")

@@ -61,11 +61,11 @@ def places_in(dataset: Any, indices: Any) -> Integers | None:
     return array.astype(np.int64) if is_within else None
 
 
-def peel(dataset: Any, may_copy: bool = True) -> tuple[Any, Integers] | None:
+def peel(dataset: Any) -> tuple[Any, Integers] | None:
     """The dataset under one subset, and the subset's indices in it."""
     if _is_plain(dataset, "torch.utils.data", "Subset"):
         inner, indices = dataset.dataset, dataset.indices
-    elif may_copy and _is_plain(dataset, "datasets", "Dataset") and dataset._indices is not None:
+    elif _is_plain(dataset, "datasets", "Dataset") and dataset._indices is not None:
         inner, indices = copy.copy(dataset), dataset._indices.column(0).to_numpy()
         inner._indices = None
     else:

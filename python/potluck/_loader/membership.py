@@ -3,12 +3,11 @@
 import os
 import weakref
 
-from potluck._fingerprint import Fingerprint, Tables, fingerprint, first_difference
-from potluck._loader import shareable
+from potluck._fingerprint import Fingerprint, first_difference
 from potluck._loader.connection import FeedConnection, History, Restart, WorkerSetup
 from potluck._loader.notices import Notices
 from potluck._loader.plan import Plan
-from potluck._loader.shareable import Shareable
+from potluck._loader.shareable import Pipeline, Shareable
 from potluck._loader.sources import source_of
 from potluck._native import SharingState
 from potluck._support.messages import Listing, Mismatch, Profile, Sharing
@@ -38,12 +37,10 @@ class Membership:
         self._connections = weakref.WeakKeyDictionary[FeedConnection, object]()
         """Each connection, with all that its hub was told. Only the same pass can use it again."""
         self._resting: FeedConnection | None = None
-        self._first_digest: bytes | None = None
-        self._judged: tuple[object, Shareable | None] = None, None
-        """The last pipeline that was judged, and the result."""
+        self._pipeline = Pipeline()
+        self._judged: Shareable | str | None = None
         self._state = SharingState()
         """The state from which the next connection begins. It names the group to join."""
-        self._tables = Tables()
 
     def resume(self, history: History) -> None:
         self._close_resting()
@@ -79,7 +76,7 @@ class Membership:
         connection = None
         if plan.share:
             # The probe's process is reaped last, since it takes a while to end.
-            with shareable.probe_for(plan, is_due=not self._first_digest) as probe:
+            with self._pipeline.probe(plan) as probe:
                 connection = self._connect_shared(plan, config, probe)
         if not connection:
             self._close_resting()
@@ -94,19 +91,18 @@ class Membership:
     def _connect_shared(
         self, plan: Plan, config: WorkerConfig, probe: Probe
     ) -> FeedConnection | None:
-        own, collate = shareable.pipeline(plan, self._tables), fingerprint(plan.collate_fn)
-        source = source_of(plan)
-        subject = own.digest, collate.digest, source, source.feed_parts(plan)
-        if self._judged[0] != subject:
-            self._judged, self._state = (subject, self._judge(plan, own, probe)), SharingState()
-        if not (pipeline := self._judged[1]):
+        own, shareable = self._pipeline.judge(plan, probe)
+        if shareable is not self._judged:
+            self._judged, self._state = shareable, SharingState()
+        if isinstance(shareable, str):
+            self.notices.refused(plan, shareable)
             return None
-        self.sample_seconds = pipeline.findings.seconds
-        sharing = pipeline.sharing(plan, self._state.group)
+        self.sample_seconds = shareable.findings.seconds
+        sharing = shareable.sharing(plan, self._state.group)
         if self._state.group not in SharingState.numbered_groups():
             # Nobody else can find this feed, so it need not be on another host.
             sharing = sharing._replace(endpoint=None)
-        workers = self._workers(plan, config, pipeline, own.digest)
+        workers = self._workers(plan, config, shareable, own)
         purpose = _feed_key(sharing), sharing.job, rows_read(plan), plan.workers.timeout
         connection = self._resting
         if connection and connection.is_open and self._connections[connection] == purpose:
@@ -115,7 +111,7 @@ class Membership:
             return connection
         self._close_resting()
         try:
-            connection = self._join(plan, workers, pipeline, sharing)
+            connection = self._join(plan, workers, shareable, sharing)
         except InvalidArgument as error:
             if sharing.endpoint:
                 raise
@@ -124,16 +120,9 @@ class Membership:
         self._connections[connection] = purpose
         return connection
 
-    def _judge(self, plan: Plan, own: Fingerprint, probe: Probe) -> Shareable | None:
-        self._first_digest = self._first_digest or own.digest
-        judged = shareable.judge(plan, own, own.digest == self._first_digest, probe)
-        if isinstance(judged, str):
-            self.notices.refused(plan, judged)
-            return None
-        return judged
-
     def note_restart(self, plan: Plan, connection: FeedConnection, restart: Restart) -> None:
         """Tell the user why a pass restarts, and remember where the audit has sent the loader."""
+        self._pipeline.config_reads |= connection.config_reads
         if isinstance(restart.change, Mismatch):
             self._state = connection.state
             self.notices.mismatched(plan, restart.change, connection.recipe.codec)
@@ -142,33 +131,31 @@ class Membership:
 
     def lend(self, plan: Plan, listing: Listing) -> FeedConnection:
         """Lend the plan's workers to a feed, and ask it for nothing."""
-        own = shareable.pipeline(plan, self._tables)
-        with shareable.probe_for(plan, is_due=False) as probe:
-            pipeline = shareable.judge(plan, own, True, probe)
-        if isinstance(pipeline, str):
-            raise InvalidArgument(pipeline)
-        feeds = [pipeline.sharing(plan, group) for group in SharingState.numbered_groups()]
+        self._pipeline = Pipeline.like(listing)
+        with self._pipeline.probe(plan) as probe:
+            own, shareable = self._pipeline.judge(plan, probe)
+        if isinstance(shareable, str):
+            raise InvalidArgument(shareable)
+        feeds = [shareable.sharing(plan, group) for group in SharingState.numbered_groups()]
         for sharing in feeds:
             if sharing.fingerprint == listing.fingerprint:
                 config = source_of(plan).worker_config(plan, 0)
-                workers = self._workers(plan, config, pipeline, own.digest)
-                return self._join(plan, workers, pipeline, sharing._replace(lends_only=True))
+                workers = self._workers(plan, config, shareable, own)
+                return self._join(plan, workers, shareable, sharing._replace(lends_only=True))
         difference = first_difference(dict(feeds[0].parts), dict(listing.parts))
         raise InvalidArgument(f"the fingerprint here differs, in {difference}")
 
     def _workers(
-        self, plan: Plan, config: WorkerConfig, pipeline: Shareable, digest: bytes
+        self, plan: Plan, config: WorkerConfig, shareable: Shareable, own: Fingerprint
     ) -> WorkerSetup:
-        pool, tables = _pool(plan, None if plan.vouched else pipeline.findings), self._tables
+        pool, pipeline = _pool(plan, None if plan.vouched else shareable.findings), self._pipeline
+        recipe, digest = pipeline.recipe(plan, own, shareable), own.digest
         return WorkerSetup(
-            pipeline.recipe(plan),
-            config,
-            pool,
-            lambda: shareable.pipeline(plan, tables).digest == digest,
+            recipe, config, pool, lambda: pipeline.fingerprint(plan).digest == digest
         )
 
     def _join(
-        self, plan: Plan, workers: WorkerSetup, pipeline: Shareable, sharing: Sharing
+        self, plan: Plan, workers: WorkerSetup, shareable: Shareable, sharing: Sharing
     ) -> FeedConnection:
         history = _histories.setdefault(_feed_key(sharing), History())
         if self._is_resumed:
@@ -176,7 +163,7 @@ class Membership:
             history.passes = max(history.passes, self.history.passes)
         history.has_had_company |= self.history.has_had_company
         self.history, self._is_resumed = history, False
-        profile = pipeline.profile(plan)
+        profile = shareable.profile(plan)
         return FeedConnection(workers, profile, bool(plan.record), sharing, history, self._state)
 
 

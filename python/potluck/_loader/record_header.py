@@ -13,13 +13,16 @@ from potluck import _fingerprint, _native
 from potluck._loader.identity import identify
 from potluck._loader.plan import Plan
 from potluck._record.format import Note
+from potluck._samples.compare import sample_digest
 from potluck._support.log import warn
 from potluck.errors import InvalidArgument
 
 
 @functools.cache
 def _method() -> str:
-    sources = sorted(Path(_fingerprint.__file__).parent.glob("*.py"))
+    package = Path(_fingerprint.__file__).parents[1]
+    patterns = "_fingerprint/*.py", "_objects/*.py", "_samples/compare.py"
+    sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     digest = _native.digest_bytes(b"".join(source.read_bytes() for source in sources))
     return f"{_native.__version__} {sys.implementation.cache_tag} {digest.hex()}"
 
@@ -74,4 +77,4 @@ def refusal(plan: Plan, why: str) -> InvalidArgument:
 
 
 def digest(batch: Any) -> str:
-    return _fingerprint.sample_digest(batch).hex()
+    return sample_digest(batch).hex()

@@ -2,21 +2,24 @@
 
 import dataclasses
 import hashlib
+import json
 import multiprocessing
 from typing import NamedTuple
 
-from potluck._fingerprint import Fingerprint, Tables, fingerprint, only_seeds
+from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
 from potluck._frameworks.ranks import own_rank
 from potluck._loader import base
 from potluck._loader.index_map import held_indices
 from potluck._loader.plan import Plan
 from potluck._loader.sources import source_of
-from potluck._support.messages import Profile, Sharing
+from potluck._objects.methods import narrowed
+from potluck._support.messages import Listing, Profile, Sharing
 from potluck._workers.probe import Findings, Probe
-from potluck._workers.recipe import Recipe
+from potluck._workers.recipe import PartialConfigs, Recipe
 
 _VOUCH = ". If it is the same in every trainer, vouch for that with fingerprint="
 _HISTORY_KEYS = 32
+_CONFIG_READS = "the settings that it was seen to read"
 
 
 class Shareable(NamedTuple):
@@ -41,14 +44,6 @@ class Shareable(NamedTuple):
             share.name, order, key, share.window_bytes, listed, length, share.endpoint, job
         )
 
-    def recipe(self, plan: Plan) -> Recipe:
-        return dataclasses.replace(
-            plan.recipe(True),
-            ignores_seed=self.findings.ignores_seed,
-            kept_suffixes=self.findings.kept_suffixes,
-            period=source_of(plan).key_period(plan),
-        )
-
     def profile(self, plan: Plan) -> Profile:
         of_source = source_of(plan).profile(plan)
         return of_source._replace(
@@ -59,45 +54,115 @@ class Shareable(NamedTuple):
         )
 
 
-def pipeline(plan: Plan, tables: Tables) -> Fingerprint:
-    is_audited = not source_of(plan).is_endless
-    counted = None if is_audited and only_seeds(plan.worker_init_fn) else plan.worker_init_fn
-    # A `worker_init_fn` that does more than seed can read any setting that the dataset holds.
-    dataset = fingerprint(plan.dataset, tables=tables, audited=is_audited and counted is None)
-    setup = fingerprint(counted, "worker_init_fn", audited=is_audited)
-    opaque = dataset.opaque or setup.opaque
-    return Fingerprint(dataset.digest + setup.digest, opaque, dataset.outline | setup.outline)
+class Pipeline:
+    """A loader's dataset and `worker_init_fn`, with what has been found out by running them."""
+
+    def __init__(self) -> None:
+        self.config_reads: ConfigReads = frozenset()
+        self._init_has_effect = False
+        self._tables = Tables()
+        self._first_digest: bytes | None = None
+        self._judged: tuple[object, Shareable | str] = None, ""
+        """What was judged last, and the result."""
+
+    @classmethod
+    def like(cls, listing: Listing) -> "Pipeline":
+        """For a lender, which must count the settings that the feed's trainers do."""
+        pipeline = cls()
+        pipeline.config_reads = frozenset(json.loads(dict(listing.parts).get(_CONFIG_READS, "[]")))
+        return pipeline
+
+    def fingerprint(self, plan: Plan) -> Fingerprint:
+        # An endless stream cannot be probed or audited, so nothing of it is left out.
+        if not (self._init_has_effect or source_of(plan).is_endless):
+            return fingerprint(plan.dataset, tables=self._tables, config_reads=self.config_reads)
+        # Such a `worker_init_fn` may have read any setting that the dataset holds.
+        dataset, init = fingerprint(plan.dataset, tables=self._tables), _of_init(plan)
+        opaque = dataset.opaque or init.opaque
+        return Fingerprint(dataset.digest + init.digest, opaque, dataset.outline | init.outline)
+
+    def probe(self, plan: Plan) -> Probe:
+        """The probe's process usually starts when its findings are asked for.
+
+        The first one starts at once, and runs while the fingerprint is taken. That is safe only if
+        the loader would fork workers anyway, whatever the fingerprint says.
+        """
+        workers, source = plan.workers, source_of(plan)
+        # A Ray node is compared with the trainer's host on several samples. Otherwise one will do.
+        keys = source.probe_keys(plan, 3 if workers.executor else 1)
+        others, config = source.probe_keys(plan, _HISTORY_KEYS), source.worker_config(plan, 0)
+        recipe = dataclasses.replace(plan.recipe(True), config_reads=self.config_reads)
+        probe = Probe(workers.context, recipe, config, keys, others, workers.timeout)
+        forks = not workers.executor and workers.context.get_start_method() == "fork"
+        may_fork = forks and workers.count and not multiprocessing.current_process().daemon
+        if may_fork and keys and self._judged[0] is None:
+            probe.start()
+        return probe
+
+    def judge(self, plan: Plan, probe: Probe) -> tuple[Fingerprint, Shareable | str]:
+        """The fingerprint, and how the pipeline may be shared or why it may not. The second is
+        the same object for as long as the pipeline stays the same."""
+        own, source = self.fingerprint(plan), source_of(plan)
+        others = _of_init(plan).digest, fingerprint(plan.collate_fn).digest
+        subject = own.digest, others, source, source.feed_parts(plan)
+        if self._judged[0] == subject:
+            return own, self._judged[1]
+        why_not = _why_not_probed(plan, own)
+        findings = Findings([]) if why_not or source.is_endless else probe.findings
+        if findings.config_reads - self.config_reads:
+            # The entries that count now may hold more configs, which this probe has not watched.
+            self.config_reads |= findings.config_reads
+            with self.probe(plan) as next_probe:
+                return self.judge(plan, next_probe)
+        if findings.init_has_effect and not self._init_has_effect:
+            self._init_has_effect = True
+            return self.judge(plan, probe)
+        self._first_digest = self._first_digest or own.digest
+        why_not = why_not or _why_not_shared(plan, findings)
+        self._judged = subject, why_not or self._shareable(plan, own, findings)
+        return own, self._judged[1]
+
+    def recipe(self, plan: Plan, own: Fingerprint, shareable: Shareable) -> Recipe:
+        return dataclasses.replace(
+            plan.recipe(True),
+            ignores_seed=shareable.findings.ignores_seed,
+            kept_suffixes=shareable.findings.kept_suffixes,
+            period=source_of(plan).key_period(plan),
+            config_reads=self.config_reads,
+            configs=PartialConfigs([] if self._is_vouched(plan, own) else own.configs),
+        )
+
+    def _is_vouched(self, plan: Plan, own: Fingerprint) -> bool:
+        """`fingerprint=` covers the dataset as it first was, and not what a script makes of it."""
+        return bool(plan.vouched) and own.digest == self._first_digest
+
+    def _shareable(self, plan: Plan, own: Fingerprint, findings: Findings) -> Shareable:
+        fetches_batches = plan.recipe(True).fetches_batches
+        parts = {"fingerprint=": _text(plan.vouched), "__getitems__": str(fetches_batches)}
+        if self._is_vouched(plan, own):
+            parts["indices"], outline = _text(fingerprint(held_indices(plan.dataset)).digest), {}
+        else:
+            parts["the pipeline"], outline = _text(own.digest), own.outline
+            if self.config_reads:
+                parts[_CONFIG_READS] = json.dumps(sorted(self.config_reads))
+        return Shareable(parts | source_of(plan).feed_parts(plan), outline, findings)
 
 
-def probe_for(plan: Plan, is_due: bool) -> Probe:
-    """The probe of a pipeline. Its process usually starts when its findings are asked for.
-
-    With `is_due` it starts at once, and runs while the fingerprint is taken. That is safe only if
-    the loader would fork workers anyway, whatever the fingerprint says.
-    """
-    workers, source = plan.workers, source_of(plan)
-    # A Ray node is compared with the trainer's host on several samples. Otherwise one will do.
-    keys = source.probe_keys(plan, 3 if workers.executor else 1)
-    others, config = source.probe_keys(plan, _HISTORY_KEYS), source.worker_config(plan, 0)
-    probe = Probe(workers.context, plan.recipe(True), config, keys, others, workers.timeout)
-    forks = workers.count and not workers.executor and workers.context.get_start_method() == "fork"
-    if is_due and keys and forks and not multiprocessing.current_process().daemon:
-        probe.start()
-    return probe
+def _of_init(plan: Plan) -> Fingerprint:
+    return fingerprint(narrowed(plan.worker_init_fn), "worker_init_fn")
 
 
-def judge(
-    plan: Plan, own: Fingerprint, unchanged_since_first_pass: bool, probe: Probe
-) -> Shareable | str:
-    """The pipeline as it may be shared, or the reason why it may not."""
-    recipe, vouched, source = plan.recipe(True), plan.vouched, source_of(plan)
-    if source.why_not_shared:
-        return source.why_not_shared
-    if own.opaque and not vouched:
+def _why_not_probed(plan: Plan, own: Fingerprint) -> str | None:
+    if why := source_of(plan).why_not_shared:
+        return why
+    if own.opaque and not plan.vouched:
         return own.opaque + _VOUCH
     if multiprocessing.current_process().daemon and not plan.workers.executor:
         return "a daemonic process cannot start the processes that run a shared dataset"
-    findings = Findings([]) if source.is_endless else probe.findings()
+    return None
+
+
+def _why_not_shared(plan: Plan, findings: Findings) -> str | None:
     if findings.objection:
         return findings.objection
     if findings.changes_itself and not plan.workers.count:
@@ -105,15 +170,9 @@ def judge(
             f"reading a sample changes the dataset ({findings.changes_itself}), and without "
             "workers the script may rely on seeing that. With num_workers=1 it can share"
         )
-    if findings.varying and not vouched:
+    if findings.varying and not plan.vouched:
         return f"{findings.varying} differs between two tries with the same seed{_VOUCH}"
-    parts = {"fingerprint=": _text(vouched), "__getitems__": str(recipe.fetches_batches)}
-    # `fingerprint=` vouches for the dataset as it first was, and not for what a script makes of it.
-    if vouched and unchanged_since_first_pass:
-        parts["indices"], outline = _text(fingerprint(held_indices(plan.dataset)).digest), {}
-    else:
-        parts["the pipeline"], outline = _text(own.digest), own.outline
-    return Shareable(parts | source.feed_parts(plan), outline, findings)
+    return None
 
 
 def _digest(plain: object) -> bytes:

@@ -4,34 +4,37 @@ Most generators show a draw in their state. OpenCV's cannot report its state, an
 without a seed is gone by the end of the call, so the functions that use those are intercepted.
 """
 
-import contextlib
 import copy
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from os import urandom
 from typing import Any, NamedTuple
 
-from potluck._random import generators
-from potluck._random.generators import Generator
+from potluck._random.generators import (
+    NUMPY,
+    PYTHON,
+    TORCH,
+    Generator,
+    Generators,
+    Place,
+    is_stateless,
+)
 from potluck._support.interception import Alias, Function, Interception, muted
 
-Place = tuple[str, int]
-"""A generator's group, and its number in that group."""
-_PYTHON, _NUMPY, _TORCH = (("global", number) for number in range(3))
 # With this many, a result that depends on the toss of a coin is all but sure to show it.
 _TRIED_SEEDS = 12
 
 
-class Aftermath(NamedTuple):
+class SeededStates(NamedTuple):
     """How a call that seeds itself leaves the generators. Entries of the cache hold this."""
 
     states: dict[Place, Any]
     opencv_calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]]
 
 
-class OpenCvDraws:
+class OpenCvWatch:
     """Listens to the calls of OpenCV's generator from `start()` on."""
 
     def __init__(self) -> None:
@@ -53,24 +56,24 @@ class OpenCvDraws:
             self.calls = [*earlier, copy.deepcopy((name, arguments, options))]
 
 
-class Draws:
+class DrawWatch:
     """Watches the global generators and `held` ones during the `with` block."""
 
     def __init__(self, held: list[Any], aliases: Iterable[Alias] = ()) -> None:
         self.consumed: list[Generator] = []
         """The generators whose numbers the block has used, from the state that it found them in."""
-        self.generators = _all_generators(held)
+        self.generators = Generators(held, with_devices=True)
         self._held, self._aliases = held, aliases
-        self._signatures = {place: it.signature() for place, it in self.generators.items()}
+        self._signatures = self.generators.signatures()
         self._seeded: set[Place] = set()
-        self._opencv = OpenCvDraws()
+        self._opencv = OpenCvWatch()
         self._opencv.calls = []
-        # This kind has no state to look at, so every call may have drawn from it.
-        self._entropy_uses = sum(isinstance(it, random.SystemRandom) for it in held)
+        # A generator without a state shows no draw, so every call may have drawn from it.
+        self._entropy_uses = sum(map(is_stateless, held))
         self._has_worker_seed = False
         self._unseeded: dict[int, tuple[random.Random, object]] = {}
 
-    def __enter__(self) -> "Draws":
+    def __enter__(self) -> "DrawWatch":
         SEEDERS.add(self, self._aliases)
         self._opencv.start(self._aliases)
         return self
@@ -81,7 +84,8 @@ class Draws:
         self._note_consumption()
 
     def is_for(self, held: list[Any], aliases: Iterable[Alias]) -> bool:
-        """If so, and it has seen no draw and no seed, it can watch the very next block too."""
+        """Whether it watches just these. If it has seen no draw and no seed, it can be used for
+        the very next block too, which saves taking the signatures again."""
         return aliases is self._aliases and list(map(id, held)) == list(map(id, self._held))
 
     def source(self) -> str | None:
@@ -96,78 +100,50 @@ class Draws:
         return "a generator without a seed" if self._entropy_uses or self._unseeded else None
 
     def can_try_seeds(self) -> bool:
-        """OpenCV's generator could not be put back afterwards."""
+        """Whether `depends_on_seed` applies. It could not put OpenCV's generator back."""
         return bool(self.consumed) and not self._opencv.has_drawn
 
-    def may_have_missed_one(self) -> bool:
-        """Whether the block has brought new generators, by importing torch or starting CUDA."""
-        return len(generators.of_devices()) + ("torch" in sys.modules) != sum(
-            place == _TORCH or place[0] == "device" for place in self.generators
-        )
-
-    def aftermath(self) -> Aftermath | None:
+    def seeded_states(self) -> SeededStates | None:
         states = {place: self.generators[place].get_state() for place in self._seeded}
         calls = self._opencv.calls or []
-        return Aftermath(states, calls) if states or calls else None
+        return SeededStates(states, calls) if states or calls else None
 
     def _note_consumption(self) -> None:
-        for place, generator in self.generators.items():
-            if place not in self._seeded and generator.signature() != self._signatures[place]:
-                self.consumed.append(generator)
+        for place in self.generators.moved_since(self._signatures):
+            if place not in self._seeded:
+                self.consumed.append(self.generators[place])
 
     def _note_new_state(self, place: Place | None, is_seed: bool) -> None:
-        """A generator that is put back as it was found is no longer the block's own."""
-        first = self._signatures
-        changed = {at for at, it in self.generators.items() if it.signature() != first[at]}
-        self._seeded = self._seeded - {place} | changed
-        if is_seed and place in first:
+        """A generator that is put back as it was found no longer counts as seeded."""
+        self._seeded = self._seeded - {place} | set(self.generators.moved_since(self._signatures))
+        if is_seed and place and place in self.generators:
             self._seeded.add(place)
 
 
-def replay(aftermath: Aftermath, held: list[Any]) -> bool:
+def replay(seeded: SeededStates, held: list[Any]) -> bool:
     """Leaves the generators as the call itself would have. False if this process lacks some."""
-    generators = _all_generators(held)
-    if aftermath.states.keys() - generators or (
-        aftermath.opencv_calls and "cv2" not in sys.modules
-    ):
+    generators = Generators(held, with_devices=True)
+    if seeded.states.keys() - generators or (seeded.opencv_calls and "cv2" not in sys.modules):
         return False
     # A cached function that this one is called from must hear that they were seeded.
     with muted(False):
-        for place, state in aftermath.states.items():
+        for place, state in seeded.states.items():
             _set_state(place, True, generators[place].set_state, state)
-        for name, arguments, options in aftermath.opencv_calls:
+        for name, arguments, options in seeded.opencv_calls:
             getattr(sys.modules["cv2"], name)(*arguments, **options)
     return True
 
 
-@contextlib.contextmanager
-def undone(held: list[Any]) -> Iterator[Iterable[Generator]]:
-    """Gives the generators, and afterwards puts them back as they were."""
-    generators = _all_generators(held).values()
-    with contextlib.ExitStack() as restore:
-        for generator in generators:
-            restore.callback(generator.set_state, generator.get_state())
-        yield generators
-
-
 def depends_on_seed(held: list[Any], differs: Callable[[], str | None]) -> str | None:
     """Calls `differs` under several seeds, and returns the first difference that it reports."""
-    with undone(held) as generators:
+    generators = Generators(held, with_devices=True)
+    with generators.restored():
         for seed in range(_TRIED_SEEDS):
-            for generator in generators:
+            for generator in generators.values():
                 generator.seed(seed)
             if found := differs():
                 return found
     return None
-
-
-def _all_generators(held: list[Any]) -> dict[Place, Generator]:
-    groups = {
-        "global": generators.global_generators(),
-        "held": generators.held(held),
-        "device": generators.of_devices(),
-    }
-    return {(name, at): it for name, group in groups.items() for at, it in enumerate(group)}
 
 
 def _set_state(
@@ -204,7 +180,7 @@ def _seed_instance(
     return result
 
 
-def _note_entropy(listeners: list[Draws], uses: int) -> None:
+def _note_entropy(listeners: list[DrawWatch], uses: int) -> None:
     for draws in listeners:
         draws._entropy_uses += uses
 
@@ -219,7 +195,7 @@ class _NumpySeed(int):
     """`RandomState(3)` first seeds itself from the system, and drops that seed unused. A seed that
     is dropped before the instruction that asked for it has ended is not counted."""
 
-    listeners: list[Draws]
+    listeners: list[DrawWatch]
     instruction: tuple[int, int]
 
     def __del__(self) -> None:
@@ -261,14 +237,14 @@ def _use_opencv(original: Function, /, *arguments: Any, **options: Any) -> Any:
     return original(*arguments, **options)
 
 
-SEEDERS = Interception[Draws](
+SEEDERS = Interception[DrawWatch](
     {
-        functools.partial(_seed, _PYTHON): ["random:seed"],
-        functools.partial(_seed, _NUMPY): ["numpy.random:seed"],
-        functools.partial(_seed, _TORCH): ["torch:manual_seed", "torch.random:manual_seed"],
-        functools.partial(_set_state, _PYTHON, False): ["random:setstate"],
-        functools.partial(_set_state, _NUMPY, False): ["numpy.random:set_state"],
-        functools.partial(_set_state, _TORCH, False): [
+        functools.partial(_seed, PYTHON): ["random:seed"],
+        functools.partial(_seed, NUMPY): ["numpy.random:seed"],
+        functools.partial(_seed, TORCH): ["torch:manual_seed", "torch.random:manual_seed"],
+        functools.partial(_set_state, PYTHON, False): ["random:setstate"],
+        functools.partial(_set_state, NUMPY, False): ["numpy.random:set_state"],
+        functools.partial(_set_state, TORCH, False): [
             "torch:set_rng_state",
             "torch.random:set_rng_state",
         ],
@@ -284,7 +260,7 @@ SEEDERS = Interception[Draws](
         _take_entropy: ["os:urandom", "random:_urandom", "torch:initial_seed", "torch:seed"],
     }
 )
-OPENCV = Interception[OpenCvDraws](
+OPENCV = Interception[OpenCvWatch](
     {
         _use_opencv: [
             f"cv2:{name}"

@@ -112,7 +112,7 @@ def _repeat_probe(recipe: Recipe, config: WorkerConfig, expected: Findings) -> N
     prober = dataclasses.replace(config, trainer_pid=os.getpid())
     recipe = dataclasses.replace(recipe, collate_fn=None)
     with Probe(multiprocessing.get_context("fork"), recipe, prober, expected.keys, [], 0) as probe:
-        found = probe.findings()
+        found = probe.findings
     if found.digest != expected.digest:
         raise InvalidArgument(
             f"the Ray node {socket.gethostname()} prepares other samples than the trainer's host "

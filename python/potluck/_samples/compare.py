@@ -1,35 +1,36 @@
-"""Compares two prepared samples by their data. Either may have been through pickle.
+"""The one equality of prepared samples, for the probe, the audit, rechecks and records.
 
-Integers, text and bytes must be equal. Two floats are equal if they differ by at most 8 times
-their type's epsilon (2 times, for 16 bits), relative to the larger of the two. In an array, a
-value near zero may also be off by 8 epsilons of the array's median nonzero magnitude, because a
-subtraction leaves the rounding error of its operands. That allowance is never wider than float32's.
-NaN equals NaN.
+Samples count by their data, and either may have been through pickle. Integers, text and bytes must
+be equal. Two floats are equal if they differ by at most 8 times their type's epsilon (2 times, for
+16 bits), relative to the larger of the two. In an array, a value near zero may also be off by 8
+epsilons of the array's median nonzero magnitude, because a subtraction leaves the rounding error
+of its operands. That allowance is never wider than float32's. NaN equals NaN.
 """
 
-import copyreg
-import itertools
+import hashlib
 import math
 import reprlib
 import sys
-import types
-from collections.abc import Iterator
+from collections import deque
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from potluck._objects import data, libraries
+from potluck._objects.traversal import Parts, Remark, Visitor
 from potluck._support.loaded import is_instance
+from potluck._support.log import printable
 
 # A sample with more parts than this counts as unreadable. An array is one part, and so is a list
 # of equal integers or strings.
 _MAX_PARTS = 1_000_000
-_MAX_PATH = 200
 _EPSILONS, _EPSILONS_IN_16_BITS = 8, 2
 _FLOAT32_EPSILON = 2.0**-23
 # Masks are filled with values near the limit of their type, which say nothing about rounding.
 _MASK_MAGNITUDE = 1e18
-_EXACT = (int, bool, str, bytes, type(None))
+_LEAVES = (*data.SCALARS, np.generic)
 
 
 @dataclass(frozen=True)
@@ -49,266 +50,199 @@ class Difference:
 
 def differences(ours: Any, theirs: Any, root: str = "sample") -> list[Difference]:
     """Every place in which the two samples differ, in the order of their parts."""
-    found: list[Difference] = []
-    pending = [_Pair(root, ours, theirs)]
-    # This holds the objects too, so that the address of a temporary one is not reused.
-    seen: dict[tuple[int, int], _Pair] = {}
-    room = _MAX_PARTS
-    while pending:
-        pair = pending.pop()
-        if not isinstance(pair.ours, (*_EXACT, float, np.generic)):
-            key = id(pair.ours), id(pair.theirs)
-            if key in seen:
-                continue
-            seen[key] = pair
-        try:
-            results = list(itertools.islice(_compare(pair), room + 1))
-        except Exception as error:
-            results = [pair.differs(f"cannot be read ({type(error).__name__})", True)]
-        room -= len(results)
-        if room < 0:
-            return [*found, Difference(root, f"has more than {_MAX_PARTS:,} parts", True)]
-        found += [result for result in results if isinstance(result, Difference)]
-        pending += [result for result in reversed(results) if isinstance(result, _Pair)]
-    return found
+    comparison = _Comparison()
+    comparison.visit((ours, theirs), label=root)
+    too_many = Difference(root, f"has more than {_MAX_PARTS:,} parts", True)
+    return comparison.found + [too_many] * (comparison.room < 0)
 
 
-class _Pair(NamedTuple):
-    path: str
-    ours: Any
-    theirs: Any
-
-    def part(self, step: str, ours: Any, theirs: Any) -> "_Pair":
-        path = self.path + step
-        if len(path) > _MAX_PATH:
-            path = f"{path[: _MAX_PATH // 2]}...{path[-_MAX_PATH // 2 + 3 :]}"
-        return _Pair(path, ours, theirs)
-
-    def differs(self, detail: str, is_structural: bool = False, **sizes: float) -> Difference:
-        path, detail = _printable(self.path), _printable(detail[:_MAX_PATH])
-        return Difference(path, detail, is_structural, **sizes)
+def sample_digest(sample: object) -> bytes:
+    """For a sample that is not at hand when it is compared. A digest cannot allow for rounding."""
+    digest = _Digest()
+    digest.visit(sample)
+    return digest.hash.digest()
 
 
-_Results = Iterator[Difference | _Pair]
+class _Content(NamedTuple):
+    """What counts of one value."""
+
+    kind: str
+    """Values of different kinds differ in structure."""
+    leaf: Any = None
+    """A scalar, a set or an array."""
+    parts: dict[str, Any] | None = None
+    epsilon: float | None = None
+    """For floats that NumPy has no type for, and that were widened."""
 
 
-def _compare(pair: _Pair) -> _Results:
-    _, ours, theirs = pair
-    if _kind(ours) != _kind(theirs):
-        yield pair.differs(f"type {_kind(ours)} against {_kind(theirs)}", True)
-    elif type(ours) in _EXACT:
-        if ours != theirs:
-            yield pair.differs(f"{_brief(ours)} against {_brief(theirs)}")
-    elif type(ours) in (float, complex) or isinstance(ours, np.generic):
-        if type(ours) is not float or ours != theirs:
-            yield from _arrays(pair, np.asarray(ours), np.asarray(theirs))
-    elif isinstance(ours, np.ndarray):
-        yield from _ndarrays(pair)
-    elif is_instance(ours, "torch", "Tensor"):
-        yield from _tensors(pair)
-        yield from _attributes(pair, vars(ours), vars(theirs))
-    elif is_instance(ours, "PIL.Image", "Image"):
-        yield from _images(pair)
-    elif type(ours) is dict:
-        yield from _mappings(pair, ours, theirs)
-    elif type(ours) in (list, tuple):
-        yield from _sequences(pair, ours, theirs)
-    elif isinstance(ours, tuple) and hasattr(ours, "_fields"):
-        fields = (dict(zip(each._fields, each, strict=True)) for each in (ours, theirs))
-        yield from _attributes(pair, *fields)
-    elif isinstance(ours, set | frozenset):
-        if set(ours) != set(theirs):
-            yield pair.differs("members differ")
-    elif type(ours) in (bytearray, memoryview):
-        yield pair.part("", bytes(ours), bytes(theirs))
-    elif isinstance(ours, type | types.FunctionType):
-        if ours.__qualname__ != theirs.__qualname__:
-            yield pair.differs(f"{ours.__qualname__} against {theirs.__qualname__}", True)
-        elif ours is not theirs and not isinstance(ours, type):
-            yield pair.differs("cannot be read (a function)", True)
-    else:
-        yield from _objects(pair)
-
-
-def _kind(value: Any) -> str:
-    """The name of a value's class. The class itself may be a copy, as it is in a Ray actor."""
+def _content(value: Any) -> _Content:
+    # A class counts by its name, since in a Ray actor it is a copy.
+    cls, kind = type(value), type(value).__name__
+    if cls in data.SCALARS or isinstance(value, set | frozenset):
+        return _Content(kind, value)
+    if cls in (bytearray, memoryview):
+        return _Content(kind, bytes(value))
+    if isinstance(value, np.ndarray | np.generic):
+        return _array_content(
+            "ndarray" if cls in (np.ndarray, np.memmap) else f"numpy.{kind}", value
+        )
+    if is_instance(value, "torch", "Tensor"):
+        return _tensor_content(kind, value)
     if is_instance(value, "PIL.Image", "Image"):
-        return "PIL.Image"
-    if type(value) in (np.ndarray, np.memmap):
-        return "ndarray"
-    if isinstance(value, np.generic):
-        return f"numpy.{type(value).__name__}"
-    return type(value).__name__
+        return _Content(f"PIL.Image in mode {value.mode}", parts=dict(data.image_parts(value)))
+    if isinstance(value, type | FunctionType):
+        return _Content(f"{kind} {value.__qualname__}")
+    if isinstance(value, data.CONTAINERS):
+        if isinstance(value, dict):
+            parts = {_key_label(key): item for key, item in dict.items(value)}
+        else:
+            parts = dict(data.items(value))
+        return _Content(kind, parts=parts | dict(data.labelled(data.attributes(value))))
+    if isinstance(pickled := data.pickled_parts(value), str):
+        return _Content(kind, pickled)
+    return _Content(kind, parts={"": pickled[0][1], **dict(pickled[1:])})
 
 
-def _sequences(pair: _Pair, ours: Any, theirs: Any) -> _Results:
-    if len(ours) != len(theirs):
-        yield pair.differs(f"length {len(ours)} against {len(theirs)}")
-    kinds = {*map(type, ours), *map(type, theirs)}
-    if len(kinds) == 1 and kinds <= {*_EXACT, float} and ours == theirs:
-        return
-    for position, items in enumerate(zip(ours, theirs, strict=False)):
-        yield pair.part(f"[{position}]", *items)
+def _array_content(kind: str, value: Any) -> _Content:
+    array = np.asarray(value)
+    if isinstance(value, np.ma.MaskedArray):
+        return _Content(kind, parts={".mask": np.ma.getmaskarray(value), "": array})
+    if array.dtype.names:
+        return _Content(kind, parts={f'["{name}"]': array[name] for name in array.dtype.names})
+    if array.dtype.kind in "OT":
+        return _Content(kind, parts={".shape": array.shape, ".flat": array.ravel().tolist()})
+    # The width of a string is a length, and pickling may change the order of bytes.
+    items = {"U": "text", "S": "bytes"}.get(array.dtype.kind, array.dtype.name)
+    return _Content(f"{kind} of {items}", array)
 
 
-def _mappings(pair: _Pair, ours: dict[Any, Any], theirs: dict[Any, Any]) -> _Results:
-    yield from _names(pair, "key", ours, theirs)
-    for key, item in ours.items():
-        if key in theirs and not (key == "id" and _is_monai_trace(pair.path, ours)):
-            text = f'"{str.__str__(key)[:60]}"' if isinstance(key, str) else _brief(key)
-            yield pair.part(f"[{text}]", item, theirs[key])
+def _tensor_content(kind: str, value: Any) -> _Content:
+    tensor = data.plain_tensor(value)
+    kind = f"{kind} of {tensor.dtype} ({tensor.layout})"
+    attributes = dict(data.labelled(vars(value)))
+    for name in attributes.keys() & {"._applied_operations", "._pending_operations"}:
+        attributes[name] = libraries.without_addresses(attributes[name])
+    if dense := data.dense_parts(tensor):
+        return _Content(kind, parts=dict(dense) | attributes)
+    if not tensor.is_floating_point() or tensor.element_size() >= 4:
+        return _Content(kind, tensor.numpy(force=True), attributes)
+    # One step of an 8-bit float is a real difference.
+    epsilon = sys.modules["torch"].finfo(tensor.dtype).eps if tensor.element_size() == 2 else 0.0
+    return _Content(kind, tensor.float().numpy(force=True), attributes, epsilon)
 
 
-def _is_monai_trace(path: str, entries: dict[Any, Any]) -> bool:
-    """Whether this is MONAI's record of a transform, whose `id` is the transform's address."""
-    is_in_history = "applied_operations" in path or "pending_operations" in path
-    return isinstance(entries.get("class"), str) and (is_in_history or "orig_size" in entries)
+def _key_label(key: object) -> str:
+    return f'["{str.__str__(key)}"]' if isinstance(key, str) else f"[{key!r}]"
 
 
-def _attributes(pair: _Pair, ours: dict[str, Any], theirs: dict[str, Any]) -> _Results:
-    yield from _names(pair, "attribute", ours, theirs)
-    for name, item in ours.items():
-        if name in theirs:
-            yield pair.part(f".{name}", item, theirs[name])
+def _in_words(label: str) -> str:
+    if label.startswith("["):
+        return f"key {label[2:-2]!r}" if label.startswith('["') else f"key {label[1:-1]}"
+    return f"attribute {label[1:]!r}"
 
 
-def _names(pair: _Pair, noun: str, ours: dict[Any, Any], theirs: dict[Any, Any]) -> _Results:
-    if only := [name for name in ours if name not in theirs]:
-        yield pair.differs(f"{noun} {_brief(only[0])} is only here", True)
-    elif only := [name for name in theirs if name not in ours]:
-        yield pair.differs(f"{noun} {_brief(only[0])} is missing here", True)
+def _is_flat_list(value: Any) -> bool:
+    """Lists of tokens are long, and can be handled as a whole."""
+    kinds = set(map(type, value)) if type(value) in (list, tuple) else set()
+    return len(kinds) == 1 and kinds <= data.SCALARS
 
 
-def _objects(pair: _Pair) -> _Results:
-    """Compare what each object hands to pickle, which is the same before and after pickling."""
-    ours, theirs = _reduced(pair.ours), _reduced(pair.theirs)
-    yield pair.part("", ours.arguments, theirs.arguments)
-    yield from _sequences(pair, ours.items, theirs.items)
-    yield from _mappings(pair, ours.entries, theirs.entries)
-    yield from _attributes(pair, ours.attributes, theirs.attributes)
+class _Comparison(Visitor):
+    """Each value that it visits is a pair of our part and theirs."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Difference] = []
+        self.room = _MAX_PARTS
+        self._pairs: dict[tuple[int, int], object] = {}
 
-class _Reduced(NamedTuple):
-    arguments: object
-    items: list[Any]
-    entries: dict[Any, Any]
-    attributes: dict[str, Any]
+    def enter(self, label: str, value: Any) -> Parts | None:
+        self.room -= 1
+        key = id(value[0]), id(value[1])
+        if self.room < 0 or (key in self._pairs and not isinstance(value[0], _LEAVES)):
+            return None
+        # This holds the objects too, so that the id of a temporary one is not reused.
+        self._pairs[key] = value
+        return self._compare(*value)
 
+    def note(self, remark: Remark) -> None:
+        self._differs("cannot be read", True)
 
-def _reduced(value: Any) -> _Reduced:
-    reducer = copyreg.dispatch_table.get(type(value))
-    recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
-    if isinstance(recipe, str):
-        return _Reduced(recipe, [], {}, {})
-    parts: list[Any] = [*recipe, None, None, None]
-    build, arguments, state, items, entries = parts[:5]
-    # Pickle gives the state of an object with slots as a pair of its dict and its slots.
-    if type(state) is tuple and len(state) == 2 and all(map(_is_attributes, state)):
-        state = (state[0] or {}) | (state[1] or {})
-    return _Reduced(
-        (*arguments, getattr(build, "__qualname__", None)),
-        list(itertools.islice(items or (), _MAX_PARTS + 1)),
-        dict(itertools.islice(entries or (), _MAX_PARTS + 1)),
-        (state or {}) if _is_attributes(state) else {"__getstate__()": state},
-    )
+    def _differs(self, detail: str, is_structural: bool = False, **sizes: float) -> None:
+        path = printable("".join(self.labels()))
+        self.found.append(Difference(path, printable(detail), is_structural, **sizes))
 
-
-def _is_attributes(state: object) -> bool:
-    return state is None or (type(state) is dict and all(type(name) is str for name in state))
-
-
-def _images(pair: _Pair) -> _Results:
-    _, ours, theirs = pair
-    if ours.mode != theirs.mode:
-        yield pair.differs(f"mode {ours.mode} against {theirs.mode}", True)
-    elif ours.size != theirs.size:
-        yield pair.differs(f"size {ours.size} against {theirs.size}")
-    else:
-        yield from _arrays(pair, np.asarray(ours), np.asarray(theirs))
-        yield pair.part(".getpalette()", ours.getpalette(), theirs.getpalette())
-        transparency = (image.info.get("transparency") for image in (ours, theirs))
-        yield pair.part('.info["transparency"]', *transparency)
-
-
-def _ndarrays(pair: _Pair) -> _Results:
-    _, ours, theirs = pair
-    if isinstance(ours, np.ma.MaskedArray):
-        yield pair.part(".mask", np.ma.getmaskarray(ours), np.ma.getmaskarray(theirs))
-    yield from _arrays(pair, np.asarray(ours), np.asarray(theirs))
-
-
-def _tensors(pair: _Pair) -> _Results:
-    torch = sys.modules["torch"]
-    with torch._C.DisableTorchFunctionSubclass():
-        ours, theirs = pair.ours.detach(), pair.theirs.detach()
-    for aspect in ("dtype", "layout", "is_nested", "is_meta"):
-        if (here := getattr(ours, aspect)) != (there := getattr(theirs, aspect)):
-            yield pair.differs(f"{aspect} {here} against {there}", True)
+    def _compare(self, ours: Any, theirs: Any) -> Parts:
+        are_flat = _is_flat_list(ours) and _is_flat_list(theirs)
+        if are_flat and type(ours[0]) is type(theirs[0]) and ours == theirs:
             return
-    if ours.is_nested:
-        yield pair.part("", ours.unbind(), theirs.unbind())
-    elif ours.shape != theirs.shape:
-        yield _shapes(pair, tuple(ours.shape), tuple(theirs.shape))
-    elif ours.is_quantized:
-        yield pair.part("", ours.dequantize(), theirs.dequantize())
-    elif ours.layout != torch.strided:
-        ours, theirs = ours.to_sparse().coalesce(), theirs.to_sparse().coalesce()
-        yield pair.part(".indices()", ours.indices(), theirs.indices())
-        yield pair.part(".values()", ours.values(), theirs.values())
-    elif not ours.is_meta:
-        epsilon = None
-        if ours.is_floating_point() and ours.element_size() < 4:
-            # NumPy lacks most of these types. One step of an 8-bit float is a real difference.
-            epsilon = torch.finfo(ours.dtype).eps if ours.element_size() == 2 else 0.0
-            ours, theirs = ours.float(), theirs.float()
-        yield from _arrays(pair, ours.numpy(force=True), theirs.numpy(force=True), epsilon)
+        here, there = _content(ours), _content(theirs)
+        if here.kind != there.kind:
+            return self._differs(f"type {here.kind} against {there.kind}", True)
+        if isinstance(ours, FunctionType) and ours is not theirs:
+            self._differs("cannot be read (a function)", True)
+        elif isinstance(here.leaf, np.ndarray):
+            self._compare_arrays(here.leaf, there.leaf, here.epsilon)
+        elif here.leaf != there.leaf and isinstance(ours, float | complex):
+            self._compare_arrays(np.asarray(ours), np.asarray(theirs), None)
+        elif here.leaf != there.leaf:
+            self._differs(f"{_brief(here.leaf)} against {_brief(there.leaf)}")
+        our_parts, their_parts = here.parts or {}, there.parts or {}
+        if only := sorted(our_parts.keys() ^ their_parts.keys()):
+            if isinstance(ours, list | tuple | deque) and len(ours) != len(theirs):
+                self._differs(f"length {len(ours)} against {len(theirs)}")
+            else:
+                where = "only here" if only[0] in our_parts else "missing here"
+                self._differs(f"{_in_words(only[0])} is {where}", True)
+        for label in filter(their_parts.__contains__, our_parts):
+            yield label, (our_parts[label], their_parts[label])
 
-
-def _shapes(pair: _Pair, ours: tuple[int, ...], theirs: tuple[int, ...]) -> Difference:
-    return pair.differs(f"shape {ours} against {theirs}", len(ours) != len(theirs))
-
-
-def _arrays(pair: _Pair, ours: Any, theirs: Any, epsilon: float | None = None) -> _Results:
-    kind = ours.dtype.kind
-    if _dtype_name(ours.dtype) != _dtype_name(theirs.dtype):
-        yield pair.differs(f"dtype {ours.dtype} against {theirs.dtype}", True)
-    elif ours.shape != theirs.shape:
-        yield _shapes(pair, ours.shape, theirs.shape)
-    elif ours.dtype.names:
-        for name in ours.dtype.names:
-            yield pair.part(f'["{name}"]', ours[name], theirs[name])
-    elif kind in "OT":
-        yield pair.part(".flat", ours.ravel().tolist(), theirs.ravel().tolist())
-    elif _are_equal(ours, theirs) or (kind in "fc" and _are_close(ours, theirs, epsilon)):
-        return
-    elif kind in "iufc":
-        with np.errstate(all="ignore"):
-            wide = np.complex128 if kind == "c" else np.longdouble
-            gaps = np.asarray(np.abs(ours.astype(wide) - theirs.astype(wide)))
-        gap = float(gaps[gaps > 0].max(initial=0))
-        detail = f"values differ by up to {gap:.3g}" if gap else "NaN against a number"
+    def _compare_arrays(self, ours: Any, theirs: Any, epsilon: float | None) -> None:
+        if ours.shape != theirs.shape:
+            return self._differs(
+                f"shape {ours.shape} against {theirs.shape}", ours.ndim != theirs.ndim
+            )
+        kind = ours.dtype.kind
+        # NaN and NaT are not equal to themselves, but their bytes are.
+        if np.array_equal(ours, theirs) or ours.tobytes() == theirs.tobytes():
+            return
+        if kind in "fc" and _are_close(ours, theirs, epsilon):
+            return
+        detail, sizes = "values differ", {}
+        if kind in "iufc":
+            with np.errstate(all="ignore"):
+                wide = np.complex128 if kind == "c" else np.longdouble
+                gaps = np.asarray(np.abs(ours.astype(wide) - theirs.astype(wide)))
+            gap = float(gaps[gaps > 0].max(initial=0))
+            detail = f"values differ by up to {gap:.3g}" if gap else "NaN against a number"
+            if kind in "fc" and np.isfinite(gaps).all():
+                sizes = {"gap": gap, "magnitude": float(np.abs(ours).max())}
         if ours.ndim == 0:
             detail = f"{_brief(ours.item())} against {_brief(theirs.item())}"
-        if kind in "fc" and np.isfinite(gaps).all():
-            yield pair.differs(detail, gap=gap, magnitude=float(np.abs(ours).max()))
-        else:
-            yield pair.differs(detail)
-    elif ours.ndim == 0:
-        yield pair.differs(f"{_brief(ours.item())} against {_brief(theirs.item())}")
-    else:
-        yield pair.differs("values differ")
+        self._differs(detail, False, **sizes)
 
 
-def _dtype_name(dtype: Any) -> str:
-    """The width of a string is a length, and pickling may change the order of bytes."""
-    if dtype.names:
-        return str([(name, _dtype_name(dtype[name])) for name in dtype.names])
-    return str(dtype.kind if dtype.kind in "SU" else dtype.name)
+class _Digest(Visitor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hash = hashlib.blake2b(digest_size=16)
+        self._room = _MAX_PARTS
 
+    def enter(self, label: str, value: Any) -> Parts | None:
+        self._room -= 1
+        self.hash.update(ascii((len(self.path), label)).encode())
+        is_cycle = any(step.value is value for step in self.path[1:])
+        return None if is_cycle or self._room < 0 else self._add(value)
 
-def _are_equal(ours: Any, theirs: Any) -> bool:
-    """NaN and NaT are not equal to themselves, but their bytes are."""
-    return bool(np.array_equal(ours, theirs) or ours.tobytes() == theirs.tobytes())
+    def _add(self, value: Any) -> Parts:
+        kind, leaf, parts, _ = _Content("list", value) if _is_flat_list(value) else _content(value)
+        if isinstance(leaf, np.ndarray):
+            self.hash.update(leaf.tobytes())
+            leaf = leaf.shape
+        elif isinstance(leaf, set | frozenset):
+            leaf = sorted(map(ascii, leaf))
+        self.hash.update(ascii((kind, hex(leaf) if type(leaf) is int else leaf)).encode())
+        yield from (parts or {}).items()
 
 
 def _are_close(ours: Any, theirs: Any, epsilon: float | None) -> bool:
@@ -333,7 +267,3 @@ def _brief(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 256:
         return f"an integer of {value.bit_length()} bits"
     return reprlib.repr(value)
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)[1:-1]

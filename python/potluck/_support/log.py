@@ -4,6 +4,7 @@ import logging
 import sys
 import warnings
 
+_MAX_TEXT = 200
 _logger = logging.getLogger("potluck")
 if _logger.level == logging.NOTSET:
     _logger.setLevel(logging.INFO)
@@ -27,3 +28,10 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 def count(number: int, noun: str, plural: str = "s") -> str:
     return f"{number} {noun}{'' if number == 1 else plural}"
+
+
+def printable(text: str) -> str:
+    """A text of the user's, made short and safe enough for a message."""
+    if len(text) > _MAX_TEXT:
+        text = f"{text[: _MAX_TEXT // 2]}...{text[-_MAX_TEXT // 2 :]}"
+    return text if text.isprintable() else ascii(text)[1:-1]

@@ -5,12 +5,16 @@ import os
 import pickle
 import traceback
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from potluck._samples.codec import ANY_OBJECT, Codec
 
 _MAX_TEXT = 32 << 10
+
+
+class UncountedRead(Exception):
+    """The dataset has read settings that its fingerprint leaves out. They are the arguments."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Failure:
     lineage: list[tuple[str, str]]
     """The module and name of the exception's class, then of its bases."""
     pickled: bytes
+    config_reads: tuple[str, ...] = ()
+    """Those of an `UncountedRead`."""
 
     @classmethod
     def of(cls, error: BaseException, doing: str) -> "Failure":
@@ -35,16 +41,18 @@ class Failure:
             report=f"{doing} failed in process {os.getpid()}:\n\n{trace}",
             lineage=[_name(base) for base in type(error).__mro__],
             pickled=pickled if len(pickled) <= _MAX_TEXT else b"",
+            config_reads=error.args if isinstance(error, UncountedRead) else (),
         )
 
     def pack(self, codec: Codec = ANY_OBJECT) -> bytes:
-        *texts, pickled = astuple(self)
-        return pickle.dumps((*texts, pickled if codec.allows_objects else b""))
+        return pickle.dumps(astuple(self._for(codec)))
 
     @staticmethod
     def unpack(packed: bytes, codec: Codec = ANY_OBJECT) -> "Failure":
-        summary, report, lineage, pickled = codec.loads(packed)
-        return Failure(summary, report, lineage, pickled if codec.allows_objects else b"")
+        return Failure(*codec.loads(packed))._for(codec)
+
+    def _for(self, codec: Codec) -> "Failure":
+        return self if codec.allows_objects else replace(self, pickled=b"")
 
     def exception(self) -> BaseException:
         """An exception of the original type, with its attributes, that shows the report."""

@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from potluck import _files
-from potluck._fingerprint import aliases_in, reaches_unlisted_library, search
 from potluck._native import FileStamp, stamp_file
+from potluck._objects.search import search
 
 # A worker may hold any file in memory that it has read. This many of each suffix are taken for
 # such, and so are all of a suffix that the probe saw the dataset keep. Any others are read anew
@@ -26,10 +26,8 @@ _MAX_NAMED_FILES = 4096
 
 class FileNotes:
     def __init__(self, dataset: object, kept_suffixes: Collection[bytes]) -> None:
-        trace = search(dataset)
-        self._aliases, _ = aliases_in(trace, _files.READERS.function_ids())
-        # What such a library reads does not show, so all that the dataset's texts name counts.
-        named = _files.named_paths(trace.data()) if reaches_unlisted_library(trace) else ()
+        self._tracker = tracker = _files.FileTracker(search(dataset))
+        named = tracker.named_paths() if tracker.has_unknown_library else ()
         files = itertools.islice(_files.files_under(named), _MAX_NAMED_FILES)
         self._named = list(map(stamp_file, files))
         self._kept_suffixes = kept_suffixes
@@ -43,7 +41,7 @@ class FileNotes:
         reads = _files.Reads()
         self._since = self._since if self._stamps else time.time_ns()
         try:
-            with _files.Noting(reads, self._aliases):
+            with self._tracker.noting(reads):
                 yield
         finally:
             self._stamps += reads.stamps() if reads.is_reliable else [*reads.stamps(), None]

@@ -8,12 +8,13 @@ import contextlib
 import hashlib
 import pickle
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from potluck._fingerprint import StateWatch, Trace, search
-from potluck._random import generators
-from potluck._random.draws import OpenCvDraws
-from potluck._random.generators import Generator, packed_state
+from potluck._fingerprint import StateWatch
+from potluck._objects.search import search
+from potluck._objects.trace import Trace
+from potluck._random.draws import OpenCvWatch
+from potluck._random.generators import Generator, Generators, Place
 from potluck._samples.codec import DATA_ONLY
 from potluck._workers.recipe import Recipe
 
@@ -44,31 +45,45 @@ class LaneState(NamedTuple):
         return LaneState(*DATA_ONLY.loads(packed)) if packed else LaneState({})
 
 
-def _storable(generators: list[Generator]) -> list[Generator]:
-    return list(filter(packed_state, generators))
+def packed_state(generator: Generator) -> bytes:
+    """Equal states give equal bytes. There are none if the state cannot be read or stored."""
+    try:
+        return DATA_ONLY.dumps(generator.get_state(), canonical=True)
+    except Exception:
+        # It may be a subclass of the user's, or belong to a device that a worker cannot reach.
+        return b""
+
+
+def state_digest(held: list[Any]) -> bytes:
+    """Equal in two processes if their generators will give the same numbers."""
+    return hashlib.blake2b(b"".join(map(packed_state, Generators(held).values()))).digest()
+
+
+def _storable(held: list[Any]) -> Generators:
+    found = Generators(held).items()
+    return Generators(it.source for (group, _), it in found if group == "held" and packed_state(it))
 
 
 class Lane:
-    def __init__(self, recipe: Recipe, held: list[Generator]) -> None:
+    def __init__(self, recipe: Recipe, held: list[Any]) -> None:
         self._roots = recipe.dataset, recipe.collate_fn
-        self._globals, self.held = generators.global_generators(), _storable(held)
-        self._starts = {id(it.source): packed_state(it) for it in (*self._globals, *self.held)}
-        self._earlier: list[Generator] = []
-        self._named = self._name_generators()
-        self._signatures = [generator.signature() for generator in self._named.values()]
+        # Holding the first ones keeps their ids from being given to others.
+        self._generators = self._first_generators = _storable(held)
+        self._starts = {id(it.source): packed_state(it) for it in self._generators.values()}
+        self._signatures = self._generators.signatures()
         self._state = LaneState({})
         self._reported: LaneState | None = self._state
         self._batches = 0
-        self._opencv = OpenCvDraws()
+        self._opencv = OpenCvWatch()
         self._opencv.start()
         self._watch: StateWatch | None = None
 
-    def _name_generators(self) -> dict[str, Generator]:
-        return {
-            f"{group} {type(generator.source).__name__} {number}": generator
-            for group, generators in (("global", self._globals), ("held", self.held))
-            for number, generator in enumerate(generators)
-        }
+    @property
+    def held(self) -> list[Any]:
+        return self._generators.held
+
+    def _name(self, place: Place) -> str:
+        return f"{place[0]} {type(self._generators[place].source).__name__} {place[1]}"
 
     def restore(self, packed: bytes, warm_up: Callable[[], object]) -> None:
         """Go on from a state. `warm_up` reads a sample, so that the dataset sets itself up."""
@@ -76,10 +91,11 @@ class Lane:
         if state.has_late_generators and not self._batches:
             warm_up()
             self._find_late_generators(search(*self._roots))
-        for name, generator in self._named.items():
-            if stored := state.generators.get(name) or self._starts.get(id(generator.source)):
+        for place, generator in self._generators.items():
+            start = self._starts.get(id(generator.source))
+            if stored := state.generators.get(self._name(place)) or start:
                 generator.set_state(DATA_ONLY.loads(stored))
-        self._signatures = [generator.signature() for generator in self._named.values()]
+        self._signatures = self._generators.signatures()
         self._state = self._state._replace(
             generators=state.generators, has_late_generators=state.has_late_generators
         )
@@ -87,14 +103,10 @@ class Lane:
         self._reported = None
 
     def _find_late_generators(self, trace: Trace) -> None:
-        found = _storable(generators.held(trace.generators))
-        if [id(it.source) for it in found] == [id(it.source) for it in self.held]:
-            return
-        # Holding the earlier ones keeps their ids from being given to others.
-        self._earlier, self.held = self.held, found
-        self._named = self._name_generators()
-        self._signatures = [None] * len(self._named)
-        self._state = self._state._replace(has_late_generators=True)
+        found = _storable(trace.generators)
+        if list(map(id, found.held)) != list(map(id, self.held)):
+            self._generators, self._signatures = found, {}
+            self._state = self._state._replace(has_late_generators=True)
 
     def after_batch(self) -> bytes:
         """The packed state, or nothing if it is what it was."""
@@ -105,9 +117,8 @@ class Lane:
             # An object that cannot be watched only keeps the trainer from prefetching more.
             with contextlib.suppress(Exception):
                 self._watch = StateWatch(trace, _MAX_WATCH_COST)
-        signatures = [generator.signature() for generator in self._named.values()]
-        if signatures != self._signatures:
-            self._note_draws(signatures)
+        if moved := self._generators.moved_since(self._signatures):
+            self._note_draws(moved)
         self._opencv.is_seeded = False
         if self._opencv.has_drawn and not self._state.is_partial:
             self._state = self._state._replace(is_partial=True)
@@ -118,17 +129,15 @@ class Lane:
         self._reported = self._state
         return self._state.pack()
 
-    def _note_draws(self, signatures: list[object]) -> None:
+    def _note_draws(self, moved: list[Place]) -> None:
         states, starts = dict(self._state.generators), self._state.held_starts
-        pairs = zip(self._named.items(), signatures, self._signatures, strict=True)
-        for (name, generator), now, before in pairs:
-            if now == before:
-                continue
+        for place in moved:
+            name, generator = self._name(place), self._generators[place]
             state, start = packed_state(generator), self._starts.get(id(generator.source))
+            self._signatures[place] = generator.signature()
             if name.startswith("held") and name not in states and start not in (None, state):
                 starts += (hashlib.blake2b(name.encode() + start, digest_size=8).digest(),)
             states[name] = state
-        self._signatures = signatures
         self._state = self._state._replace(generators=states, held_starts=starts)
 
     def _look_at_dataset(self, watch: StateWatch) -> None:

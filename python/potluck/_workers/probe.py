@@ -1,35 +1,43 @@
-"""Prepares a seeded sample or a few, to see whether a pipeline can be shared at all.
+"""Tries a pipeline out before it is shared, by preparing a few seeded samples.
 
 It runs in a process of its own, because reading a sample may change the dataset.
 """
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import multiprocessing.connection
+import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
+
 from potluck import _files
-from potluck._fingerprint import Tables, fingerprint, first_difference, sample_digest
+from potluck._fingerprint import ConfigReads, ConfigWatch, Tables, fingerprint, first_difference
+from potluck._objects.search import held_generators, search
+from potluck._objects.trace import Trace
 from potluck._samples.codec import ANY_OBJECT
-from potluck._samples.compare import differences
+from potluck._samples.compare import differences, sample_digest
 from potluck._samples.pickling import device_in
 from potluck._support import worker_info
 from potluck._support.log import say
 from potluck._workers.child import become_worker, reporting
 from potluck._workers.process import Child
 from potluck._workers.recipe import Recipe, describe
-from potluck._workers.setup import WorkerConfig, set_up
+from potluck._workers.setup import WorkerConfig, initialise, set_up
 from potluck.errors import Unavailable
 
 _TRIES = 3
 _SEED = 0x9E3779B97F4A7C15
 _REPORT_SECONDS = 10
+_NO_WATCH = ConfigWatch([])
 # The search for a history reads at least so many rows, and after so long no further ones.
 _HISTORY_ROWS, _HISTORY_SECONDS = 4, 1.0
 
@@ -49,6 +57,10 @@ class Findings:
     kept_suffixes: frozenset[bytes] = frozenset()
     seconds: float = 0
     """How long a sample takes."""
+    config_reads: ConfigReads = frozenset()
+    """What the samples have read of a config, although the fingerprint leaves it out."""
+    init_has_effect: bool = False
+    """Whether `worker_init_fn` does anything that could change a sample."""
 
 
 class _TimedOut(Exception):
@@ -68,8 +80,6 @@ class Probe:
         timeout: float,
     ) -> None:
         """`other_keys` are read only if the dataset turns out to change as it is read."""
-        workers = min(config.num_workers, 1)
-        config = dataclasses.replace(config, number=0, num_workers=workers, seed=0)
         self._arguments = context, _prepare, recipe, config, keys, other_keys
         self._keys, self._timeout = keys, timeout
         self._child: Child | None = None
@@ -84,6 +94,7 @@ class Probe:
         self._child = self._child or Child(*self._arguments)
         return self._child
 
+    @functools.cached_property
     def findings(self) -> Findings:
         has_timed_out = False
         for _ in range(_TRIES):
@@ -97,7 +108,7 @@ class Probe:
                 say(f"a worker {error}\nStarting another", logging.WARNING)
             self._end()
         # The pass will find out which sample is to blame.
-        return Findings(self._keys, b"the probe kills its worker")
+        return Findings(self._keys, b"the probe kills its worker", init_has_effect=True)
 
     def _end(self) -> None:
         if self._child:
@@ -133,31 +144,44 @@ def _prepare(
 ) -> None:
     with reporting(pipe, "starting a worker"):
         become_worker(config)
-        seeder = set_up(recipe, config)
+        # The samples must not depend on how many workers the loader has.
+        alone = dataclasses.replace(
+            config, number=0, num_workers=min(config.num_workers, 1), seed=0
+        )
+        seeder = set_up(dataclasses.replace(recipe, worker_init_fn=None), alone)
+        changes = _Changes(recipe)
+        if init_has_effect := _has_effect(recipe, alone, [0], changes):
+            seeder.hold(held_generators(recipe.dataset, recipe.collate_fn))
     worker_info.is_probing = True
+    tracker, configs = _files.FileTracker(Trace()), ConfigWatch(changes.last.configs)
 
-    def attempt(wanted: list[Any], seed: int | None = _SEED) -> Any:
+    def fetch(wanted: list[Any]) -> Any:
+        if recipe.fetches_batches:
+            return recipe.dataset.__getitems__(wanted)
+        return [recipe.dataset[key] for key in wanted]
+
+    def attempt(wanted: list[Any], seed: int | None = _SEED, watch: ConfigWatch = _NO_WATCH) -> Any:
         pipe.send(", ".join(map(describe, wanted)))
         if seed is not None:
             seeder.seed(seed)
         try:
-            if recipe.fetches_batches:
-                return recipe.dataset.__getitems__(wanted)
-            return [recipe.dataset[key] for key in wanted]
+            return watch.run(lambda: fetch(wanted))
         except Exception as error:
             return [type(error).__name__] * len(wanted)
 
     if not keys:
-        return pipe.send(Findings(keys))
-    changes = _Changes(recipe.dataset)
+        return pipe.send(Findings(keys, init_has_effect=init_has_effect))
     # One sample is enough to show whether the dataset draws, and whether all is seeded.
     wanted = keys[:1] * (1 + recipe.fetches_batches)
-    with _files.Noting(_files.Reads()) as first_reads:
-        samples = attempt(wanted)
-    if objection := _transport_objection(samples, wanted):
+    with tracker.noting(_files.Reads()) as first_reads:
+        # Only this try is watched, so a sample that the watch changes is seen to vary.
+        samples = attempt(wanted, watch=configs)
+    with configs:  # A sample may hold a config, which is then read as the sample is pickled.
+        objection = _transport_objection(samples, wanted)
+    if objection:
         return pipe.send(Findings(keys, objection=objection))
     first, began = ANY_OBJECT.copied(samples[0]), time.monotonic()
-    with seeder.watching() as has_drawn, _files.Noting(_files.Reads()) as second_reads:
+    with seeder.watching() as has_drawn, tracker.noting(_files.Reads()) as second_reads:
         second = attempt(wanted, None)[0]
     seconds = (time.monotonic() - began) / len(wanted)
     is_same = not differences(first, second)
@@ -169,15 +193,21 @@ def _prepare(
         changes.since_last()
     pipe.send("collate_fn")
     read_once = {it.path for it in first_reads.stamps()} - {it.path for it in second_reads.stamps()}
+    objection = objection or _collation_objection(recipe, first, changes)
+    with reporting(pipe, "starting a worker"):
+        others = range(1, config.num_workers)
+        init_has_effect = init_has_effect or _has_effect(recipe, config, others, changes)
     findings = Findings(
         keys,
         digest,
         varying=describe(keys[0]) + varying[0] if varying else None,
-        objection=objection or _collation_objection(recipe, first, changes),
+        objection=objection,
         ignores_seed=is_same and not has_drawn,
         changes_itself=change,
         kept_suffixes=frozenset(map(_files.suffix_of, read_once)),
         seconds=seconds,
+        config_reads=frozenset(configs.reads),
+        init_has_effect=init_has_effect,
     )
     pipe.send(findings)
 
@@ -185,16 +215,43 @@ def _prepare(
 class _Changes:
     """Follows a dataset's fingerprint."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._tables = dataset, Tables()
-        self._last = fingerprint(dataset, tables=self._tables, audited=True)
+    def __init__(self, recipe: Recipe) -> None:
+        self._dataset, self._reads, self._tables = recipe.dataset, recipe.config_reads, Tables()
+        self.trace = Trace()
+        self.last = fingerprint(
+            self._dataset, tables=self._tables, config_reads=self._reads, trace=self.trace
+        )
 
     def since_last(self) -> str | None:
-        before = self._last
-        self._last = fingerprint(self._dataset, tables=self._tables, audited=True)
-        if before.digest == self._last.digest:
+        before = self.last
+        self.last = fingerprint(self._dataset, tables=self._tables, config_reads=self._reads)
+        if before.digest == self.last.digest:
             return None
-        return first_difference(before.outline, self._last.outline) or "its contents"
+        return first_difference(before.outline, self.last.outline) or "its contents"
+
+
+def _has_effect(
+    recipe: Recipe, config: WorkerConfig, numbers: Sequence[int], changes: _Changes
+) -> bool:
+    """Calls `worker_init_fn` as these workers would, and tells whether that changed anything.
+
+    Seeding is no change, since Potluck seeds every generator again for each sample.
+    """
+    if recipe.worker_init_fn is None or not numbers:
+        return False
+    before = _process_state()
+    for number in numbers:
+        initialise(recipe, dataclasses.replace(config, number=number))
+    has_changed = _process_state() != before
+    is_hidden = changes.trace.has_hidden_memory or _files.reaches_unknown_library(
+        search(recipe.worker_init_fn)
+    )
+    return bool(changes.since_last()) or has_changed or is_hidden
+
+
+def _process_state() -> object:
+    """What libraries may depend on, and a fingerprint leaves out unless the user's code does."""
+    return dict(os.environ), os.getcwd(), np.geterr(), len(sys.modules)
 
 
 def _transport_objection(samples: Any, keys: list[Any]) -> str | None:

@@ -4,12 +4,19 @@ import itertools
 import reprlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from potluck._fingerprint import ConfigReads, PartialConfig, fingerprint
 from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.output import Output
 from potluck._workers.stateful import StreamPosition
+
+
+class PartialConfigs(list[PartialConfig]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is not forked has other objects, if only for the configs in globals."""
+        return type(None) if self else PartialConfigs, ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,15 @@ class Recipe:
     output: str = "numpy"
     positions: tuple[StreamPosition, ...] = ()
     """For each worker, where its first pass over a stateful stream begins."""
+    config_reads: ConfigReads | None = None
+    """What the fingerprint was taken with."""
+    configs: PartialConfigs | None = field(default_factory=PartialConfigs)
+    """Those that a worker must watch. If this is None, it takes the fingerprint to find them."""
+
+    def partial_configs(self) -> list[PartialConfig]:
+        if self.configs is None:
+            return fingerprint(self.dataset, config_reads=self.config_reads).configs
+        return self.configs
 
     def base_keys(self, keys: list[Any]) -> list[Any]:
         return [key % self.period for key in keys] if self.period else keys

@@ -4,8 +4,11 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from potluck._random.seeding import Seeder, seed_as_torch
+from potluck._objects.search import held_generators
+from potluck._random.generators import seed_as_torch
+from potluck._random.seeding import Seeder
 from potluck._support import worker_info
+from potluck._support.loaded import is_instance
 from potluck._workers.recipe import Recipe
 
 
@@ -32,15 +35,31 @@ def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
     if config.seeds_as_torch:
         seed_as_torch(config.seed - config.number, config.number)
     else:
-        Seeder(recipe.dataset if config.is_endless else None).seed(config.seed)
+        Seeder(held_generators(recipe.dataset) if config.is_endless else ()).seed(config.seed)
         if config.uses_torch:
             sys.modules["torch"].manual_seed(config.seed)
+    initialise(recipe, config)
+    return Seeder(held_generators(recipe.dataset, recipe.collate_fn), seeds_devices=True)
+
+
+def initialise(recipe: Recipe, config: WorkerConfig) -> None:
+    """Give the worker its info, and run `worker_init_fn`."""
     if config.num_workers:
         whole = recipe.dataset if recipe.whole is None else recipe.whole
         worker_info.set_worker_info(config.number, config.num_workers, config.seed, whole)
     if recipe.worker_init_fn is not None:
         recipe.worker_init_fn(config.number)
-    return Seeder(recipe.dataset, recipe.collate_fn, seeds_devices=True)
+        _update_copy(recipe)
+
+
+def _update_copy(recipe: Recipe) -> None:
+    """The base of a Hugging Face split is a copy of the split without its indices. That copy must
+    get what `worker_init_fn` has done to the split."""
+    split = recipe.whole
+    while split is not recipe.dataset and is_instance(split, "torch.utils.data", "Subset"):
+        split = split.dataset
+    if split is not recipe.dataset and is_instance(split, "datasets", "Dataset"):
+        vars(recipe.dataset).update(vars(split), _indices=None)
 
 
 def _set_up_torch() -> None:

@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from potluck import _images
+from potluck._fingerprint import ConfigWatch
 from potluck._samples import monai, unwritten
 from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.encode import Encoded
@@ -29,10 +32,10 @@ from potluck._support.messages import (
     TaskError,
 )
 from potluck._workers.check import Checker
-from potluck._workers.failure import Failure
+from potluck._workers.failure import Failure, UncountedRead
 from potluck._workers.fetch import Errors, Fetcher
 from potluck._workers.files import FileNotes, first_change
-from potluck._workers.lane import Lane
+from potluck._workers.lane import Lane, state_digest
 from potluck._workers.recipe import Recipe, describe, describe_some
 from potluck._workers.setup import WorkerConfig, set_up
 from potluck._workers.stateful import BatchWithState, StreamPosition, Tracker
@@ -62,8 +65,9 @@ class Tasks:
         # A `worker_init_fn` may read files too.
         with self._files.noting() if self._files else contextlib.nullcontext():
             self._seeder = set_up(recipe, config)
-        self.first_draws = self._seeder.state_digest()
+        self.first_draws = state_digest(self._seeder.held)
         """Equal in two workers that would draw the same numbers under torch's loader."""
+        self._configs = recipe.partial_configs()
         self._fetcher = Fetcher(recipe, self._seeder)
         self._checker = Checker(recipe, self._fetcher)
         has_lane = config.seeds_as_torch and not recipe.is_shared
@@ -148,8 +152,11 @@ class Tasks:
         accepted = None if is_seen else self._recipe.dataset
         # A lane's generators go on from its last batch, so its rows get no seeds.
         origin = Origin(task.origin.keys, []) if is_laned else task.origin
+        # Rows that are collated in the same task reach no other job.
+        watch = ConfigWatch(self._configs if task.collate_seed is None else [])
+        fetch = partial(self._fetcher.fetch, origin, task.deadly, task.one_by_one)
         with unwritten.Accepted(accepted, seeds_each_row=not is_laned):
-            samples, errors = self._fetcher.fetch(origin, task.deadly, task.one_by_one)
+            samples, errors = watch.run(fetch, has_failed=operator.itemgetter(1))
         if self._recipe.is_shared:
             monai.forget_transform_ids(samples)
         if errors and (
@@ -167,12 +174,16 @@ class Tasks:
                 "unless the loader has a collate_fn and shares nothing"
             )
         try:
-            encoded = codec.encode(list(samples), is_laned and not self._recipe.batched)
+            with watch:
+                encoded = codec.encode(list(samples), is_laned and not self._recipe.batched)
         except Exception:
             if self._recipe.fetches_batches and not (errors or task.one_by_one):
                 # The hub takes every block with a failure to have been fetched one by one.
                 return self._fetch(task._replace(one_by_one=True))
-            encoded = codec.encode(_portable(rows, samples, errors, codec))
+            with watch:
+                encoded = codec.encode(_portable(rows, samples, errors, codec))
+        if watch.reads:
+            raise UncountedRead(*sorted(watch.reads))
         self._write(encoded)
         return errors
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from potluck._fingerprint import origins
+from potluck._objects import origins
 from potluck.errors import InvalidArgument
 
 # cloudpickle's list of modules that travel by value is global.

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint import only_seeds
 from potluck._loader.connection import FeedConnection
 from potluck._loader.index_map import IndexMap, Integers, peel, places_in
 from potluck._loader.indices import Indices, from_bitmap, is_among, shuffled, to_bitmap, without
@@ -184,9 +183,7 @@ class AnyPass(IndexedPass):
 def _under_subsets(plan: Plan, keys: Integers | None) -> tuple[Plan, Integers | None]:
     """The plan for the dataset under all subsets, and what `keys` come to in that dataset."""
     whole = plan.dataset
-    # A worker_init_fn that changes the user's dataset would not reach a copy of it.
-    may_copy = plan.worker_init_fn is None or only_seeds(plan.worker_init_fn)
-    while layer := peel(plan.dataset, may_copy):
+    while layer := peel(plan.dataset):
         inner, indices = layer
         if keys is None and (plan.keys.span or 0) > len(indices):
             break

@@ -10,6 +10,7 @@ import numpy as np
 from potluck import _images, _native
 from potluck._loader.sources.base import Delivery, Pass, Ticket
 from potluck._loader.sources.skipping import Skipper
+from potluck._objects.search import held_generators
 from potluck._random.seeding import Seeder
 from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.output import OUTPUTS, Output
@@ -28,7 +29,7 @@ class _Inline:
         self._pass, self._recipe = current, plan.recipe(is_shared=False)
         self._output = OUTPUTS[plan.output]
         # Without a seed, the dataset draws from the trainer's generators, as in torch.
-        self._seeder = Seeder(*seeded) if plan.is_seeded_by_row else None
+        self._seeder = Seeder(held_generators(*seeded)) if plan.is_seeded_by_row else None
 
     def next(self, timeout: float) -> Delivery | None:
         while ticket := self._pass.ticket(None):

@@ -1,5 +1,6 @@
 """The fingerprint of datasets from real libraries, within and between processes."""
 
+import copy
 import json
 import os
 import subprocess
@@ -16,7 +17,8 @@ from omegaconf import OmegaConf
 from PIL import Image
 from torchvision.transforms import Compose, v2
 
-from potluck._fingerprint import fingerprint, only_seeds, sample_digest
+from potluck._fingerprint import fingerprint
+from potluck._samples.compare import sample_digest
 
 pytestmark = pytest.mark.slow
 
@@ -155,7 +157,7 @@ def test_an_omegaconf_node_counts_by_the_values_that_are_read():
     def run(audited=True, size=8, p=0.5, lr=0.1):
         data = {"crop": "${size}", "flips": [{"p": p}], "name": "${lr}", "later": "???"}
         config = OmegaConf.create({"lr": lr, "size": size, "data": data})
-        return digest(Configured(config.data), audited=audited)
+        return digest(Configured(config.data), audited=audited, read=lambda it: it[0])
 
     assert run() == run(lr=0.2)
     assert len({run(), run(size=9), run(p=1.0)}) == 3
@@ -166,6 +168,30 @@ def test_omegaconf_counts_in_full_if_its_private_attributes_are_read():
     def run(lr):
         source = "dataset = lambda: str(config._content)"
         return digest(script(source, config=OmegaConf.create({"lr": lr})), audited=True)
+
+    assert run(1) == run(1) != run(2)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "OmegaConf.to_container(config)",
+        "OmegaConf.to_yaml(config)",
+        "OmegaConf.select(config, 'rl'[::-1])",
+        "OmegaConf.merge(config, {})",
+        "OmegaConf.merge({}, config)",
+        "copy.copy(config)",
+        "dict(config)",
+        "str(config)",
+        "config['rl'[::-1]]",
+        "getattr(config, 'rl'[::-1])",
+    ],
+)
+def test_omegaconf_counts_in_full_if_it_is_read_by_no_written_name(read):
+    def run(lr):
+        config = OmegaConf.create({"lr": lr})
+        dataset = script(f"dataset = lambda: {read}", config=config, OmegaConf=OmegaConf, copy=copy)
+        return digest(dataset, audited=True, read=lambda it: it())
 
     assert run(1) == run(1) != run(2)
 
@@ -194,7 +220,9 @@ class Transformed(torch.utils.data.Dataset):
 def test_a_config_inside_torchs_containers_counts_by_what_is_read(compose):
     def run(scale=1, lr=1):
         dataset = Transformed(compose([Scale({"scale": scale, "lr": lr})]))
-        return digest(torch.utils.data.Subset(dataset + dataset, [0]), audited=True)
+        return digest(
+            torch.utils.data.Subset(dataset + dataset, [0]), audited=True, read=lambda it: it[0]
+        )
 
     assert run() == run(lr=2) != run(scale=2)
 
@@ -234,21 +262,6 @@ def test_monai_counts_by_its_settings_and_not_its_draws(monai):
 
     same, again, other = cached(0), cached(0), cached(1)
     assert digest(same) == digest(again) != digest(other)
-
-
-def test_the_usual_ways_to_seed_a_torch_worker_only_seed():
-    def from_the_initial_seed(worker):
-        np.random.seed(torch.initial_seed() % 2**32)
-
-    def from_the_worker_info(worker):
-        info = torch.utils.data.get_worker_info()
-        torch.manual_seed(info.seed + info.id)
-
-    def shard(worker):
-        torch.utils.data.get_worker_info().dataset.start = worker
-
-    functions = [from_the_initial_seed, from_the_worker_info, shard]
-    assert list(map(only_seeds, functions)) == [True, True, False]
 
 
 def test_torchs_default_dtype_counts():

@@ -1,17 +1,22 @@
 """The files that earlier calls may have loaded into memory, on which later calls then depend.
 
-The fingerprint sees most such memory by its value, but not that inside a library. So a call is
-taken to use what an earlier one read, if it reads fewer files with that suffix than that one did.
-A vocabulary that is read on first use then counts for every call, and each sample's own image
-counts for that sample alone.
+The fingerprint sees most such memory by its value, but not that inside a library or a worker. So a
+call is taken to use what an earlier one read, if it reads fewer files with that suffix than that
+one did. A vocabulary that is read on first use then counts for every call, and each sample's own
+image counts for that sample alone.
 """
 
 import collections
 
-from potluck._files import Reads, suffix_of
+from potluck._files.reads import Reads
 from potluck._native import FileStamp
 
 _MAX_PER_GROUP = 16
+
+
+def suffix_of(path: bytes) -> bytes:
+    _, dot, suffix = path.rpartition(b".")
+    return b"" if b"/" in suffix or not dot else suffix
 
 
 class KeptFiles:

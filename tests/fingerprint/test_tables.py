@@ -19,7 +19,9 @@ import numpy as np
 import pytest
 from fingerprints import digest, script
 
-from potluck._fingerprint import Tables, fingerprint, held_generators, sample_digest
+from potluck._fingerprint import Tables, fingerprint
+from potluck._objects.search import held_generators
+from potluck._samples.compare import sample_digest
 
 LENGTH = 300
 

@@ -7,9 +7,10 @@ import sys
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from potluck._fingerprint import configs, origins
-from potluck._fingerprint.bytecode import Step
-from potluck._fingerprint.parts import key_label, lineage
+from potluck._objects import libraries, origins
+from potluck._objects.bytecode import Step
+from potluck._objects.classes import class_of, lineage
+from potluck._objects.data import key_label
 from potluck._support.interception import original_of
 
 _PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, type, ModuleType, SimpleNamespace)]
@@ -37,7 +38,7 @@ def narrow(start: Found, lookups: list[tuple[Any, Any]]) -> Found:
         if kind == ".":
             found = _stored_attribute(value, key)
         else:
-            found = value.get(key, MISSING) if type(value) is dict else MISSING
+            found = dict.get(value, key, MISSING) if class_of(value) is dict else MISSING
         if found is MISSING:
             break
         lookups.append((value, key))
@@ -82,14 +83,14 @@ def is_setting(module: ModuleType, name: str, value: object) -> bool:
 
 
 def _stored_attribute(owner: object, name: str) -> object:
-    cls = type(owner)
+    cls = class_of(owner)
     if is_library_module(owner) or inspect.getattr_static(cls, "__potluck_fingerprint__", None):
         return MISSING
     if inspect.getattr_static(cls, "__getattribute__") not in _PLAIN_LOOKUPS:
         return MISSING
     found = inspect.getattr_static(owner, name, MISSING)
     if found is MISSING and "wandb.Config" in lineage(cls):
-        return configs.entries(owner).get(name, MISSING)
+        return libraries.wrapped_entries(owner).get(name, MISSING)
     on_class = issubclass(cls, type) or any(name in vars(base) for base in cls.__mro__)
     # A method or a property is handed the whole owner.
     return MISSING if on_class and hasattr(type(found), "__get__") else found

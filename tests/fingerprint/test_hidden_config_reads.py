@@ -259,6 +259,20 @@ CONFIGS = {
     "nested by get": with_config("str(self.args.get('a', 0))", "{'a': args}"),
     "nested in a format": with_config("'{0.a}'.format(self.args)", "Namespace(a=args)"),
     "under a number": case("str(TABLE[0])", "TABLE = {0: args}", "dataset = Dataset(0)"),
+    "dict's own method": with_config("list(dict.values(self.args))", "{'hidden': X}"),
+    "exact class": with_config(
+        "type(self.args) is dict and len(str(self.args)) + hash(str(self.args))", "{'hidden': X}"
+    ),
+    "absent key": with_config(
+        "self.args.get('ka'[::-1])", "{'crop': 1} | ({'ak': 1} if X > 1 else {})"
+    ),
+    "comparison": with_config("self.args == {'HIDDEN'.lower(): 1}", "{'hidden': X}"),
+    "namespaces that are compared": with_config(
+        "OTHER == self.args", "types.SimpleNamespace(a=X)", "OTHER = types.SimpleNamespace(a=1)"
+    ),
+    "keywords": with_config("show(**self.args)", "{'a': X}", "def show(**given): return given"),
+    "union": with_config("{} | self.args", "{'a': X}"),
+    "template": with_config("'%(HIDDEN)s'.lower() % self.args", "{'hidden': X}"),
     "cached for an argument": case(
         "get('a')", "box = [X]\n@functools.cache\ndef get(name): return box.pop()\nget('a')"
     ),
@@ -278,7 +292,7 @@ def library(monkeypatch):
 @pytest.mark.parametrize("source", HIDDEN.values(), ids=HIDDEN)
 def test_datasets_whose_samples_differ_have_different_fingerprints(source, library):
     datasets = [script(source, X=x, library=library) for x in (1, 1, 2)]
-    first, again, other = (digest(dataset, audited=True) for dataset in datasets)
+    first, again, other = (digest(it, audited=True, read=lambda it: str(it())) for it in datasets)
     assert datasets[0]() != datasets[2]()
     assert first == again != other
 
@@ -323,7 +337,9 @@ UNREAD = {
 
 @pytest.mark.parametrize("source", UNREAD.values(), ids=UNREAD)
 def test_an_entry_that_stays_unread_does_not_count(source):
-    first, second = (digest(script(source, X=x), audited=True) for x in (1, 2))
+    first, second = (
+        digest(script(source, X=x), audited=True, read=lambda it: it()) for x in (1, 2)
+    )
     assert first == second
 
 

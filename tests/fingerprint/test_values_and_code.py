@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 from fingerprints import digest, script
 
-from potluck._fingerprint import fingerprint, sample_digest
+from potluck._fingerprint import fingerprint
+from potluck._samples.compare import sample_digest
 
 
 def test_values_that_differ_have_different_digests():

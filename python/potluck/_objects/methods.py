@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from potluck._fingerprint import bytecode, code, origins, variables
-from potluck._fingerprint.bytecode import Step
-from potluck._fingerprint.operations import blocks, operations
-from potluck._fingerprint.parts import Context, Parts, lineage
-from potluck._fingerprint.variables import MISSING, Found
+from potluck._objects import bytecode, code, origins, variables
+from potluck._objects.bytecode import Step
+from potluck._objects.classes import class_of, lineage, member_of
+from potluck._objects.operations import blocks, operations
+from potluck._objects.trace import Tracer
+from potluck._objects.traversal import Parts
+from potluck._objects.variables import MISSING, Found
 
 # Code that names one of these reaches its variables without loading them.
 _FINDS_SELF = frozenset({"super", "locals", "vars", "f_locals", "eval", "exec", "__closure__"})
@@ -27,10 +29,16 @@ class MethodCall:
     instance: Any
 
 
-def call_parts(context: Context, call: MethodCall) -> Parts:
+def narrowed(function: Any) -> object:
+    """What to take the fingerprint of, so that a bound method counts by what it reads."""
+    is_method = type(function) is MethodType and not isinstance(function.__self__, type)
+    return MethodCall(function.__func__, function.__self__) if is_method else function
+
+
+def call_parts(tracer: Tracer, call: MethodCall) -> Parts:
     instance = call.instance
-    context.trace.lookups.append((instance, "__class__"))
-    if (found := _what_is_used(call.function, instance, context.trace.lookups)) is None:
+    tracer.trace.lookups.append((instance, "__class__"))
+    if (found := _what_is_used(call.function, instance, tracer.trace.lookups)) is None:
         yield "", MethodType(call.function, instance)
         return
     yield "", call.function
@@ -38,14 +46,14 @@ def call_parts(context: Context, call: MethodCall) -> Parts:
     yield from ((f".{name}", member) for name, member in members.items())
     for read in reads:
         if read.value is not MISSING:
-            yield from code.found_parts(context, read)
+            yield from code.found_parts(tracer, read)
 
 
 def _what_is_used(
     method: Any, instance: Any, lookups: list[tuple[Any, Any]]
 ) -> tuple[dict[str, object], list[Found]] | None:
     """The other methods that it calls and the data that they all read, or None if that is open."""
-    cls = type(instance)
+    cls = class_of(instance)
     hooks = ("__getattribute__", "__setattr__")
     is_plain = all(inspect.getattr_static(cls, it) is getattr(object, it) for it in hooks)
     if not is_plain or inspect.getattr_static(cls, "__potluck_fingerprint__", None):
@@ -60,7 +68,7 @@ def _what_is_used(
         for steps in uses:
             name = steps[0][1]
             lookups.append((instance, name))
-            member = next((vars(it)[name] for it in cls.__mro__ if name in vars(it)), MISSING)
+            member = member_of(cls, name, MISSING)
             is_own = name in getattr(instance, "__dict__", ())
             if name.startswith("__") and name.endswith("__"):
                 return None
@@ -106,7 +114,7 @@ def _uses_of_self(method: CodeType) -> tuple[tuple[Step, ...], ...] | None:
         for at, op in enumerate(ops):
             if op.name in _LOADS and op.argument == method.co_varnames[0]:
                 after = ops[at + 1]
-                if after.name not in ("LOAD_ATTR", "STORE_ATTR") or after.is_jump_target:
+                if after.name not in ("LOAD_ATTR", "STORE_ATTR"):
                     return None
                 # An attribute that is only assigned counts too, so that the change is seen.
                 uses.append(bytecode.steps(ops, at + 1) or ((".", after.argument),))

@@ -6,9 +6,7 @@ import os
 import sys
 
 import pytest
-from fingerprints import digest, script
-
-from potluck._fingerprint import fingerprint
+from fingerprints import digest, script, watched_fingerprint
 
 pytestmark = pytest.mark.parametrize("audited", [False, True], ids=["unaudited", "audited"])
 
@@ -54,7 +52,7 @@ HIDDEN = {
 @pytest.mark.parametrize("source", HIDDEN.values(), ids=HIDDEN)
 def test_a_setting_that_code_finds_counts(source, audited):
     def run(x):
-        return digest(script(IMPORTS + source, X=x), audited=audited)
+        return digest(script(IMPORTS + source, X=x), audited=audited, read=lambda it: it("a"))
 
     assert run(1) == run(1) != run(2)
 
@@ -74,7 +72,8 @@ def test_a_setting_that_code_finds_counts(source, audited):
     ],
 )
 def test_code_that_may_read_anything_is_opaque(source, audited):
-    assert "may read anything" in fingerprint(script(IMPORTS + source), audited=audited).opaque
+    found = watched_fingerprint(script(IMPORTS + source), audited=audited)
+    assert "may read anything" in found.opaque
 
 
 @pytest.mark.parametrize("owner", [builtins, pytest], ids=["builtins", "a library"])

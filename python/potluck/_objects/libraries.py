@@ -9,12 +9,16 @@ import inspect
 import json
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from potluck._fingerprint import origins
-from potluck._fingerprint.operations import operations
-from potluck._fingerprint.parts import SHARED, UNREADABLE, HeldFile, Opaque, Parts, lineage
+from potluck._objects import data, origins
+from potluck._objects.classes import lineage
+from potluck._objects.operations import operations
+from potluck._objects.traversal import SHARED, UNREADABLE, HeldFile, Opaque, Parts
+
+CONFIG_WRAPPERS = frozenset({"omegaconf.DictConfig", "omegaconf.ListConfig", "wandb.Config"})
+"""These keep a config's entries beside state that says nothing about them."""
 
 
 def _nothing(_: object) -> Parts:
@@ -110,12 +114,7 @@ def _image(image: Any) -> Parts:
     else:
         # Code can read the orientation or the colour profile there.
         yield ".info", image.info
-        yield from pixels(image)
-
-
-def pixels(image: Any) -> Parts:
-    yield ".size", (image.mode, image.size, image.getpalette(), image.info.get("transparency"))
-    yield ".tobytes()", image.tobytes()
+        yield from data.image_parts(image)
 
 
 def _frame(frame: Any) -> Parts:
@@ -153,19 +152,19 @@ def _fast_tokenizer_state(tokenizer: Any) -> str:
     return json.dumps(json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None})
 
 
-def _without_addresses(value: Any) -> object:
+def without_addresses(value: Any) -> object:
     """MONAI's record of an applied transform holds the transform's address, as `id`."""
     if type(value) is list:
-        return [_without_addresses(item) for item in value]
+        return [without_addresses(item) for item in value]
     if type(value) is dict:
         is_record = "class" in value
         kept = (key for key in value if not (is_record and key == "id"))
-        return {key: _without_addresses(value[key]) for key in kept}
+        return {key: without_addresses(value[key]) for key in kept}
     return value
 
 
 # Objects of these classes are described by a function, in place of their attributes.
-DESCRIBED: dict[str, Callable[[Any], Parts]] = {
+_DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "_thread.lock": _nothing,
     "_thread.RLock": _nothing,
     "threading.Condition": _nothing,
@@ -245,29 +244,62 @@ UNCOUNTED: dict[str, set[str]] = {
 }
 
 # These attributes count by what a function makes of them.
-CONVERTED: dict[str, dict[str, Callable[[Any], object]]] = {
+_DERIVED: dict[str, dict[str, Callable[[Any], object]]] = {
     "albumentations.BasicTransform": {"_key2func": lambda methods: sorted(methods.items())},
-    "monai.MetaObj": {"_applied_operations": _without_addresses},
+    "monai.MetaObj": {"_applied_operations": without_addresses},
     "transformers.PreTrainedTokenizerBase": {"_tokenizer": _fast_tokenizer_state},
 }
 
 
 def counts_by_type(names: list[str]) -> bool:
     """Whether the class with this lineage is a lock, a logger or the like."""
-    return _describer(names) is _nothing
+    return describer(names) is _nothing
 
 
 def has_outside_state(names: list[str]) -> bool:
     """Whether what counts of the class with this lineage is not simply its attributes."""
-    return _describer(names) is not None or "wandb.Config" in names or "omegaconf.Node" in names
+    return describer(names) is not None or "wandb.Config" in names or "omegaconf.Node" in names
 
 
-def _describer(names: list[str]) -> Callable[[Any], Parts] | None:
-    return next((DESCRIBED[name] for name in names if name in DESCRIBED), None)
+def describer(names: list[str]) -> Callable[[Any], Parts] | None:
+    return next((_DESCRIBED[name] for name in names if name in _DESCRIBED), None)
 
 
 def uncounted(cls: type) -> set[str]:
     return {key for name in lineage(cls) for key in UNCOUNTED.get(name, ())}
+
+
+def derived(cls: type) -> dict[str, Callable[[Any], object]]:
+    return {key: it for name in lineage(cls) for key, it in _DERIVED.get(name, {}).items()}
+
+
+def wrapped_entries(config: Any) -> Mapping[Any, object]:
+    """The entries of one of the `CONFIG_WRAPPERS`."""
+    if "wandb.Config" in lineage(type(config)):
+        return {key: value for key, value in vars(config)["_items"].items() if key != "_wandb"}
+    return _Resolved(config)
+
+
+class _Resolved(Mapping[Any, object]):
+    """The entries of an OmegaConf node. An interpolation is resolved when its entry is read."""
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+        content = vars(node)["_content"]
+        self._keys = list(range(len(content)) if type(content) is list else node.keys())
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __getitem__(self, key: Any) -> object:
+        try:
+            return self._node[key]
+        except Exception as error:
+            # The value is missing or cannot be resolved, so the dataset cannot read it either.
+            return "unresolved", type(error).__name__
 
 
 def last_draws(cls: type) -> set[str]:

@@ -66,7 +66,7 @@ def test_a_setting_outside_the_dataset_is_named(monkeypatch):
 
     def outline(scale=1, crop=1, lr=1):
         dataset = script(source, SCALE=scale, ARGS=Parts(a_lr=lr, crop=crop))
-        return fingerprint(dataset, audited=True).outline
+        return fingerprint(dataset, config_reads=frozenset()).outline
 
     first = outline()
     assert first_difference(first, outline(lr=2)) is None

@@ -1,4 +1,8 @@
-"""What a function's bytecode reads from outside itself."""
+"""Which names a function reads from outside itself.
+
+Only what is written side by side is recognised, as in `args.crop`. No value is followed through
+variables or calls.
+"""
 
 import dis
 import functools
@@ -8,7 +12,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-from potluck._fingerprint.operations import VARIABLE_LOADS, Operation, blocks, operations
+from potluck._objects.operations import VARIABLE_LOADS, Operation, blocks, operations
 
 ENVIRONMENT_NAMES = frozenset({"environ", "environb", "getenv", "getenvb"})
 _NAMED_LOADS = VARIABLE_LOADS | {"LOAD_ATTR"}
@@ -38,8 +42,8 @@ class Usage:
     reads: tuple[Read, ...]
     imports: tuple[Import, ...]
     names: frozenset[str]
-    assigned: frozenset[str]
-    """The global variables and the attributes that it assigns."""
+    loaded: frozenset[str]
+    """The names of the global variables and the attributes that it reads."""
     strings: tuple[str, ...]
     command_line_words: tuple[int, ...] | None
     """The places in `sys.argv` that it reads by number, or None if it may read any."""
@@ -53,13 +57,13 @@ class Usage:
 def usage(code: CodeType) -> Usage:
     """Scan `code` and the functions, lambdas and comprehensions inside it."""
     reads, imports, names, strings = [], list[Import](), set[str](), []
-    assigned, words = set[str](), list[Any]()
+    loaded, words = set[str](), list[Any]()
     computes_environment_name = computes_module_name = False
     for block in blocks(code):
         names.update(block.co_names)
         strings += [os.fsdecode(it) for it in constants(block) if isinstance(it, str | bytes)]
         ops = operations(block)
-        assigned.update(op.argument for op in ops if op.name in ("STORE_GLOBAL", "STORE_ATTR"))
+        loaded.update(op.argument for op in ops if op.name in ("LOAD_GLOBAL", "LOAD_ATTR"))
         for at, op in enumerate(ops):
             if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
                 reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
@@ -84,7 +88,7 @@ def usage(code: CodeType) -> Usage:
         tuple(dict.fromkeys(reads)),
         tuple(dict.fromkeys(imports)),
         frozenset(names),
-        frozenset(assigned),
+        frozenset(loaded),
         # Python 3.10 keeps the name of an inner function among the constants.
         tuple(text for text in strings if ".<locals>." not in text),
         tuple(words) if by_number else None,
@@ -136,10 +140,11 @@ def _finds_module(ops: tuple[Operation, ...], at: int) -> bool:
 
 
 def _written_key(ops: tuple[Operation, ...], at: int) -> Operation | None:
-    """The string or global variable that is looked up in what `ops[at]` loads, if it is that."""
+    """For `environ["HOME"]` or `getenv(NAME, 0)`, where `ops[at]` loads `environ` or `getenv`, the
+    load of the key. None if the key is anything but one string or one global variable."""
     key_at = at + 1
     if ops[key_at].name == "CONTAINS_OP":
-        key_at, rest = at - 1 - (ops[at].name == "LOAD_ATTR"), [Operation("CALL", (1, ()), -1)]
+        key_at, rest = at - 1 - (ops[at].name == "LOAD_ATTR"), [Operation("CALL", 1)]
     else:
         key_at += ops[key_at].name == "LOAD_ATTR" and ops[key_at].argument in _LOOKUP_METHODS
         rest = list(ops[key_at + 1 : key_at + 3])
@@ -149,5 +154,5 @@ def _written_key(ops: tuple[Operation, ...], at: int) -> Operation | None:
     has_default = rest[0].name in VARIABLE_LOADS | {"LOAD_CONST"} and len(rest) == 2
     end = rest[has_default]
     if end.name == "CALL":
-        return key if end.argument[0] == 1 + has_default else None
+        return key if end.argument == 1 + has_default else None
     return key if end.name == "BINARY_SUBSCR" and not has_default else None

@@ -1,16 +1,20 @@
 """What `functools.lru_cache` holds, which is where many programs keep their settings."""
 
+import functools
 import gc
 from typing import Any
 
-from potluck._fingerprint import origins
-from potluck._fingerprint.parts import UNREADABLE, Context, Parts
+from potluck._objects import origins
+from potluck._objects.trace import Tracer
+from potluck._objects.traversal import UNREADABLE, Parts
+
+LRU_CACHE = type(functools.cache(id))
 
 
-def lru_cache_parts(context: Context, cached: Any) -> Parts:
+def lru_cache_parts(tracer: Tracer, cached: Any) -> Parts:
     yield ".__wrapped__", cached.__wrapped__
     if origins.is_library(getattr(cached.__wrapped__, "__module__", None)):
-        context.trace.has_hidden_memory = True
+        tracer.trace.has_hidden_memory = True
         return
     entries = _entries(cached)
     if len(entries) != cached.cache_info().currsize:
@@ -22,7 +26,7 @@ def lru_cache_parts(context: Context, cached: Any) -> Parts:
 
 
 def _entries(cached: Any) -> dict[object, object]:
-    """The results by their arguments. Only the garbage collector is shown them."""
+    """The results by their arguments. `functools` shows them only to the garbage collector."""
     referents = gc.get_referents(cached)
     own = vars(cached)
     at = max(at for at, each in enumerate(referents) if type(each) is dict and each is not own)

@@ -7,7 +7,6 @@ and by what that source imports in turn.
 import functools
 import importlib.machinery
 import importlib.util
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from potluck._fingerprint import bytecode, configs, origins, variables
-from potluck._fingerprint.parts import Context, LocalPath, Opaque, Parts
 from potluck._native import digest_bytes
+from potluck._objects import bytecode, origins, variables
+from potluck._objects.trace import Tracer
+from potluck._objects.traversal import Opaque, Parts
 
-_EXTENSION = re.compile(r"\.\w+$")
 # Code that uses one of these reaches variables or code that it does not name.
 _READS_ANYTHING = frozenset(
     {"__globals__", "__subclasses__", "exec_module", "f_globals", "run_module", "run_path"}
@@ -34,11 +33,11 @@ class Imported:
     member: str | None
 
 
-def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]) -> Parts:
+def outside_parts(tracer: Tracer, code: CodeType, namespace: Mapping[str, Any]) -> Parts:
     """What the user's code takes from outside, other than through its variables."""
     usage = bytecode.usage(code)
-    context.code.append(code)
-    context.trace.strings += usage.strings
+    tracer.note_users_code(code)
+    tracer.trace.strings += usage.strings
     if usage.computes_module_name:
         yield Opaque("which finds a module by a computed name and so may read anything")
     for name in sorted(usage.names & _READS_ANYTHING):
@@ -48,12 +47,9 @@ def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]
         if is_builtin and read.name in ("globals", "eval", "exec"):
             yield Opaque(f"which calls {read.name}() and so may read anything")
     if (places := usage.command_line_words) != ():
-        context.trace.lookups.append((sys, "argv"))
-        context.trace.values.append(sys.argv)
+        tracer.trace.lookups.append((sys, "argv"))
+        tracer.trace.values.append(sys.argv)
         yield " -> sys.argv", [sys.argv[at:][:1] for at in places] if places else sys.argv
-    # A pattern like f"{index}.npy" names files in the working directory without naming any one.
-    if any("/" not in it and extension(it) in context.local_extensions for it in usage.strings):
-        yield LocalPath()
     for written, member in usage.imports:
         try:
             name = importlib.util.resolve_name(
@@ -61,34 +57,33 @@ def outside_parts(context: Context, code: CodeType, namespace: Mapping[str, Any]
             )
         except ImportError:
             continue  # The same error awaits the code itself.
-        yield f" -> {name}", _imported(context, name, member)
+        yield f" -> {name}", _imported(tracer, name, member)
         if member is None and origins.is_library(name):
-            yield from _library_settings(context, name, usage.names)
+            yield from _library_settings(tracer, name, usage.names)
 
 
-def imported_parts(context: Context, imported: Imported) -> Parts:
+def imported_parts(tracer: Tracer, imported: Imported) -> Parts:
     name, member = imported.module, imported.member
     module, spec = sys.modules.get(name), _find(name)
-    context.trace.lookups.append((sys.modules, name))
+    tracer.trace.lookups.append((sys.modules, name))
     if module is None and spec is None:
         yield "is missing", None
         return
     if origins.is_library(name) if module else spec and _is_library(spec):
-        if not (context.is_searching or context.skips_code):
-            yield "release", _release(name, spec)
+        yield from tracer.code_fact("release", lambda: _release(name, spec))
         if member:
-            yield from _library_settings(context, name, frozenset({member}))
+            yield from _library_settings(tracer, name, frozenset({member}))
         return
     if module:
-        yield from _values(context, module, member)
+        yield from _values(tracer, module, member)
     elif spec:
-        yield from _source_parts(context, spec)
+        yield from _source_parts(tracer, spec)
     if member and _find(f"{name}.{member}"):
-        yield f".{member}", _imported(context, f"{name}.{member}", None)
+        yield f".{member}", _imported(tracer, f"{name}.{member}", None)
     parent = name.rpartition(".")[0]
     if parent and parent not in sys.modules:
         # Importing a module runs its package's `__init__.py` first.
-        yield f" -> {parent}", _imported(context, parent, None)
+        yield f" -> {parent}", _imported(tracer, parent, None)
 
 
 def is_users_source(name: str) -> bool:
@@ -103,13 +98,8 @@ def public_names(namespace: Mapping[str, object]) -> list[str]:
     return [name for name in list(namespace) if not name.startswith("__") or name == "__getattr__"]
 
 
-def extension(name: str) -> str | None:
-    match = _EXTENSION.search(name)
-    return match[0] if match else None
-
-
-def _imported(context: Context, name: str, member: str | None) -> object:
-    return context.imports.setdefault((name, member), Imported(name, member))
+def _imported(tracer: Tracer, name: str, member: str | None) -> object:
+    return tracer.imports.setdefault((name, member), Imported(name, member))
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -145,44 +135,42 @@ def _release(name: str, spec: ModuleSpec | None) -> object:
     return origins.installed_version(package), origins.source_digest(spec.origin if spec else None)
 
 
-def _library_settings(context: Context, name: str, used: frozenset[str]) -> Parts:
+def _library_settings(tracer: Tracer, name: str, used: frozenset[str]) -> Parts:
     if not (module := sys.modules.get(name)):
         return
     for member in sorted(used):
-        context.trace.lookups.append((module, member))
+        tracer.trace.lookups.append((module, member))
         value = vars(module).get(member, variables.MISSING)
         # A library's constants are left out, since another job may not have imported it yet.
         can_change = name == "builtins" or type(value) in (dict, list) or type(value).__dictoffset__
         if can_change and variables.is_setting(module, member, value):
-            held = configs.held(member, value) if context.is_audited else value
-            yield f" -> {name}.{member}", held
+            yield f" -> {name}.{member}", tracer.named(member, value)
 
 
-def _values(context: Context, module: ModuleType, member: str | None) -> Parts:
+def _values(tracer: Tracer, module: ModuleType, member: str | None) -> Parts:
     namespace = vars(module)
     if member is None or (member not in namespace and "__getattr__" in namespace):
-        context.trace.values.append(module)
+        tracer.trace.values.append(module)
         yield from ((f".{name}", namespace[name]) for name in public_names(namespace))
         return
-    context.trace.lookups.append((module, member))
+    tracer.trace.lookups.append((module, member))
     if member in namespace:
-        value = namespace[member]
-        yield f".{member}", configs.held(member, value) if context.is_audited else value
+        yield f".{member}", tracer.named(member, namespace[member])
 
 
-def _source_parts(context: Context, spec: ModuleSpec) -> Parts:
+def _source_parts(tracer: Tracer, spec: ModuleSpec) -> Parts:
     if spec.origin is None:
         return  # It is a package without an `__init__.py`.
     with open(spec.origin, "rb") as file:
         source = file.read()
-    context.trace.has_source_file = True
+    tracer.trace.has_source_file = True
     yield ".__file__", digest_bytes(source)
     if spec.origin.endswith(".py"):
         # The whole source counts, so `globals()` can show the module nothing that does not.
         namespace = {"__name__": spec.name, "__package__": spec.parent, "globals": globals}
         code = _compiled(source)
-        yield from outside_parts(context, code, namespace)
-        # These show the walk any relative paths.
+        yield from outside_parts(tracer, code, namespace)
+        # The digest notices a relative path by its first component.
         yield ".__file__", [text.partition("/")[0] for text in bytecode.usage(code).strings]
 
 

@@ -1,15 +1,17 @@
-"""What an audited fingerprint leaves out: settings that are never read, and seeding."""
+"""The entries of a config that a fingerprint leaves out, for as long as nothing reads them."""
 
 import argparse
+import contextlib
+import copy
 import dataclasses
-import random
+import pickle
 import textwrap
 from types import SimpleNamespace
 
 import pytest
-from fingerprints import digest, script
+from fingerprints import digest, script, watched_fingerprint
 
-from potluck._fingerprint import only_seeds
+from potluck._fingerprint import ConfigWatch
 
 
 @dataclasses.dataclass
@@ -54,6 +56,10 @@ dataset = Dataset(config)
 CONFIGS = [argparse.Namespace, SimpleNamespace, Options, FrozenOptions, dict, AttributeDict]
 
 
+def first_sample(dataset):
+    return dataset[1]
+
+
 def build(make, body, **settings):
     crop, lr = ('["crop"]', '["lr"]') if make is dict else (".crop", ".lr")
     body = textwrap.indent(body.replace(".crop", crop), " " * 8)
@@ -75,7 +81,7 @@ def build(make, body, **settings):
 )
 def test_only_the_entries_that_are_read_count(make, body):
     def run(audited=True, **settings):
-        return digest(build(make, body, **settings), audited=audited)
+        return digest(build(make, body, **settings), audited=audited, read=first_sample)
 
     assert run(crop=1, lr=1) == run(crop=1, lr=2) != run(crop=2, lr=1)
     assert run(False, crop=1, lr=1) != run(False, crop=1, lr=2)
@@ -92,7 +98,7 @@ def test_only_the_entries_that_are_read_count(make, body):
 )
 def test_a_lookup_by_a_written_name_is_a_read(make, body):
     def run(**settings):
-        return digest(build(make, body, **settings), audited=True)
+        return digest(build(make, body, **settings), audited=True, read=first_sample)
 
     assert run(crop=1, lr=1) == run(crop=1, lr=2) != run(crop=2, lr=1)
 
@@ -132,8 +138,18 @@ def test_a_config_that_only_the_constructor_read_does_not_count(make):
     ],
 )
 def test_a_config_that_goes_anywhere_else_counts_in_full(make, body):
+    def read(dataset):
+        """Each form of config supports only some of the bodies, and each body some indices."""
+        samples = []
+        for index in ("lr", "r", "args", str):
+            with contextlib.suppress(TypeError, AttributeError, KeyError):
+                samples.append(str(dataset[index]))
+        return samples
+
     first, second = (build(make, body, crop=1, lr=lr) for lr in (1, 2))
-    assert digest(first, audited=True) != digest(second, audited=True)
+    digests = [digest(it, audited=True, read=read) for it in (first, second)]
+    # A body that only raises for this form of config reads nothing, and so need not count.
+    assert digests[0] != digests[1] or read(first) == read(second) == []
 
 
 def test_nested_configs_are_narrowed_at_each_level():
@@ -168,7 +184,7 @@ def test_a_method_of_a_config_reads_for_its_caller():
     """
 
     def run(crop, lr):
-        return digest(script(source, CROP=crop, LR=lr), audited=True)
+        return digest(script(source, CROP=crop, LR=lr), audited=True, read=first_sample)
 
     assert run(1, 1) == run(1, 2) != run(2, 1)
 
@@ -182,100 +198,25 @@ def test_a_dict_of_data_counts_though_no_code_seems_to_read_it():
     assert run(1) != run(2)
 
 
-SEEDING = """
-import argparse, functools, os, random
-import numpy as np
-args = argparse.Namespace(seed=3)
-generator, sizes = random.Random(), []
-def seed_all(seed):
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-"""
-
-
+@pytest.mark.parametrize("make", CONFIGS)
 @pytest.mark.parametrize(
-    "source",
+    "use",
     [
-        "dataset = np.random.seed",
-        "dataset = seed_all",
-        "dataset = lambda worker: seed_all(args.seed + worker)",
-        "dataset = lambda worker: np.random.seed(np.random.get_state()[1][0] + worker)",
-        "dataset = lambda worker: generator.seed(os.getpid())",
-        "dataset = functools.partial(lambda worker, seed: seed_all(seed + worker), seed=1)",
-        "dataset = functools.partial(lambda worker, a: seed_all(a.seed + worker), a=args)",
-        "dataset = (lambda seed: lambda worker: random.seed(seed + worker))(5)",
-        "def dataset(worker):\n import random\n from numpy.random import seed\n"
-        " random.seed(worker)\n seed(worker)",
-        "class A:\n def __call__(self, worker): seed_all(self.seed + worker)\n"
-        "dataset = A(); dataset.seed = 1",
-        "def dataset(worker):\n seed = np.random.SeedSequence([1, worker]).generate_state(1)[0]\n"
-        " if seed > 0:\n  seed_all(int(seed))",
+        repr,
+        copy.copy,
+        lambda it: pickle.loads(pickle.dumps(it)),
+        bool,
+        lambda it: it == it,
+        lambda it: it.__class__,
     ],
 )
-def test_a_function_that_only_seeds_is_recognised(source):
-    assert only_seeds(script(SEEDING + source))
-
-
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "global size; size = worker",
-        "args.size = worker",
-        "sizes.append(worker)",
-        "sizes[:] = [worker]",
-        "mine = sizes; mine += [worker]",
-        "os.environ['SIZE'] = str(worker)",
-        "os.chdir('/')",
-        "setattr(args, 'size', worker)",
-        "np.seterr(all='raise')",
-        "import this",
-        "[sizes.append(n) for n in range(worker)]",
-        "configure(worker)",
-        "extra(worker)",
-        "max([worker], key=extra)",
-        "kept += [worker]",
-        "call(extra)",
-        "dataset(worker - 1)",
-    ],
-)
-def test_a_function_that_does_more_is_not(statement):
-    signature = "worker, extra=sizes.append" if "extra" in statement else "worker, kept=sizes"
-    source = (
-        "def configure(worker): args.size = worker\n"
-        "def call(function): function(1)\n"
-        f"def dataset({signature}):\n seed_all(worker)\n {statement}"
-    )
-    assert not only_seeds(script(SEEDING + source))
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "class A(random.Random):\n def seed(self, n=0): sizes.append(n)\nown = A()\n"
-        "dataset = lambda worker: own.seed(worker)",
-        "class A:\n def __call__(self): pass\n def seed(self, n): sizes.append(n)\nown = A()\n"
-        "def dataset(worker):\n it = own\n it.seed(worker)",
-        "def own(): pass\nown.seed = sizes.append\n"
-        "def dataset(worker):\n it = own\n it.seed(worker)",
-        "own = functools.partial(max, [1], key=sizes.append)\ndataset = lambda worker: own()",
-        "def dataset(worker):\n from os import chdir as f\n if worker < 0:\n"
-        "  from random import seed as f\n f('/')",
-        "def dataset(worker):\n for n in (0, 1):\n  if n: f('/')\n  from os import chdir as f",
-    ],
-    ids=["subclass", "object", "function's attribute", "partial", "two imports", "late import"],
-)
-def test_an_effect_that_looks_like_seeding_is_not_taken_for_it(source):
-    assert not only_seeds(script(SEEDING + source))
-
-
-def test_a_patched_seeding_function_is_judged_by_its_code(monkeypatch):
-    patch = script(SEEDING + "dataset = lambda seed: sizes.append(seed)")
-    monkeypatch.setattr("random.seed", patch)
-    assert not only_seeds(script(SEEDING + "dataset = seed_all"))
-
-
-def test_seeding_a_generator_in_a_librarys_module_counts(monkeypatch):
-    """The search for generators does not enter a library, so no sample reseeds this one."""
-    monkeypatch.setattr(pytest, "generator", random.Random(), raising=False)
-    source = "dataset = lambda worker: library.generator.seed(1)"
-    assert not only_seeds(script(source, library=pytest))
+def test_a_config_behaves_as_ever_while_it_is_watched_and_afterwards(make, use):
+    dataset = build(make, "return index", crop=1, lr=2)
+    config, expected = dataset.args, use(dataset.args)
+    found = watched_fingerprint(dataset, audited=True)
+    assert [it.value for it in found.configs] == [config]
+    with ConfigWatch(found.configs), ConfigWatch(found.configs):
+        assert isinstance(config, make)
+        assert watched_fingerprint(dataset, audited=True) == found
+        result = use(config)
+    assert (result, type(result), type(config)) == (expected, type(expected), make)

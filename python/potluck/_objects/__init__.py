@@ -1,0 +1,1 @@
+"""Looks into the user's objects and code. `traversal.py` explains how."""
