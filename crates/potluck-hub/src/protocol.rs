@@ -109,7 +109,8 @@ pub struct Profile {
     /// The indices that a trainer of a subset reads, in rising order. Its needs and deliveries then
     /// name each index by its position in this list.
     pub map: Option<Vec<u32>>,
-    /// Set if `RequestKind::Latest` draws indices with replacement. With no weights, it draws evenly.
+    /// Set if `RequestKind::Latest` draws indices with replacement. With no weights, it draws
+    /// evenly.
     pub weights: Option<Vec<f64>>,
     /// Whether a block is seeded once, by its first item. A fixed batch is then one block.
     pub seeds_together: bool,
@@ -148,7 +149,8 @@ pub struct PassSettings {
     pub own_order: bool,
     /// Whether deliveries say how their rows were made.
     pub wants_origins: bool,
-    /// Whether to make sure, before its first batch, that no file has changed since the feed read it.
+    /// Whether to make sure, before its first batch, that no file has changed since the feed read
+    /// it.
     pub checks_files: bool,
 }
 

@@ -1,4 +1,5 @@
-//! The life cycle of a trainer's sharing. `potluck-hub` decides, and Python carries out the actions.
+//! The life cycle of a trainer's sharing. `potluck-hub` decides, and Python carries out the
+//! actions.
 
 use potluck_core::Error;
 use potluck_hub::client::{self, Action, Change, Group};

@@ -39,7 +39,7 @@ def is_stream(dataset: object) -> bool:
 
 
 def check_torch_arguments(given: dict[str, Any]) -> None:
-    """Refuse what torch refuses, and what it would trip over later, by name."""
+    """Refuse what torch refuses or would fail on later, with a message that names the argument."""
     dataset, batch_size, workers = given["dataset"], given["batch_size"], given["num_workers"]
     _require(
         hasattr(dataset, "__getitem__") or hasattr(dataset, "__iter__"),

@@ -76,7 +76,8 @@ class Batches:
         if not self._connection:
             self._connect(current)
         if self._connection and self._connection.sharing:
-            # Asking would mean waiting for the other jobs, which `iter()` does not do.
+            # Requests would have to wait for the feed's seed, and `iter()` must not block. So only
+            # the sampler is read now, as far as torch would read it.
             current.read_ahead(workers.prefetch_factor * workers.count)
         elif isinstance(reader := self._reader_for(current), FeedReader) and not plan.replay:
             reader.prefetch()

@@ -42,7 +42,7 @@ _START_POLL_SECONDS = 0.05
 
 @dataclass
 class History:
-    """What a process has read from a feed, so that a rebuilt or resumed loader gets new copies."""
+    """How far a process has read in a feed, so that a new or resumed loader gets no row twice."""
 
     cursor: tuple[int, int] | None = None
     """The id of a hub, and how far the process has read in that hub's window."""

@@ -47,7 +47,7 @@ class Engine:
         self.reported_length: int | None = None
         """The length of a stream, once the user has asked for it."""
         self.is_read_ahead: Callable[[], bool] | None = None
-        """If it says so, a batch reaches the training step only when the next is asked for."""
+        """Returns True while a framework reads one batch ahead of its training step."""
         self._inline_since: float | None = None
         self._inline_session: _native.Session | None = None
 
@@ -82,7 +82,10 @@ class Engine:
                 listener.set_epoch(number)
 
     def open(self, plan: Plan, earlier: Pass | None) -> Pass:
-        """A pass that does not count yet. `earlier` is the last one of its persistent workers."""
+        """Begin a pass. It uses up an epoch's number only once `count` is called.
+
+        `earlier` is the last pass of the same persistent workers, if there is one.
+        """
         epochs = self.epochs
         epochs.keeps_workers = bool(earlier)
         if not epochs.is_loaded:
@@ -119,7 +122,7 @@ class Engine:
         epochs.resumed, epochs.own_states, epochs.is_loaded = None, None, False
 
     def show_inline_loop(self) -> None:
-        """Only a hub answers `top` and `doctor`, so a loop that needs none gets an idle one."""
+        """Start an idle hub for a loader without workers, as `top` and `doctor` ask only hubs."""
         if self._inline_session:
             return
         self._inline_since = self._inline_since or time.monotonic()
@@ -227,7 +230,7 @@ class Engine:
 
 
 def _batching(given: Mapping[str, Any]) -> list[object]:
-    """torch reads these anew in each pass, and scripts set them."""
+    """The batch sampler's settings, which a script may change between two passes."""
     batches = given["batch_sampler"]
     if type(batches) is not base.BatchSampler:
         return [None] * 3

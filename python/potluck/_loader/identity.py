@@ -1,8 +1,8 @@
-"""Which data a stored state belongs to.
+"""The identity of a dataset that is stable across releases, which stored states and records hold.
 
-The fingerprint will not do: it changes with any edit to the code and any upgrade, and a state
-must outlive both. This covers only what decides which sample an index is. Stored states depend
-on it staying as it is.
+A dataset's only other identity is its exact fingerprint. That changes with any edit to the code and
+any upgrade, and a checkpoint must outlive both. So this covers only what decides which sample an
+index is, and its values must never change.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_PROBES = 16
+_SAMPLED_ENTRIES = 16
 _MAX_DEPTH = 4
 # Numbers that differ between two runs over the same data.
 _PER_RUN = re.compile(r"^_|epoch|rank|world|seed|pid|time")
@@ -60,9 +60,9 @@ def _traits(dataset: Any, depth: int) -> Iterator[str]:
 
 
 def _entries(table: Any) -> Iterator[str]:
-    for probe in range(_PROBES * bool(_length(table))):
+    for step in range(_SAMPLED_ENTRIES * bool(_length(table))):
         try:
-            yield _plain(table[probe * (len(table) - 1) // (_PROBES - 1)], _MAX_DEPTH)
+            yield _plain(table[step * (len(table) - 1) // (_SAMPLED_ENTRIES - 1)], _MAX_DEPTH)
         except (RuntimeError, TypeError):
             # Some kinds of tensor, such as compressed, nested or meta ones, cannot be read so.
             yield ""
@@ -80,8 +80,8 @@ def _plain(value: Any, depth: int) -> str:
         and not getattr(value, "is_sparse", False)
     ):
         flat = value.reshape(-1)
-        return _plain(flat[:: len(flat) // _PROBES + 1].tolist(), depth - 1)
+        return _plain(flat[:: len(flat) // _SAMPLED_ENTRIES + 1].tolist(), depth - 1)
     if isinstance(value, list | tuple | dict) and depth:
         items = list(value.values()) if isinstance(value, dict) else value
-        return ",".join(_plain(item, depth - 1) for item in items[:_PROBES])
+        return ",".join(_plain(item, depth - 1) for item in items[:_SAMPLED_ENTRIES])
     return ""

@@ -1,7 +1,7 @@
 """Looks through subsets to the base dataset, so that folds and splits share what they overlap in.
 
-A pass counts in *slots*: the places of the loader's dataset, or of a `SubsetRandomSampler`'s list.
-An index map says which sample of the base is in each slot.
+A *slot* is an index into the loader's own dataset, or into a `SubsetRandomSampler`'s list. An index
+map says which sample of the base is in each slot: in `Subset(base, [7, 3])`, slot 0 holds sample 7.
 """
 
 import copy
@@ -21,9 +21,10 @@ _MAX_WRAPPERS = 4
 
 
 class IndexMap:
-    """The hub keeps sets of indices, so a sample's second slot gets the id `index + length`.
+    """Translates between slots, the base's indices, and what the hub calls them.
 
-    Trainer and hub name each id by its rank among the trainer's own, which keeps messages small.
+    The hub keeps sets, so a sample that is in a second slot gets the *id* `index + length` there.
+    Messages name an id by its *rank* among the trainer's sorted ids, which keeps bitmaps small.
     """
 
     def __init__(self, keys: Integers, length: int) -> None:
@@ -89,7 +90,8 @@ def _is_plain(dataset: Any, module: str, name: str) -> bool:
 
 
 def held_indices(dataset: Any, depth: int = _MAX_WRAPPERS) -> list[Any]:
-    """The indices of the splits in and under a dataset. `fingerprint=` cannot vouch for those."""
+    """The indices of all subsets in a dataset. They stay in its fingerprint under `fingerprint=`,
+    because two folds of one dataset would otherwise count as the same."""
     if is_instance(dataset, "datasets", "Dataset"):
         return [] if dataset._indices is None else [dataset._indices.column(0).to_numpy()]
     found = [dataset.indices] if is_instance(dataset, "torch.utils.data", "Subset") else []

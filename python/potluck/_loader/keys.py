@@ -52,7 +52,7 @@ class Keys:
 
     @property
     def chosen_by(self) -> str | None:
-        """What shows that the script has chosen one order of a shuffle, or None if nothing does."""
+        """Why Potluck thinks that the script has chosen the shuffle's order, or None if not."""
         if self.generator is not None or getattr(self.sampler, "generator", None) is not None:
             return "it has a generator of its own"
         return "its DistributedSampler has a seed of its own" if self.is_sharded else None
@@ -83,7 +83,7 @@ class Keys:
         return len(self.sampler.weights) if kind is base.WeightedRandomSampler else None
 
     def weights(self) -> NDArray[np.float64]:
-        """Those of a `WeightedRandomSampler`. Any other sampler has none."""
+        """The weights of a `WeightedRandomSampler`. They are empty for any other sampler."""
         if type(self.sampler) is not base.WeightedRandomSampler:
             return np.empty(0)
         return np.array(self.sampler.weights.numpy(force=True), np.float64)
@@ -102,12 +102,12 @@ class Keys:
 
     @property
     def draws_only_at_first(self) -> bool:
-        """Whether nobody can tell how far ahead the sampler is read."""
+        """True if prefetching cannot change the sampler's random draws."""
         stock = base.RandomSampler, base.SequentialSampler, base.DistributedSampler
         return type(self.sampler) in stock and getattr(self.sampler, "generator", None) is None
 
     def uniform_indices(self) -> Indices:
-        """The slots of one pass of a uniform sampler, with the draws that it would make."""
+        """One pass of a uniform shuffle as an array. It draws just what the sampler would draw."""
         sampler = self.sampler
         if self.is_subset_shuffle:
             order = sys.modules["torch"].randperm(len(sampler.indices), generator=sampler.generator)
@@ -122,7 +122,7 @@ class Keys:
         return indices[: sampler.num_samples]
 
     def tracker(self, start: bytes | None) -> Tracker | None:
-        """What follows the sampler's state. torch's own samplers have none."""
+        """A wrapper that follows the sampler's state, or None for torch's own, which have none."""
         is_stock = type(self.innermost).__module__.startswith(("torch.", "builtins", "potluck."))
         return None if is_stock else Tracker(self.innermost, start)
 
@@ -135,7 +135,7 @@ class Keys:
         return self.source if seed is None else self._seeded(seed)
 
     def batches(self, entries: Iterator[Any]) -> Iterator[list[Any]]:
-        """This reads the first entry, since a generator draws its randomness only then."""
+        """Each batch's keys. The first is read now, as a sampler shuffles only when it is read."""
         # Nothing may call `iter()` on it again: a sampler that is its own iterator would restart.
         entries = map(next, itertools.repeat(entries))
         first = list(itertools.islice(entries, 1))
@@ -158,7 +158,7 @@ class Keys:
         return sampler
 
     def torch_generators(self) -> dict[str, Any]:
-        """The global one, the one that shuffles, and `generator=` if that is yet another."""
+        """torch's global generator, the sampler's, and the loader's if that is a third one."""
         if not base.HAS_TORCH:
             return {}
         # Accelerate's shard of a batch sampler holds the whole one under this name.
@@ -192,7 +192,7 @@ class Keys:
 
 
 def draw_seed(generator: Any) -> int:
-    """The draw that torch makes from the trainer's generator, for its workers or for a shuffle."""
+    """Draw a seed in just the way that torch does, for its workers or for a shuffle."""
     if not base.HAS_TORCH:
         return int(np.random.randint(2**63 - 1))
     torch = sys.modules["torch"]

@@ -33,6 +33,7 @@ class Lanes:
         self._to_restore = set(range(len(self.states)))
 
     def enter(self, worker: int) -> Lane:
+        """The lane for a worker's next request, with a state if the worker must restore one."""
         if worker not in self._to_restore:
             return self._going_on[worker]
         self._to_restore.remove(worker)
@@ -45,7 +46,7 @@ class Lanes:
         return list(map(LaneState.unpack, self.states))
 
     def is_partial(self) -> bool:
-        """Whether a lane depends on more than its state holds."""
+        """True if restoring the states is not enough, as when the dataset changes as it is read."""
         return any(state.is_partial or state.has_history for state in self._unpacked())
 
     def repeats_draws(self) -> bool:
@@ -56,8 +57,9 @@ class Lanes:
     def may_run_ahead(self, is_persistent: bool) -> bool:
         """Whether workers may make more batches ahead of time than torch's, unnoticed.
 
-        They would miss what the trainer writes to shared memory meanwhile. And if the pass is
-        abandoned, persistent workers can take back their draws, but nothing else that they did.
+        Not if the dataset reads shared memory, since the extra batches would miss what the trainer
+        writes there. And not if persistent workers change their dataset: when a pass is abandoned,
+        the extra batches' random draws can be undone, but those changes cannot.
         """
         return all(
             state.has_history is not None

@@ -16,7 +16,8 @@ from potluck._random.seeding import mix
 _REMEMBERED = 4096
 
 _agreed: dict[int, int] = {}
-"""The seeds of this process's latest passes, by their draws. The hub knows only one feed's."""
+"""The seeds of this process's latest passes, by a hash of their generators. Two loaders that draw
+alike may be in different feeds, whose hubs cannot give them the same seed."""
 os.register_at_fork(after_in_child=_agreed.clear)
 
 
@@ -34,8 +35,9 @@ def agreed_seed(plan: Plan, connection: FeedConnection, number: int, first_batch
     turn = connection.passes_of_workers if plan.workers.count else connection.history.passes
     start = mix(_generators(plan, connection), *shape, first_batch)
     generators = mix(start, turn)
-    # Ranks that draw alike propose one seed, since the hub may end between their passes. In company
-    # it is the job's own, or the job could make again a copy that it got from one seeded alike.
+    # Ranks that draw alike must propose the same seed, since the hub that would match them up may
+    # end between their passes. In company the job's number goes into it. Otherwise the job could
+    # repeat an augmentation that it has already received from another job with the same seed.
     own = mix(start, number, own_rank().job if connection.has_had_company() else 0)
     rank = own_rank().number if plan.keys.rank is None else plan.keys.rank
     agreed = connection.agree_on_seed(_agreed.get(generators, own), generators, rank)

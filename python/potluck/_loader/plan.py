@@ -19,7 +19,7 @@ class Share:
     name: str
     window_bytes: int
     window_limit: int
-    """The largest window of another job's choosing that this job's memory limit allows."""
+    """Another job may ask for a larger window. This job's memory limit allows at most this one."""
     endpoint: _native.Endpoint | None
 
 

@@ -7,7 +7,7 @@ from potluck._loader.plan import Workers
 from potluck._support.messages import Piece
 
 # A loop that takes hundreds of batches a second spends its time waking other processes. So it
-# asks for this much more, and in bursts.
+# prefetches more, up to the least of the three limits below, and asks for many batches at once.
 _FAST_PER_SECOND = 120
 _EXTRA_SECONDS = 0.25
 _EXTRA_BYTES = 2 << 20

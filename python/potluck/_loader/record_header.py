@@ -1,7 +1,7 @@
-"""Which pipeline a record belongs to.
+"""The header of a record, which says which pipeline it belongs to.
 
-Fingerprints are compared only if the same code took them. A record must also open in a later
-release or another Python, and there the dataset is known as a stored state knows it.
+It holds both identities of the dataset. The exact fingerprint is compared only if the same release
+and the same Python took it. Otherwise only the stable identity of `identity.py` is.
 """
 
 import functools
@@ -20,6 +20,7 @@ from potluck.errors import InvalidArgument
 
 @functools.cache
 def _method() -> str:
+    """Equal in two processes if they take the same fingerprint of the same object."""
     package = Path(_fingerprint.__file__).parents[1]
     patterns = "_fingerprint/*.py", "_objects/*.py", "_samples/compare.py"
     sources = sorted(path for pattern in patterns for path in package.glob(pattern))

@@ -79,7 +79,7 @@ def read(stored: Any, shard: tuple[int, int], orders: list[str], dataset: State)
     states = list(map(_migrated, stored_states))
     first = states[0]
     own = next((state for state in states if (state["rank"], state["world_size"]) == shard), None)
-    # In a world of another size a rank keeps its generator, and a new one takes the first rank's.
+    # If the world size has changed, an old rank keeps its generator and a new rank gets rank 0's.
     successor = own or next((state for state in states if state["rank"] == shard[0]), first)
     if any(state["progress"] is None for state in states):
         if any(state["progress"] for state in states):
@@ -132,7 +132,7 @@ def _check_dataset(stored: State, own: State) -> None:
 
 
 def _reshard(states: list[State], rank: int, world_size: int) -> State:
-    """Deal out what all ranks left undelivered, padded to equal shares as torch pads."""
+    """Divide what all ranks left undelivered among the new ranks, padded as torch pads."""
     first, ranks = states[0], sorted(state["rank"] for state in states)
     if ranks != list(range(first["world_size"])):
         raise InvalidArgument(

@@ -16,7 +16,7 @@ from potluck._workers.tasks import Tasks
 
 
 def work(control: Connection, recipe: Recipe, config: WorkerConfig) -> None:
-    """Do tasks until dismissed. `control` is told `Tasks.first_draws`, or the fatal failure."""
+    """Do tasks until dismissed. Send `Tasks.first_draws`, or a fatal failure, to `control`."""
     with reporting(control, f"starting worker {config.number}"):
         become_worker(config)
         link = _native.Worker(control.fileno())

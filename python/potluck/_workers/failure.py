@@ -64,7 +64,7 @@ class Failure:
         # A StopIteration would end the training loop as if the pass were complete.
         if not issubclass(cls, StopIteration):
             with contextlib.suppress(Exception):
-                # Without `__init__`, whose arguments are anyone's guess.
+                # `__init__` is skipped, because its arguments differ from class to class.
                 error: Any = cls.__new__(cls)
                 vars(error).update(vars(original) if original else {})
                 error.args = (_Verbatim(self.report),)
@@ -90,7 +90,7 @@ def _name(cls: type) -> tuple[str, str]:
 
 
 def _descendants(cls: type[Exception]) -> Iterator[type[Exception]]:
-    """By search and not by import, which also finds classes that a function defined."""
+    """All subclasses. Searching them also finds a class that cannot be imported by its name."""
     yield cls
     for child in cls.__subclasses__():
         yield from _descendants(child)

@@ -18,7 +18,8 @@ from potluck.errors import Internal
 
 # Long enough for an idle worker to flush its files and exit.
 _GRACE_SECONDS = 0.5
-# This asks a child for its stack. It is ignored by one that has not got as far as to expect it.
+# This signal asks a child for its stack. By default it is ignored, so it is harmless to a child
+# that has not installed its handler yet.
 _STACK_SIGNAL = signal.SIGWINCH
 _STACK_BYTES = 1 << 16
 
@@ -41,7 +42,8 @@ class Child:
                 f"Potluck could not start a worker: {error}. Lower num_workers, or raise the "
                 "limit on descriptors (`ulimit -n`), processes (`ulimit -u`) or memory"
             ) from error
-        # Or a process that the trainer forks would, as it exits, terminate the trainer's workers.
+        # `multiprocessing` terminates all known children at exit, even in a process that the
+        # trainer has forked. So it must not know this one.
         multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
         self._process = process
         self.pid: int = process.pid
@@ -112,7 +114,7 @@ class Child:
 
 
 def makes_threads(context: Any) -> bool:
-    """MONAI has such a context. Only torch's own iterator can run its workers."""
+    """True for a context whose "processes" are threads, as MONAI has. Only torch can use it."""
     return isinstance(context.Process, type) and issubclass(context.Process, threading.Thread)
 
 

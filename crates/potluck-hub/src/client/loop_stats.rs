@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use crate::protocol::{Activity, ToHub};
 
-/// One loader's statistics, which outlive sessions and hubs. There is no lock for a fork to inherit.
+/// One loader's statistics, which outlive sessions and hubs. There is no lock for a fork to
+/// inherit.
 #[derive(Debug, Default)]
 pub struct LoopStats {
     first_call: OnceLock<Instant>,

@@ -142,7 +142,8 @@ impl Receiver {
         loop {
             let mut state = self.shared.lock();
             if state.closing {
-                // One last ping, or a hub that was stopped meanwhile would stay behind.
+                // A last ping lets the watchdog kill a hub that was stopped, which would never
+                // exit.
                 if !std::mem::replace(&mut said_goodbye, true) {
                     state.ping()?;
                 } else if state.unanswered == 0 {

@@ -126,7 +126,8 @@ impl Session {
         self.shared.lock().has_had_company
     }
 
-    /// The request is sent by the next [`poll`](Self::poll), so that many requests wake the hub once.
+    /// The request is sent by the next [`poll`](Self::poll), so that many requests wake the hub
+    /// once.
     pub fn request(&self, request: Request) -> Result<BatchId> {
         let mut state = self.shared.lock();
         let (batch, message) = state.requests.request(request);

@@ -121,8 +121,8 @@ impl SharingState {
     }
 }
 
-/// A newcomer whose rows are reproducible may agree with other jobs that were turned away. Any other
-/// trainer would fail the audit everywhere, or has changed in mid-run, and so works alone.
+/// A newcomer whose rows are reproducible may agree with other jobs that were turned away. Any
+/// other trainer would fail the audit everywhere, or has changed in mid-run, and so works alone.
 fn next_group(group: Group, mismatch: &Mismatch, entropy: u64) -> Group {
     let repeats = matches!(&mismatch.cause, Cause::Differs(verdict) if verdict.repeats);
     match group {

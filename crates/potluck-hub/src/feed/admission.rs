@@ -30,7 +30,7 @@ pub struct Audit {
     pub is_resting: bool,
     pub was_admitted: bool,
     /// Rows of others that it will check once they are prepared.
-    pub references: Vec<Claim>,
+    pub to_check: Vec<Claim>,
     /// Its checks that are under way, each with the trainer whose worker made the rows.
     pub checks: Vec<(Claim, PeerId)>,
     pub last_checked: BlockId,
@@ -45,8 +45,8 @@ pub struct Admission {
     /// How many rows may still be prepared only to be checked, should some of them fail.
     pub spare_rows: usize,
     pub cursor: Cursor,
-    /// The last of the store's references that it has taken.
-    pub last_reference: BlockId,
+    /// The last of the store's `audit_blocks` that it has taken.
+    pub last_audit_block: BlockId,
     /// Rows on which it has disagreed with another trainer. They are checked first.
     pub disputed: Vec<Item>,
     pub has_planned_disputed: bool,
@@ -105,7 +105,7 @@ impl Audit {
             agreed_rows: 0,
             spare_rows: 2 * ADMISSION_ROWS,
             cursor: 0,
-            last_reference: 0,
+            last_audit_block: 0,
             disputed,
             has_planned_disputed: false,
             since,
@@ -115,8 +115,8 @@ impl Audit {
         self.drop_checks();
     }
 
-    /// The trainer has ended its workers. Its next ones will have a fresh copy of the dataset, which
-    /// its `collate_fn` has not touched, so an isolated trainer may be admitted again.
+    /// The trainer has ended its workers. Its next ones will have a fresh copy of the dataset,
+    /// which its `collate_fn` has not touched, so an isolated trainer may be admitted again.
     pub fn rest(&mut self) {
         self.drop_checks();
         self.is_resting = true;
@@ -129,16 +129,16 @@ impl Audit {
     }
 
     pub fn drop_checks(&mut self) {
-        self.references.clear();
+        self.to_check.clear();
         self.checks.clear();
     }
 
     pub fn pending(&self) -> usize {
-        self.references.len() + self.checks.len()
+        self.to_check.len() + self.checks.len()
     }
 
     /// The blocks that hold up its admission.
     pub fn claims(&self) -> impl Iterator<Item = &Claim> {
-        self.checks.iter().map(|(check, _)| check).chain(&self.references)
+        self.checks.iter().map(|(check, _)| check).chain(&self.to_check)
     }
 }

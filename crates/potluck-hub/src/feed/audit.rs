@@ -42,7 +42,7 @@ impl Feed {
             self.plan_checks(id);
         }
         if !self.trainers.values().any(|trainer| trainer.audit.is_awaited()) {
-            self.store.references.clear();
+            self.store.audit_blocks.clear();
         }
     }
 
@@ -161,40 +161,41 @@ impl Feed {
         let Some(Trainer { audit, profile, lends_only, .. }) = self.trainers.get_mut(&id) else {
             return;
         };
-        let Audit { admission: Some(admission), references, checks, .. } = audit else { return };
+        let Audit { admission: Some(admission), to_check, checks, .. } = audit else { return };
         if !has_reference || self.pool.lent_by(id) == 0 {
             return;
         }
-        // While every admitted trainer is between two passes, nobody can make a row to compare with.
+        // While every admitted trainer is between two passes, nobody can make a row to compare
+        // with.
         let can_make = self.pool.has_pooled_worker() || !has_rested;
-        references.retain(|reference| can_make || reference.block.is_prepared());
+        to_check.retain(|theirs| can_make || theirs.block.is_prepared());
         if can_make
             && !std::mem::replace(&mut admission.has_planned_disputed, true)
             && !admission.disputed.is_empty()
         {
             let task = TaskKind::fetch(admission.disputed.clone());
-            references.push(Claim::all_of(self.store.plan(task, id)));
+            to_check.push(Claim::all_of(self.store.plan(task, id)));
         }
         let most = if profile.seeds_together { ROWS_PER_SEED } else { ROWS_PER_CHECK };
         // The window's rows are a fair sample only if the order is random, and each has a seed.
         let keys = &profile.audit_keys;
         let uses_window =
             !can_make || keys.is_empty() || profile.is_shuffled && !profile.seeds_together;
-        while references.len() + checks.len() < 2 * self.pool.lent_by(id).max(1) {
+        while to_check.len() + checks.len() < 2 * self.pool.lent_by(id).max(1) {
             let checking: usize = checks.iter().map(|(check, _)| check.block.checked_rows()).sum();
-            let waiting: usize = references.iter().map(|claim| claim.rows.len()).sum();
+            let waiting: usize = to_check.iter().map(|claim| claim.rows.len()).sum();
             let lacking = ADMISSION_ROWS.saturating_sub(admission.agreed_rows + checking + waiting);
             if lacking == 0 {
                 break;
             }
             let known = uses_window.then(|| self.store.window.read(&mut admission.cursor));
             let spare = || {
-                let is_new = |block: &&Rc<Block>| block.id > admission.last_reference;
-                let block = self.store.references.iter().find(is_new)?;
-                admission.last_reference = block.id;
+                let is_new = |block: &&Rc<Block>| block.id > admission.last_audit_block;
+                let block = self.store.audit_blocks.iter().find(is_new)?;
+                admission.last_audit_block = block.id;
                 Some(block)
             };
-            let reference = if let Some(block) = known.and_then(|block| block.or_else(spare)) {
+            let theirs = if let Some(block) = known.and_then(|block| block.or_else(spare)) {
                 if !can_make && !block.is_prepared() {
                     continue;
                 }
@@ -209,17 +210,17 @@ impl Feed {
                 admission.spare_rows = admission.spare_rows.saturating_sub(items.len());
                 let block = self.store.plan(TaskKind::fetch(items), id);
                 if uses_window {
-                    admission.last_reference = block.id;
-                    self.store.references.push(block.clone());
+                    admission.last_audit_block = block.id;
+                    self.store.audit_blocks.push(block.clone());
                 }
                 Claim::all_of(block)
             } else {
                 break;
             };
-            self.store.queues.add(&reference.block);
-            references.push(reference);
+            self.store.queues.add(&theirs.block);
+            to_check.push(theirs);
         }
-        if !references.is_empty() || !checks.is_empty() {
+        if !to_check.is_empty() || !checks.is_empty() {
             return;
         }
         if admission.agreed_rows >= ADMISSION_ROWS {
@@ -232,15 +233,15 @@ impl Feed {
     fn plan_checks(&mut self, id: PeerId) {
         let Some(Trainer { audit, profile, .. }) = self.trainers.get_mut(&id) else { return };
         let mut has_dropped = false;
-        for reference in audit.references.extract_if(.., |claim| claim.block.is_prepared()) {
-            let maker = reference.block.maker().filter(|maker| *maker != id);
-            let (Some(maker), None, Some(_)) = (maker, reference.block.failure(), reference.part())
+        for theirs in audit.to_check.extract_if(.., |claim| claim.block.is_prepared()) {
+            let maker = theirs.block.maker().filter(|maker| *maker != id);
+            let (Some(maker), None, Some(_)) = (maker, theirs.block.failure(), theirs.part())
             else {
                 has_dropped = true;
                 continue;
             };
-            let origin = reference.origin(profile.seeds_together);
-            let check = self.store.plan_on(TaskKind::Check(origin), vec![reference], id);
+            let origin = theirs.origin(profile.seeds_together);
+            let check = self.store.plan_on(TaskKind::Check(origin), vec![theirs], id);
             audit.checks.push((Claim::all_of(check), maker));
         }
         self.has_more_to_do |= has_dropped;
@@ -286,7 +287,7 @@ impl Feed {
             budget.rows = (budget.rows - price).min(price);
             let first = self.rng.random_range(0..=samples - rows) as u32;
             let rows = (first..first + rows as u32).collect();
-            checker.audit.references.push(Claim::new(block.clone(), rows));
+            checker.audit.to_check.push(Claim::new(block.clone(), rows));
             checker.audit.last_checked = block.id;
         }
     }

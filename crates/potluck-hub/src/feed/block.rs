@@ -102,7 +102,8 @@ impl Block {
         self.claims.get() > 0
     }
 
-    /// Two loaders or ranks of one job must not get the same copy, so a row serves only one of them.
+    /// Two loaders or ranks of one job must not get the same copy, so a row serves only one of
+    /// them.
     pub fn is_open_to(&self, taker: Taker, row: u32) -> bool {
         self.takers.borrow().iter().all(|(known, rows)| {
             known.job != taker.job || *known == taker || rows.binary_search(&row).is_err()

@@ -83,7 +83,7 @@ impl Feed {
             self.founder = Some(join.clone());
         }
         if self.trainers.is_empty() {
-            // A job that starts alone must not depend on one that has ended.
+            // A job that starts alone must get the seeds that it proposes, so that its run repeats.
             self.pass_seeds = PassSeeds::default();
         }
         let is_other_job =
@@ -203,7 +203,8 @@ impl Feed {
             self.pool.take_back(peer);
             self.limit_window();
             self.store.queues.forget_departed(|lead| self.trainers.contains_key(&lead));
-            // The union may stay too large, unless that would keep somebody apart.
+            // A union that is too large is harmless, unless every remaining trainer reads so small
+            // a part of it that none would share.
             if let Some(union) = &self.union
                 && self.members().all(|members| members.is_small_part_of(union))
             {

@@ -10,7 +10,8 @@ use std::rc::{Rc, Weak};
 use super::block::{Block, BlockId};
 use super::peer::PeerId;
 
-/// A trainer, whether the block is an ordinary fetch, which may wait, and the block.
+/// The order of the blocks for trainers' own workers: by trainer, then ordinary fetches last, so
+/// that they never hold up a retry or a collation, and then by age.
 pub type OwnPlace = (PeerId, bool, BlockId);
 
 #[derive(Debug, Default)]
@@ -18,7 +19,8 @@ pub struct Queues {
     /// Blocks that only their lead's own workers may prepare.
     own: BTreeMap<OwnPlace, Weak<Block>>,
     pooled: BTreeMap<PeerId, Queue>,
-    /// The `served` of the queue whose turn it was last. An empty queue saves up no turns.
+    /// The `served` of the queue whose turn it was last. A queue that was empty starts from here,
+    /// so that it cannot save up turns.
     clock: f64,
 }
 

@@ -35,9 +35,9 @@ pub struct Reading {
     pub needs: Needs,
     /// The needs to go on with when these are met.
     later: VecDeque<Needs>,
-    /// What the needs were drawn from, if that is more than the members.
+    /// The union of all trainers' indices, if the needs were widened to it. See `members.rs`.
     union: Option<Union>,
-    /// Whether its members are so small a part of the union that it draws its own blocks.
+    /// True if it reads so few of the union's indices that blocks are planned for it alone.
     pub is_apart: bool,
     /// The last block that it claimed for needs that are met. Such claims are never given up,
     /// or their rows would come after those of the present needs.
@@ -189,7 +189,8 @@ impl Reader {
         {
             pass.claimed_rows -= claim.rows.len();
             let indices = claim.rows.iter().filter_map(|row| evicted.index(*row));
-            // What it passed over comes back too, or its needs would lean towards its members.
+            // The indices that it passed over are needed again too. Otherwise its own would make
+            // up too much of its needs, and the blocks drawn from them would be biased.
             let indices = indices.chain(passed_over).filter(|_| !pass.takes_all);
             indices.for_each(|index| pass.needs.insert(index));
         }

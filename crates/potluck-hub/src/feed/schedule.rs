@@ -49,7 +49,8 @@ impl Feed {
         let readers = self.trainers.values().filter(|t| !t.lends_only && !t.is_idle);
         let oldest = |t: &Trainer| if self.streamed > 0 { 0 } else { t.reader.oldest_wanted() };
         self.store.release_before(readers.map(oldest).min().unwrap_or(u64::MAX));
-        // An evicted block lives until the trainers have looked, and no other step may follow.
+        // An evicted block keeps its memory until the trainers have given up their claims on it.
+        // That is done now, because the hub may be idle for long after this step.
         if !self.store.evicted.is_empty() {
             self.read_window();
         }

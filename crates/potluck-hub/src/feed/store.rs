@@ -25,7 +25,7 @@ pub struct Store {
     /// Blocks that left the window since the trainers last looked.
     pub evicted: Vec<Rc<Block>>,
     /// Blocks that were planned only to be checked. Trainers that join together check the same.
-    pub references: Vec<Rc<Block>>,
+    pub audit_blocks: Vec<Rc<Block>>,
     last_id: BlockId,
 }
 
@@ -36,7 +36,7 @@ impl Store {
             by_seed: FxHashMap::default(),
             queues: Queues::default(),
             evicted: Vec::new(),
-            references: Vec::new(),
+            audit_blocks: Vec::new(),
             last_id: 0,
         }
     }
@@ -124,7 +124,7 @@ impl Store {
 
     /// Empties the window, whose rows can no longer be trusted.
     pub fn clear(&mut self) {
-        self.references.clear();
+        self.audit_blocks.clear();
         let evicted = self.window.clear();
         self.forget(evicted);
     }

@@ -276,14 +276,16 @@ impl WorkerPool {
     }
 
     /// The worker for a task that anyone can do. Among equals it is the one that wrote a block
-    /// last. Its caches are warm, and it has the shared memory mapped, which takes each worker long.
+    /// last. Its caches are warm, and it has the shared memory mapped, which takes each worker
+    /// long.
     pub fn free_worker(&self, costs: &Costs, spares_cpus: bool) -> Option<PeerId> {
         let hosts = self.count_by_host(costs, |worker| worker.load > 0);
         let has_room =
             |host| !spares_cpus || hosts.get(host).is_some_and(|[busy, useful]| busy < useful);
         let free = self.lent().filter(|(_, worker)| match worker.load {
             0 => has_room(&worker.loan.host),
-            // Otherwise each check would draw another worker in, until all had taken turns.
+            // A worker that is busy with its trainer's own task, such as a check, counts as a newly
+            // woken one. Otherwise each check would add a worker to those that take pooled tasks.
             load => load < costs.line() && (worker.has_pooled_task || has_room(&worker.loan.host)),
         });
         free.min_by_key(|(_, w)| (w.load, std::cmp::Reverse(w.last_wrote))).map(|(id, _)| id)
@@ -298,7 +300,8 @@ impl WorkerPool {
             let (id, worker) = own.find(|(_, w)| w.loan.number == lane.worker)?;
             return (worker.is_ready && worker.load < costs.line()).then_some(*id);
         }
-        // Work that is under way gets one place more, so that it never waits for a full line.
+        // A task that finishes a batch, such as a collation, may exceed the worker's limit by one,
+        // so that prefetching cannot hold it up.
         let line = costs.line() + usize::from(!block.is_ordinary_fetch());
         let fit = own.filter(|(_, w)| w.is_ready && !w.is_stalled && w.load < line);
         fit.min_by_key(|(_, worker)| worker.load).map(|(id, _)| *id)

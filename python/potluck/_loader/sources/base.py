@@ -48,7 +48,7 @@ class Ticket:
     """The worker in whose lane it is, if it is in one."""
     lane_state: bytes = b""
     is_in_turn: bool = True
-    """False for a batch that a resumed pass makes up for, whose lane has gone on without it."""
+    """False for a batch that a resumed pass makes up for, after its lane has moved past it."""
     is_repeat: bool = False
     """True for a batch that was delivered before, and is made only to move its lane on."""
 
@@ -203,6 +203,7 @@ class Pass:
         connection.begin(checks_files=self._checks_files())
 
     def _choose_own_seed(self, connection: FeedConnection) -> None:
+        """The seed is chosen once, and stays if the pass moves to another feed."""
         if not (self._has_final_seed or self.lanes):
             self.seed = own_seed(self.plan, connection, self.seed)
         self._has_final_seed = True

@@ -15,7 +15,8 @@ from potluck._loader.state import State, pack, unpack
 from potluck._random.seeding import mix
 from potluck._workers.stateful import Tracker
 
-# These generators are the loader's. The others are the trainer's, to restore or not.
+# A resumed pass leaves these generators where its sampler took them. It puts the global ones back
+# as they were, because restoring those is up to the script.
 _LOADERS_OWN = {"own", "loader"}
 
 
@@ -69,7 +70,11 @@ class SamplerStart:
             keys.set_random_states({n: s for n, s in trainers.items() if n not in _LOADERS_OWN})
 
     def saved(self) -> State:
-        """A state from the first read is stored only if the script has drawn since the steps."""
+        """The generators' states from which a resumed pass repeats the sampler's order.
+
+        A state from before the first read is stored only if the script had drawn from that
+        generator since the steps. Otherwise repeating the steps leads to it.
+        """
         first, at_read = dict(self._used["random"]), {}
         for name, state in self._used["random_at_read"].items():
             if state == self._after[name]:

@@ -10,8 +10,8 @@ from potluck._support.messages import Origin
 from potluck._workers.failure import Failure
 from potluck.errors import PotluckError
 
-# Substitutes are random draws, so they measure how much of the dataset fails. With 30% bad
-# samples, failures get this far ahead of successes in about one pass in a billion.
+# A pass gives up once this many more substitutes have failed than have worked. They are random
+# draws, so with 30% bad samples that happens in about one pass in a billion.
 _LEAD_TO_GIVE_UP = 24
 _LOGGED_PER_PASS = 20
 

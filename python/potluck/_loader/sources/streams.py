@@ -84,7 +84,8 @@ class StreamPass(Pass):
                 f"stream, and this loader has num_workers={plan.workers.count}"
             )
         if not plan.workers.count and positions[0].completed_iterations:
-            # The trainer's own dataset is taken past its end here, and then iterated afresh.
+            # The stored iteration had ended. Running the trainer's dataset to that end now lets
+            # this pass begin a new iteration.
             Tracker.at(plan.dataset, positions[0])
             self.plan = dataclasses.replace(plan, positions=())
         else:
