@@ -13,7 +13,7 @@ TEST_TOOLS := hostname ip mount nsenter openssl prlimit taskset unshare
 # `make quick` runs these too, since some packages have tests only in files that are marked slow.
 QUICK_AMONG_SLOW := \
 	tests/batching/test_model_calls.py::test_calls_are_merged_split_and_padded \
-	tests/commands/test_run.py::test_the_order_can_be_chosen \
+	tests/commands/test_run.py::test_a_program_on_the_path_can_stand_for_the_script \
 	tests/images/test_deferred_images.py \
 	tests/images/test_vision.py::test_the_usual_recipes_are_native_throughout \
 	tests/ray_actors/test_ray.py::test_without_ray

@@ -41,6 +41,7 @@ def values(batches):
     return [value for batch in batches for value in batch.tolist()]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("make", CONFIGS.values(), ids=CONFIGS)
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_entry_that_one_sample_reads_by_a_computed_name_keeps_jobs_apart(make, shuffle):
@@ -65,6 +66,7 @@ def test_jobs_that_have_seen_the_same_read_share_again():
     assert sum(together(job)) > 0
 
 
+@pytest.mark.lengthy
 def test_a_spawned_worker_watches_its_configs_too(caplog):
     dataset, context = Rarely({"size": 0, "hidden": 1}), multiprocessing.get_context("spawn")
     options = {"num_workers": 1, "share": "a", "multiprocessing_context": context}

@@ -170,6 +170,7 @@ def deviation(counts, expected):
     return (((counts - expected) ** 2 / expected).sum() - freedom) / (2 * freedom) ** 0.5
 
 
+@pytest.mark.lengthy
 def test_what_folds_have_in_common_comes_neither_early_nor_late():
     def job(number, meet):
         loader = shared(dataset=data.Subset(range(900), range(300 * number, 600 + 300 * number)))
