@@ -19,7 +19,7 @@ class InvalidArgument(PotluckError, ValueError):
 
 
 class Unavailable(PotluckError):
-    """Try again later. The only kind that is retried."""
+    """Try again later. `Retrier` and `SharedModel` retry this kind and no other."""
 
 
 class Cancelled(PotluckError):

@@ -22,6 +22,7 @@ class Trainer(transformers.Trainer):
     `share`, `order`, `seed`, `window`, `fingerprint` and `on_error`.
 
     To extend another trainer, list this one first: `class Mine(Trainer, Seq2SeqTrainer)`.
+    It needs a release of transformers whose Trainer has `get_resumed_dataloader`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

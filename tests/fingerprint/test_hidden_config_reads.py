@@ -9,6 +9,7 @@ from fingerprints import digest, script
 
 LIBRARY = """
 def show(value): return str(value)
+def values(config): return list(dict.values(config))
 def options_of(owner): return str(owner.args)
 def reader(owner): return lambda: options_of(owner)
 def first(owner, rest): return options_of(owner)
@@ -260,6 +261,11 @@ CONFIGS = {
     "nested in a format": with_config("'{0.a}'.format(self.args)", "Namespace(a=args)"),
     "under a number": case("str(TABLE[0])", "TABLE = {0: args}", "dataset = Dataset(0)"),
     "dict's own method": with_config("list(dict.values(self.args))", "{'hidden': X}"),
+    "a library reads its memory": with_config("library.values(self.args)", "{'hidden': X}"),
+    "a library reads a nested one's memory": with_config(
+        "library.values(self.args['cfg']), library.values(self.args.get('opts'))",
+        "{'cfg': {'a': 0}, 'opts': {'hidden': X}}",
+    ),
     "exact class": with_config(
         "type(self.args) is dict and len(str(self.args)) + hash(str(self.args))", "{'hidden': X}"
     ),
@@ -319,6 +325,9 @@ UNREAD = {
     "__repr__ that nothing calls": case(
         "self.args.crop", "class Dataset(Dataset):\n def __repr__(self): return str(self.args)"
     ),
+    "dict beside an unknown library": with_config(
+        "library.show(self.args['data']['crop'])", "{'data': {'crop': 1, 'hidden': X}}"
+    ),
     "plain __getattr__": with_config(
         "self.args.crop",
         "A(crop=1, hidden=X)",
@@ -336,9 +345,10 @@ UNREAD = {
 
 
 @pytest.mark.parametrize("source", UNREAD.values(), ids=UNREAD)
-def test_an_entry_that_stays_unread_does_not_count(source):
+def test_an_entry_that_stays_unread_does_not_count(source, library):
     first, second = (
-        digest(script(source, X=x), audited=True, read=lambda it: it()) for x in (1, 2)
+        digest(script(source, X=x, library=library), audited=True, read=lambda it: it())
+        for x in (1, 2)
     )
     assert first == second
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use potluck_cluster::rendezvous::{format_endpoint, parse_bool, parse_config, parse_endpoint};
-use potluck_cluster::{FEED_PORT, detect};
+use potluck_cluster::{Environment, FEED_PORT, auto_port, detect};
 use potluck_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,9 @@ impl Endpoint {
         if address.trim().is_empty() {
             return Err(Error::invalid("it must begin with host:port or auto"));
         }
-        let (mut host, port) = parse_endpoint(address, FEED_PORT)?;
+        let is_auto = address.trim().eq_ignore_ascii_case("auto");
+        let default_port = if is_auto { auto_port(&Environment::current())? } else { FEED_PORT };
+        let (mut host, port) = parse_endpoint(address, default_port)?;
         if port == 0 {
             return Err(Error::invalid("port 0 cannot be found by other hosts"));
         }

@@ -1,6 +1,5 @@
 //! A worker's end of the protocol.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -94,12 +93,6 @@ impl Worker {
             }
         };
         task.map(Some)
-    }
-
-    /// The descriptors on which work may arrive. Any other call may change them.
-    fn sockets(&self) -> PyResult<Vec<RawFd>> {
-        let worker = self.0.get()?.lock().map_err(|_| broken()).or_raise()?;
-        Ok(worker.sockets().map(|socket| socket.as_raw_fd()).collect())
     }
 
     fn progress(&self, py: Python<'_>) -> PyResult<Option<Memory>> {

@@ -69,8 +69,8 @@ def cache(
         function_or_dataset: What to cache. Without it, this returns a decorator.
         limit: The most that the directory may hold, as text such as `"50GB"` or in bytes.
         directory: Where the entries are kept.
-        version: Vouches for the function. It stands for the code, never for the data, and turns
-            the rechecks off. Change it whenever an edit to the code changes the results.
+        version: Counts in the place of the function's code, though never of its data. Hits are then
+            no longer spot-checked. Change it whenever an edit to the code changes the results.
     """
     options = checked_options(limit, directory, version)
     wrap = functools.partial(_wrap, options)

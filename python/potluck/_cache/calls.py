@@ -44,7 +44,7 @@ class CacheStats:
     rechecks: int
     """Hits that were computed anyway, to compare."""
     saved_seconds: float
-    """What the other hits once took to compute."""
+    """How long the hits, apart from rechecks, took when they were first computed."""
     size_bytes: int
     limit_bytes: int
 
@@ -74,8 +74,8 @@ class Cache:
         arguments of `run` do not include a dataset or an instance, which its function is bound to.
         """
         self.process.join_trainer()
-        # Within another cached call or a feed's task, those must hear of the function's files and
-        # not of the cache's own.
+        # This call may run inside another cached call, or inside a shared worker's task. Those note
+        # which files are read, and must not take the cache's own files for the user's.
         outer = _files.READERS.listeners()
         with _files.Unheard() if outer else _NOTHING:
             call = self._begin(identity, subject, given, run, outer, batch)
@@ -139,7 +139,8 @@ class Cache:
         if events & Event.MISMATCH:
             return _NOT_FOUND
         key = call.key()
-        # A row that follows a miss most likely misses too, so it is only looked up once claimed.
+        # A row that follows a miss in its batch most likely misses too. It is looked up only after
+        # it has been claimed, which saves one of two lookups.
         value = _NOT_FOUND if call.unused_draws else self._hit(call, self._disk.get(key), checks)
         if value is not _NOT_FOUND:
             return value
@@ -176,7 +177,8 @@ class Cache:
                 self._disk.release(key)
 
     def _before_waiting(self, identity: Identity) -> int:
-        """Two processes must not wait for each other's entries. Says how long one may be held."""
+        """Publishes this process's own entries, or two processes could wait for each other's.
+        Returns how many nanoseconds the other process may take to do the same."""
         self._storing.store_postponed()
         identity.confirm()
         return 2 * identity.longest_delay() + self._storing.longest_delay()
@@ -204,7 +206,7 @@ class Cache:
                     break
 
     def _store_rerun(self, call: Call) -> bool:
-        """Returns whether there is any use in going on."""
+        """Returns False if the result was not stored, since the next ones would not be either."""
         key = call.key()
         if not call.can_run_again() or self._disk.get(key) or self._disk.claim(key) is not None:
             return True
@@ -228,7 +230,7 @@ class Cache:
             if generators and not draws.replay(generators, call.all_generators()):
                 return _NOT_FOUND
         self._counters.add(job.HITS)
-        call.identity.note_worth(entry.compute_time)
+        call.identity.costs.add_call(entry.compute_time)
         if is_rechecked:
             return self._recheck(call, value, entry.is_mapped, checks)
         self._counters.add(job.SAVED_NANOSECONDS, entry.compute_time)
@@ -238,7 +240,8 @@ class Cache:
         return value
 
     def _repeat_imports(self, call: Call, effects: WithEffects) -> bool:
-        """Imports what the stored call did. Returns whether that was all it did to the function."""
+        """Imports the modules that the stored call imported. Returns whether the function then has
+        the fingerprint that it had after that call."""
         if not effects.imports:
             return True
         try:
@@ -282,7 +285,7 @@ class Cache:
         if after and after.digest == call.settings.digest and not seen.random_source:
             first, seen = seen, settle_doubts(call, seen)
             after = after if seen is first else self._settings_now(call)
-        call.identity.note_worth(seen.nanoseconds)
+        call.identity.costs.add_call(seen.nanoseconds)
         has_changed = not after or after.digest != call.settings.digest
         has_made_generator = after and len(after.generators) > len(call.settings.generators)
         if after and (has_made_generator or (seen.draws.can_try_seeds() and not has_changed)):
@@ -344,7 +347,8 @@ class Cache:
     def _refuse_if_random(
         self, call: Call, seen: Observation, settings: Settings, checks: Counters
     ) -> None:
-        """A function that is plainly an augmentation is refused, since its user has made a slip."""
+        """Raises if the result changes with the seed, since the user has then cached an
+        augmentation by mistake."""
         # Seeding would disturb the draws of other threads.
         is_main = threading.current_thread() is threading.main_thread()
         if not is_main or not checks.is_first(Event.SEEDS_TRIED):

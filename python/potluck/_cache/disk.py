@@ -24,7 +24,7 @@ _MAX_FOLDERS = 16
 # The kernel keeps a file's locks in a list, so only this many entries keep theirs while they wait.
 _MAX_HELD_CLAIMS = 256
 HUGE_BYTES = 32 << 20
-"""An entry of this size is worth a fingerprint of its own, and is too large to compute twice."""
+"""An entry of this size is checked and published at once, and is never computed twice."""
 _ORIGIN = "where it is defined"
 _NO_COUNTS = 0, 0, 0
 
@@ -74,7 +74,11 @@ class Written:
 
 
 class Disk:
-    """A key is the digest of the settings, and then the call's. A forked child makes its own."""
+    """A key is the digest of the function's settings, followed by that of the call's arguments.
+
+    The store keeps each set of settings in a folder of its own. Entries that get no such folder lie
+    in one that is common to the function. A forked child makes its own `Disk`.
+    """
 
     def __init__(self, names: tuple[str, str], options: Options, counters: Counters) -> None:
         self._name, self._options, self._counters = names[0], options, counters
@@ -89,7 +93,7 @@ class Disk:
         self._unwritten_counts = _NO_COUNTS
         self.is_admitting = True
         self.compute_nanoseconds = 0
-        """What the last entry that was found or stored took."""
+        """How long the call took whose entry was last found or stored."""
 
     def get(self, key: bytes) -> CacheEntry | None:
         entry = self._find(key) or (self._find(key) if self._reopen() else None)
@@ -105,7 +109,7 @@ class Disk:
         files: list[FileStamp],
         parts: list[Part],
     ) -> Written | None:
-        """An entry without an outline is not worth a folder for its settings."""
+        """Without `outline`, the entry goes to the function's common folder."""
         if (store := self._store) is None:
             self.is_admitting = False
             return None

@@ -18,7 +18,8 @@ MAX_NAMED_FILES = 500_000
 def stamps_of(files: list[HeldFile]) -> list[FileStamp]:
     """The states of the files that some objects hold open or mapped."""
     stamps = stamp_all(dict.fromkeys(os.fsencode(file.path) for file in files))
-    # A write through a mapping dates the file only if its page has been saved since the last one.
+    # A write through a mapping updates the file's time only if the page was clean. Syncing makes
+    # all pages clean, so that the next write shows.
     for path in {file.path for file in files if file.is_mapped}:
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
             os.fdatasync(file.fileno())
@@ -57,8 +58,8 @@ class Ancestors:
                 self._times[path], path = _time_of_change(path), os.path.dirname(path)
 
     def may_have_moved(self) -> bool:
-        """Renaming or replacing something dates both it and its folder. A new file, such as a
-        checkpoint, dates only its folder."""
+        """A rename changes the times of both the entry and its folder. A new file, such as a
+        checkpoint, changes only the folder's, and so is not taken for a move."""
         changed = {path for path, then in self._times.items() if _time_of_change(path) != then}
         return any(path != b"/" and os.path.dirname(path) in changed for path in changed)
 

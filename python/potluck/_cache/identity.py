@@ -21,21 +21,22 @@ from typing import NamedTuple, NoReturn
 
 from potluck import _files
 from potluck._cache import job
+from potluck._cache.bookkeeping import Costs, Epoch, Pending
 from potluck._cache.disk import Disk, Note, Written
 from potluck._cache.job import Uncacheable
 from potluck._cache.reruns import CALLS_PER_CHECK, Reruns
 from potluck._cache.settings import Settings
 from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
-from potluck._frameworks.callers import reading_iterator
 from potluck._objects.trace import Trace, Versioned
 from potluck._samples.unwritten import Accepted
 from potluck._support import interception
 
-# Fingerprints may cost this much, or as much as some of them, beyond what the calls are worth.
-_ALLOWED_NANOSECONDS = 10_000_000_000
-_ALLOWED_FINGERPRINTS = 16
 # A function that changes this often in a row is not just setting itself up.
 _MAX_CHANGES_IN_A_ROW = 32
+_TOO_DEAR = (
+    "checking its data for changes takes longer than computing its results. Cache a function that "
+    "takes what it needs as arguments, such as one path"
+)
 
 
 class Inheritance(NamedTuple):
@@ -43,7 +44,7 @@ class Inheritance(NamedTuple):
 
     readable: bytes | None
     """The fingerprint, if it was not opaque. Spawning a worker moves tensors to shared memory,
-    where the fingerprint calls them opaque. A worker that finds this digest knows better."""
+    which makes them opaque there. If the worker finds this same digest, it ignores that."""
     kept_files: _files.KeptFiles
     config_reads: ConfigReads
 
@@ -66,33 +67,28 @@ class Identity:
     def _begin_in_this_process(self) -> None:
         self._process, self._lock, self._tables = job.process, threading.RLock(), Tables()
         self._is_outdated = True
-        self._asked: set[bytes] = set()
-        self._iterators = weakref.WeakSet[object]()
-        self._unconfirmed: list[Written] = []
-        # The function and its store are held only while they are needed to confirm entries.
-        self._held: tuple[object, Disk] | None = None
-        self._fingerprint_nanoseconds = self._balance = self._largest_cost = 0
-        self._unchecked_nanoseconds = self._unconfirmed_nanoseconds = 0
-        self.reruns = Reruns()
+        self._pending: Pending | None = None
+        self._epoch, self.costs, self.reruns = Epoch(), Costs(), Reruns()
 
     def settings(
         self, subject: object, disk: Disk, call: bytes | None = None, is_unchanged: bool = False
     ) -> Settings:
         """The settings as they are now. `call` is the digest of the arguments, if any.
-        `is_unchanged` spares the quick look."""
+        `is_unchanged` says that no code of the user's has run since the last quick look."""
         if self._process is not job.process:
             self._begin_in_this_process()
-        if self._refusal:
-            raise Uncacheable(self._refusal)
-        settings = self._settings
-        is_next_epoch = (not is_unchanged and self._is_new_pass()) or call in self._asked
+        if self._refusal or self.costs.are_too_high:
+            raise Uncacheable(self._refusal or _TOO_DEAR)
+        settings, epoch = self._settings, self._epoch
+        is_watched = is_unchanged or (settings and settings.is_fully_watched)
+        is_next_epoch = (not is_watched and epoch.has_new_iterator()) or call in epoch.calls
         is_due = self._is_outdated or is_next_epoch
         if not settings or is_due or (not is_unchanged and settings.may_have_changed()):
             if is_next_epoch:
-                self._asked.clear()
+                epoch.calls.clear()
             settings = self.look_again(subject, disk)
         if call and not settings.is_fully_watched:
-            self._asked.add(call)
+            epoch.calls.add(call)
         found = settings.fingerprint
         if found.opaque and found.digest != self._readable:
             advice = "" if self._version else "give version= to vouch for it, or "
@@ -102,23 +98,14 @@ class Identity:
             )
         return settings
 
-    def _is_new_pass(self) -> bool:
-        """A pass may begin with calls that are new to this process, as on one of many ranks."""
-        if self._settings and self._settings.is_fully_watched:
-            return False
-        if (iterator := reading_iterator()) is None or iterator in self._iterators:
-            return False
-        self._iterators.add(iterator)
-        return True
-
     def look_again(self, subject: object, disk: Disk) -> Settings:
         """Takes the fingerprint, and publishes or drops the entries that wait for it."""
         if self._is_outdated:
-            # They may be the entries of an earlier trial in this process.
+            # An earlier trial in this process may hold entries that this one is about to want.
             confirm_all(but=self)
         with self._lock:
             before, began = self._settings, time.thread_time_ns()
-            unconfirmed, self._unconfirmed, self._held = self._unconfirmed, [], None
+            unconfirmed, self._pending = self._pending.entries if self._pending else [], None
             self._is_outdated = True
             try:
                 settings = self._settings = self._measure(subject, disk, before)
@@ -128,9 +115,8 @@ class Identity:
                 is_same = is_same and before and (not unconfirmed or before.has_same_folders())
                 for entry in unconfirmed:
                     entry.publish() if is_same else entry.drop()
-                self._fingerprint_nanoseconds = time.thread_time_ns() - began
-                self._unchecked_nanoseconds = self._unconfirmed_nanoseconds = 0
-                self.note_cost(self._fingerprint_nanoseconds)
+                self.costs.last_fingerprint = time.thread_time_ns() - began
+                self.costs.add_check(self.costs.last_fingerprint)
             if before and unconfirmed:
                 self._drops_in_a_row = 0 if is_same else self._drops_in_a_row + 1
                 if self._drops_in_a_row >= _MAX_CHANGES_IN_A_ROW:
@@ -172,13 +158,14 @@ class Identity:
                 return entry.drop()
             if self._settings.is_fully_watched:
                 return entry.publish()
-            self._unconfirmed.append(entry)
-            self._asked.add(call)
-            self._held = held
-            self._unchecked_nanoseconds += entry.nanoseconds
-            self._unconfirmed_nanoseconds += entry.nanoseconds
+            pending = self._pending = self._pending or Pending(*held)
+            pending.entries.append(entry)
+            pending.nanoseconds += entry.nanoseconds
+            pending.unchecked_nanoseconds += entry.nanoseconds
+            self._epoch.calls.add(call)
             # Other processes may be waiting, so a long batch is checked on the way too.
-            is_due = self._unchecked_nanoseconds >= CALLS_PER_CHECK * self.reruns.check_nanoseconds
+            enough = CALLS_PER_CHECK * self.reruns.check_nanoseconds
+            is_due = pending.unchecked_nanoseconds >= enough
             if entry.is_huge:
                 self.confirm()
             elif batch and not is_due:
@@ -186,31 +173,30 @@ class Identity:
             else:
                 self._check()
             if entry.is_pending:
-                entry.hold_claim(len(self._unconfirmed))
+                entry.hold_claim(len(pending.entries))
                 _confirm_at_exit(self)
 
     def has_same_data(self, subject: object, settings: Settings) -> bool:
         """Checks all that the fingerprint covers, apart from files."""
         is_same, nanoseconds = settings.check_data(lambda it: self._fingerprint(subject, it))
         self.reruns.note_check(nanoseconds)
-        self.note_cost(nanoseconds)
+        self.costs.add_check(nanoseconds)
         return is_same
 
     def _check(self) -> None:
         """Publishes or drops the new entries, or leaves them to wait for a look at the files."""
         with self._lock, _files.Unheard():
-            held, settings = self._held, self._settings
-            if not held or not settings or self._process is not job.process:
+            pending, settings = self._pending, self._settings
+            if not pending or not settings or self._process is not job.process:
                 return
-            self._unchecked_nanoseconds = 0
-            if not self.has_same_data(held[0], settings):
+            pending.unchecked_nanoseconds = 0
+            if not self.has_same_data(pending.subject, settings):
                 self.confirm()
             elif settings.watches_all_files:
-                checked, self._unconfirmed, self._held = self._unconfirmed, [], None
-                self._drops_in_a_row = 0
-                for entry in checked:
+                self._pending, self._drops_in_a_row = None, 0
+                for entry in pending.entries:
                     entry.publish()
-            elif self._unconfirmed_nanoseconds >= self.longest_delay():
+            elif pending.nanoseconds >= self.longest_delay():
                 self.confirm()
 
     def may_change_itself(self) -> bool:
@@ -219,16 +205,12 @@ class Identity:
 
     def longest_delay(self) -> int:
         """How many nanoseconds of calls an entry may have to wait for until it is published."""
-        return CALLS_PER_CHECK * self._fingerprint_nanoseconds
+        return CALLS_PER_CHECK * self.costs.last_fingerprint
 
     def confirm(self) -> None:
-        if (held := self._held) and self._process is job.process:
+        if (pending := self._pending) and self._process is job.process:
             with contextlib.suppress(Uncacheable), _files.Unheard():
-                self.look_again(*held)
-
-    def note_worth(self, nanoseconds: int) -> None:
-        """Counts what a call takes to compute against what the fingerprints cost."""
-        self._balance += nanoseconds
+                self.look_again(pending.subject, pending.disk)
 
     def inheritance(self, subject: object) -> Inheritance:
         self.confirm()
@@ -266,16 +248,6 @@ class Identity:
             )
             raise Uncacheable(self._refusal)
         return settings
-
-    def note_cost(self, nanoseconds: int) -> None:
-        """Counts one look at all of the function's data, or at the folders of a call."""
-        self._balance -= nanoseconds
-        self._largest_cost = max(self._largest_cost, nanoseconds)
-        if -self._balance > max(_ALLOWED_NANOSECONDS, _ALLOWED_FINGERPRINTS * self._largest_cost):
-            self._refusal = self._refusal or (
-                "checking its data for changes takes longer than computing its results. Cache a "
-                "function that takes what it needs as arguments, such as one path"
-            )
 
 
 _waiting = weakref.WeakSet[Identity]()

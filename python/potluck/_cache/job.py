@@ -16,7 +16,7 @@ from potluck import _native
 from potluck._support import log
 from potluck._support.worker_info import get_worker_info
 
-# This many are checked first. The gaps between later checks begin at `_GAP` and grow by as much.
+# The first 64 hits are all rechecked. After that, the gaps between rechecks are 128, 256, 384...
 _FIRST_CHECKS = 64
 _GAP = 128
 
@@ -44,7 +44,7 @@ class Event(enum.IntEnum):
 
 
 def is_checked(number: int) -> bool:
-    """Whether to check the call that has `number` others of its kind before it in the job."""
+    """Whether to recheck a hit, given how many hits the job has had before it."""
     if number < _FIRST_CHECKS:
         return True
     steps, rest = divmod(number + 1 - _FIRST_CHECKS, _GAP)
@@ -68,7 +68,7 @@ class _Process:
 
 
 process = _Process()
-"""A forked child has a new one, which is how it knows to drop what it inherited."""
+"""A forked child gets a new one. An object that remembers another knows that it was inherited."""
 
 
 def _after_fork() -> None:

@@ -20,7 +20,8 @@ from potluck._objects.origins import is_library
 from potluck._random.draws import DrawWatch
 from potluck._samples.unwritten import Accepted
 
-# Libraries read files of the system's as they start. That is believed this often in a process.
+# A library may read system files on its first use, which looks like reading data unseen. Up to this
+# many such calls in a process are run again, to see whether the reads recur.
 _MAX_START_UPS = 4
 
 
@@ -31,23 +32,24 @@ class Call:
     arguments: tuple[Any, ...]
     run: "functools.partial[Any]"
     digest: bytes
-    """That of the arguments."""
+    """The digest of the arguments."""
     generators: list[Any]
-    """Those that the arguments hold."""
+    """The random generators that the arguments hold."""
     settings: Settings
     outer: list[_files.Reads]
-    """Those of the cached calls, and of the feed's task, that this call is made in."""
+    """Where the enclosing cached calls, and a shared worker's task, note their files."""
     batch: Accepted | None
-    """The batch of a worker's that this call is a row of, if the result goes straight to it."""
+    """The worker's batch that this call is a row of, if no code of the user's sees the result."""
     unused_draws: DrawWatch | None
-    """Those of the row before, if it missed and the generators are still as that row found them."""
+    """The watch of the batch's previous row, if that row missed and drew nothing."""
     is_rerun: bool = False
 
     def key(self) -> bytes:
         return self.settings.digest + self.digest + self.settings.rows(self.arguments[0])
 
     def tell_outer(self, files: list[FileStamp] | None) -> None:
-        """They depend on this call's files, even when it hits. None means that they are unknown."""
+        """Passes this call's files on to the enclosing calls, which depend on them even if this one
+        hits. None means that the files are unknown."""
         for reads in self.outer:
             reads.note_inner_call(files or ())
             reads.has_unseen_inner_reads |= files is None or bool(self.settings.named)
@@ -56,7 +58,7 @@ class Call:
         return [*self.settings.generators, *self.generators]
 
     def can_run_again(self) -> bool:
-        """A function may have changed its arguments in place."""
+        """False if the function has changed its arguments in place."""
         return arguments.digest(self.arguments)[0] == self.digest
 
 
@@ -72,15 +74,15 @@ class Observation:
                 for path in _in_named_folders(self.reads):
                     self.reads.note(path, is_listed=True, is_counted=True)
             # If every call names one large folder, this would take time in the square of its size.
-            call.identity.note_cost(time.thread_time_ns() - began)
+            call.identity.costs.add_check(time.thread_time_ns() - began)
         unused, call.unused_draws = call.unused_draws, None
         watched = call.all_generators(), call.settings.aliases
         self.draws = unused if unused and unused.is_for(*watched) else DrawWatch(*watched)
         # Finding these takes long, once for each `Settings`, if the function holds many texts.
         began = time.perf_counter_ns()
         paths = call.settings.files.first_named_files
-        call.identity.note_cost(time.perf_counter_ns() - began)
-        # They are stamped now, since it shows only afterwards whether they count.
+        call.identity.costs.add_check(time.perf_counter_ns() - began)
+        # A file must be stamped before it is read, but whether these count shows only afterwards.
         self.named_files = [stamp_file(path) for path in paths]
         modules = len(sys.modules)
         configs = ConfigWatch(call.settings.fingerprint.configs if watches_configs else [])
@@ -101,7 +103,7 @@ class Observation:
 
 @functools.cache
 def _start_libraries(has_torch: bool, has_opencv: bool) -> None:
-    """They read the processor's description on first use, which would look like reading data."""
+    """torch and OpenCV read /proc on first use. That must not happen during a watched call."""
     if has_torch:
         sys.modules["torch"].backends.cpu.get_cpu_capability()
     if has_opencv:
@@ -131,7 +133,8 @@ def files_of(
     stamps = reads.stamps()
     earlier, has_all = kept.after_call(reads)
     if has_changed and seen.has_unseen_reads and not call.settings.expects_unseen_reads:
-        # The call may have loaded something for good, which the next one will show.
+        # The call has read something unseen and has changed the function, so it has probably loaded
+        # a file into memory. The next call shows whether such reads recur.
         kept.start_ups += 1
         return None
     may_keep_unseen = call.settings.files.has_hidden_memory and (kept.start_ups or not has_all)
@@ -153,7 +156,8 @@ def files_of(
             "that reads one file instead"
         )
     elif kept.start_ups or not has_file or reads.handles or call.settings.files.open_files:
-        # Nothing shows of a file that is mapped, kept in memory, or read beside a handle.
+        # No read shows if a file is mapped, is kept in memory, or is read beside an open handle. So
+        # the first files that the function's strings name count too.
         if None in seen.named_files:
             return None
         earlier += [it for it in seen.named_files if it and it.path not in reads.written]

@@ -41,7 +41,7 @@ class Settings:
         self.whole = set(map(id, trace.values)) - {id(config.value) for config in found.configs}
         """The ids of the objects that count in full."""
         self.named: list[FileStamp] = []
-        """Every file that such code may read."""
+        """If compiled code reads files unseen, these are all that the function's strings name."""
         self._named_folders: list[FileStamp] = []
         if unseen_reads is not None:
             self.named, self._named_folders = held_files.stamp_named(self.files, unseen_reads)
@@ -78,7 +78,8 @@ class Settings:
         if watch := self._full_watch:
             if not _has_changed(watch):
                 return True, time.thread_time_ns() - began
-            # Its objects may only have been replaced by equal ones, so a new one is made later.
+            # The watch also fires if an object was replaced by an equal one. So the fingerprint
+            # decides, and a new watch is made a few checks later.
             self._full_watch, self._fingerprints = None, 0
         self._fingerprints += 1
         watch = None
@@ -93,7 +94,8 @@ class Settings:
         return is_same, time.thread_time_ns() - began
 
     def has_same_folders(self) -> bool:
-        """Edits that were undone show in the times of folders, which are not in the digest."""
+        """False if a file or a folder may have been swapped and put back. That shows only in the
+        times of the folders, which are not a part of the digest."""
         is_same = all(map(FileStamp.is_current, self._named_folders))
         return is_same and not self._ancestors.may_have_moved()
 
@@ -124,7 +126,8 @@ class Settings:
         return is_unchanged and has_no_new_config and observed(self) == observed(wider)
 
     def file_changed_while_open(self, before: "Settings") -> str | None:
-        """An open file has buffers, so it may give its old content or its new."""
+        """Names a file that changed while the function held it open. Because of buffering, the
+        function may then read its old content or its new."""
         kept = {(id(file.holder), file.path) for file in before.files.open_files}
         changed = {(it.path, it.state) for it in self.stamps}
         changed -= {(it.path, it.state) for it in before.stamps}
@@ -145,7 +148,7 @@ class Settings:
 
 
 def _has_changed(watch: StateWatch) -> bool:
-    # The change may only be that a function which the watch covers is still replaced.
+    # Within a batch, intercepted functions stay replaced, which the watch takes for a change.
     return watch.has_changed() and (not interception.restore_originals() or watch.has_changed())
 
 

@@ -15,11 +15,11 @@ from potluck._random.draws import SeededStates
 from potluck._samples import monai, unwritten
 from potluck.errors import PotluckError
 
-# The caller of a miss gets a copy of a smaller result, which is quicker than mapping its entry.
+# After a miss, a result of this size is mapped from its new entry. A smaller one is copied.
 _MIN_REMAPPED_BYTES = 4 << 20
 # Other processes may be waiting for the images that are postponed, so there are only this many.
 _MAX_POSTPONED = 64
-# The pixels of this many are still in the CPU's cache when they are written.
+# Images are computed and then written in groups of this size, which fit the CPU's cache.
 _STORED_TOGETHER = 8
 
 
@@ -42,7 +42,8 @@ class Result(NamedTuple):
 
 
 class Storing:
-    """Each result comes with its key's claim, which is released once the entry is published."""
+    """The caller has claimed each result's key. The claim is released here, or once the entry is
+    published."""
 
     def __init__(self, name: str, disk: Disk, counters: Counters) -> None:
         self._name, self._disk, self._counters = name, disk, counters
@@ -81,7 +82,8 @@ class Storing:
         return 2 * _MAX_POSTPONED * self._disk.compute_nanoseconds if self._has_postponed else 0
 
     def through_pickle(self, value: Any) -> tuple[list[values.Part] | None, Any]:
-        """The parts, and the value as they give it back. A large one still views the original."""
+        """Returns the entry's parts, and the value as a hit would give it. If it is large, that
+        value still shares its memory with the original."""
         try:
             monai.forget_transform_ids(value)
             parts = values.encode(value)
@@ -95,7 +97,8 @@ class Storing:
         return None, value
 
     def _postpone(self, result: Result, batch: unwritten.Accepted) -> None:
-        """An image's pixels would drive the code for the next call out of the CPU's cache."""
+        """Stores the image later, together with others. Computing its pixels now would push the
+        code for the next call out of the CPU's cache."""
         self._has_postponed = True
         batch.call_at_end(self.store_postponed)
         self._postponed.append(result)
@@ -105,7 +108,7 @@ class Storing:
     def _put_images(self, results: list[Result]) -> None:
         for result, nanoseconds in [(it, _work_out(it.value[0])) for it in results]:
             parts = None if nanoseconds is None else values.encode(result.value)
-            result.call.identity.note_worth(nanoseconds or 0)
+            result.call.identity.costs.add_call(nanoseconds or 0)
             self._put(result, parts, nanoseconds or 0)
 
     def _put(
@@ -129,7 +132,8 @@ class Storing:
         return written
 
     def _leave_for_rerun(self, result: Result, parts: list[values.Part], nanoseconds: int) -> bool:
-        """Returns whether it did so, in which case this result must not be stored."""
+        """Leaves a call that is too quick for a check of its own to be run again (see `reruns.py`).
+        Returns whether it did, in which case this result must not be stored."""
         call, reruns = result.call, result.call.identity.reruns
         effects = result.value if type(result.value) is WithEffects else None
         if (

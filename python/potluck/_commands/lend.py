@@ -15,6 +15,7 @@ from potluck._loader.connection import FeedConnection, Restart
 from potluck._loader.loader import DataLoader
 from potluck._loader.membership import Membership
 from potluck._loader.notices import explained
+from potluck._loader.sources.drawn import DrawnPass
 from potluck._servers import hub_script
 from potluck._support.log import say
 from potluck._support.messages import Listing, Mismatch
@@ -110,16 +111,19 @@ class _Lender:
 
     def _lend_to(self, key: _Key, listing: Listing) -> None:
         name, order, model = listing.name, listing.order, self._model
+        # Such a feed is named by its sampler's weights too.
+        is_drawn = order == DrawnPass.feed_order
         try:
             loader: DataLoader[Any] = DataLoader(
                 model.dataset,
                 batch_size=None if model.batch_sampler is None else 1,
                 shuffle=order == "any",
+                sampler=model.sampler if is_drawn else None,
                 num_workers=self._options.workers,
                 worker_init_fn=model.worker_init_fn,
                 multiprocessing_context=model.multiprocessing_context,
                 share=name,
-                order=order,
+                order="any" if is_drawn else order,
                 window=listing.window_bytes,
                 fingerprint=getattr(model, "fingerprint", None),
                 endpoint=self._address,

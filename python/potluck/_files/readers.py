@@ -202,7 +202,7 @@ def _ignore(original: Function, /, *arguments: Any, **options: Any) -> Any:
 
 
 def _import(original: Function, /, *arguments: Any, **options: Any) -> Any:
-    """The fingerprint covers code, and what a module of the user's loads as it is imported."""
+    """Files that an import reads are not noted, since the fingerprint covers modules."""
     try:
         return _ignore(original, *arguments, **options)
     finally:

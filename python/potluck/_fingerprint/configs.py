@@ -86,12 +86,12 @@ class PartialConfig:
                 found[name],
             )
 
-    def must_count_whole(self) -> bool:
+    def must_count_whole(self, has_unknown_library: bool) -> bool:
         """Asked once all the code has been reached."""
         cls = class_of(self.value)
         may_be_data = issubclass(cls, dict) or dataclasses.is_dataclass(cls)
         is_data = may_be_data and not (self.digested or _CONFIG_NAME.search(self.holder))
-        return is_data or _evades_watch(cls, self.holder, self.names)
+        return is_data or _evades_watch(cls, self.holder, self.names, has_unknown_library)
 
 
 def is_config(value: Any) -> bool:
@@ -141,15 +141,18 @@ def _can_be_watched(cls: type) -> bool:
     )
 
 
-def _evades_watch(cls: type, holder: str, names: Names) -> bool:
+def _evades_watch(cls: type, holder: str, names: Names, has_unknown_library: bool) -> bool:
     """Whether the code may read such a config past the watch's subclass, or notice that class."""
     if is_wrapper(cls) and names.counted & _BACK_DOORS:
         return True
-    for usage in names.likely_code:
+    # Code that only looks entries up, as in `self.config["size"]`, is always seen.
+    is_handed_on = any(holder in usage.used_whole for usage in names.likely_code)
+    if is_handed_on and has_unknown_library and issubclass(cls, dict):
+        return True  # Compiled code can read a dict's memory.
+    for usage in names.likely_code if is_handed_on or origins.is_users_class(cls) else ():
         words = usage.loaded.union(usage.strings)
-        may_dump = holder in words and words & {"dump", "dumps"}
         # `type(config) is dict` asks for the exact class, and so do pickle and YAML in `dump`.
-        if {"type", cls.__name__} <= words or (cls is dict and may_dump):
+        if {"type", cls.__name__} <= words or (cls is dict and words & {"dump", "dumps"}):
             return True
         # `dict.items(config)` goes around the subclass's methods, as `super().items()` does.
         methods = (it.steps[0][1] for it in usage.reads if it.name == "dict" and it.steps)

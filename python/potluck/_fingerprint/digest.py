@@ -11,6 +11,7 @@ from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from potluck._files import reaches_unknown_library
 from potluck._fingerprint import configs, environment
 from potluck._fingerprint.arrays import Arrays
 from potluck._fingerprint.configs import ConfigReads, PartialConfig
@@ -105,7 +106,8 @@ class Digest(Tracer):
         return parts
 
     def _newly_whole_configs(self) -> list[tuple[str, object]]:
-        whole = [config for config in self._configs if config.must_count_whole()]
+        has_unknown_library = bool(self._configs) and reaches_unknown_library(self.trace)
+        whole = [it for it in self._configs if it.must_count_whole(has_unknown_library)]
         self._configs = [config for config in self._configs if config not in whole]
         return [(config.path, config.value) for config in whole]
 

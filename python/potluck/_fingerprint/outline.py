@@ -24,7 +24,7 @@ _WIDTH, _DEPTH = 128, 10
 _MAX_TEXT = 60
 # A sequence is shown in one piece up to the first length, and by its items up to the second.
 _MAX_SHOWN_ITEMS, _MAX_LISTED_ITEMS = 8, 32
-# These steps lead to several parts, or to one that means nothing to a user.
+# A path with one of these labels is ambiguous, or would mean nothing to a user.
 _UNTELLING = (".__code__", ".keys()", "[...]", ".__dataclass_", ".__match_args__", ".__reduce__")
 _IMPLIED = re.compile(r"(\.__class__|\.__bases__|\.__func__|\.__wrapped__)+(?=[. (])")
 _SECRET_NAME = re.compile(

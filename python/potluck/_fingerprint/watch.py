@@ -54,7 +54,7 @@ _MAX_SOURCES = 1 << 16
 _MAX_COPIED_BYTES = 1 << 16
 # The parts of a longer container are more likely samples than settings, so they come last.
 _MAX_SETTINGS = 64
-# Of what is too large only this many items are watched, which shows a shuffle or a rescaling.
+# Of a large array or list only this many items are watched. They show a shuffle or a rescaling.
 _SAMPLED_ITEMS = 32
 _MAX_SAMPLED_OBJECTS = 256
 _MAX_SAMPLED_TENSORS = 4
@@ -144,7 +144,7 @@ class _Sources(Visitor):
         if issubclass(kind, _IMMUTABLE) or not _IMMUTABLE_NAMES.isdisjoint(names):
             return ()
         if id(value) in self._file_holders and not issubclass(kind, np.ndarray):
-            # Whoever uses the watch stamps the file. All that can change here is that it is closed.
+            # The caller checks the file's content. What is left to watch is whether it was closed.
             self._add(
                 lambda: (getattr(value, "closed", None), "h5py.HLObject" in names and bool(value))
             )
@@ -171,7 +171,7 @@ class _Sources(Visitor):
         self._sampled += 1
 
     def _entries(self, namespace: dict[Any, Any]) -> Iterable[Any]:
-        """For a namespace whose values count only as far as the digest has met them."""
+        """Watches which objects a namespace holds, without going into them."""
         if not self._add(namespace, 1 + len(namespace)):
             self._add_sample(namespace.__len__)
         return ()
@@ -249,8 +249,8 @@ class _Sources(Visitor):
                 self._add_sample(lambda: _some_items(np.from_dlpack(tensor.detach())))
 
     def _pandas(self, value: Any, names: list[str]) -> Iterable[Any]:
-        """Reading a table changes its caches and its list of views, so its inside is left out.
-        Its arrays are in the trace, and its blocks show that a column was replaced."""
+        """pandas changes a frame's internals whenever it is read, so they are not watched. The
+        columns' arrays are in the trace, and the frame's list of blocks shows a replaced column."""
         self.is_complete = False
         if "pandas.NDFrame" in names:
             self._add_sample(_reading(value, lambda it: (*it._mgr.blocks, *it._mgr.axes)))

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, Indices, shuffled
+from potluck._random.generators import sampler_states, set_sampler_states
 from potluck._workers.stateful import Tracker
 
 
@@ -170,25 +170,10 @@ class Keys:
 
     def random_states(self) -> dict[str, bytes]:
         """The generators that a sampler may draw from, as plain bytes."""
-        numpy_state = np.random.get_state(legacy=False)
-        states = {"python": np.array(random.getstate()[1], "<u4").tobytes()}
-        if numpy_state["bit_generator"] == "MT19937":
-            words = numpy_state["state"]
-            states["numpy"] = np.append(words["key"], words["pos"]).astype("<u4").tobytes()
-        for name, generator in self.torch_generators().items():
-            states[name] = generator.get_state().numpy().tobytes()
-        return states
+        return sampler_states(self.torch_generators())
 
     def set_random_states(self, states: dict[str, bytes]) -> None:
-        if "python" in states:
-            random.setstate((3, tuple(np.frombuffer(states["python"], "<u4").tolist()), None))
-        if "numpy" in states:
-            words = np.frombuffer(states["numpy"], "<u4")
-            np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
-        for name, generator in self.torch_generators().items():
-            if name in states:
-                state = np.frombuffer(states[name], np.uint8).copy()
-                generator.set_state(sys.modules["torch"].from_numpy(state))
+        set_sampler_states(self.torch_generators(), states)
 
 
 def draw_seed(generator: Any) -> int:

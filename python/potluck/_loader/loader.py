@@ -31,10 +31,12 @@ class DataLoader(base.Loader[_Sample]):
         order: "any" shares at any offset and speed, "fixed" keeps the sampler's order, and
             "latest" reads an endless stream. The default is "any" for a shared shuffle that
             has no generator or seed of its own.
-        seed: Makes the order and the bytes depend on nothing but this, the pass and the position.
-        window: How much memory the feed's newest samples may take. The default is 1 GiB, or
-            an eighth of the job's memory limit if that is less.
-        fingerprint: Vouches that all loaders with this text have the same dataset.
+        seed: Seeds a plain shuffle and each sample of a map-style dataset, so that they depend on
+            nothing but this, the epoch and the sample's position in it.
+        window: How much memory the samples that are kept for sharing may take. The default is
+            1 GiB, or an eighth of the job's memory limit if that is less.
+        fingerprint: Your promise that all loaders with this text have the same dataset. It covers
+            the dataset as it is when it is first read, and no later edit.
         on_error: "raise", or "skip" to substitute another sample for one that fails.
         output: "torch", "numpy" or "jax".
         executor: "ray" runs the workers as actors on a Ray cluster.

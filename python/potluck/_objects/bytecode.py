@@ -44,6 +44,8 @@ class Usage:
     names: frozenset[str]
     loaded: frozenset[str]
     """The names of the global variables and the attributes that it reads."""
+    used_whole: frozenset[str]
+    """The variables, attributes and keys whose value is used for more than a lookup in it."""
     strings: tuple[str, ...]
     command_line_words: tuple[int, ...] | None
     """The places in `sys.argv` that it reads by number, or None if it may read any."""
@@ -57,7 +59,7 @@ class Usage:
 def usage(code: CodeType) -> Usage:
     """Scan `code` and the functions, lambdas and comprehensions inside it."""
     reads, imports, names, strings = [], list[Import](), set[str](), []
-    loaded, words = set[str](), list[Any]()
+    loaded, used_whole, words = set[str](), set[str](), list[Any]()
     computes_environment_name = computes_module_name = False
     for block in blocks(code):
         names.update(block.co_names)
@@ -65,6 +67,8 @@ def usage(code: CodeType) -> Usage:
         ops = operations(block)
         loaded.update(op.argument for op in ops if op.name in ("LOAD_GLOBAL", "LOAD_ATTR"))
         for at, op in enumerate(ops):
+            if name := _name_used_whole(ops, at):
+                used_whole.add(name)
             if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
                 reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
             if op.name in _NAMED_LOADS and op.argument == "argv":
@@ -89,6 +93,7 @@ def usage(code: CodeType) -> Usage:
         tuple(dict.fromkeys(imports)),
         frozenset(names),
         frozenset(loaded),
+        frozenset(used_whole),
         # Python 3.10 keeps the name of an inner function among the constants.
         tuple(text for text in strings if ".<locals>." not in text),
         tuple(words) if by_number else None,
@@ -122,6 +127,16 @@ def steps(ops: tuple[Operation, ...], at: int) -> tuple[Step, ...]:
         else:
             break
     return tuple(found)
+
+
+def _name_used_whole(ops: tuple[Operation, ...], at: int) -> str | None:
+    """The name or key that `ops[at]` loads, unless a lookup in its value follows at once."""
+    op = ops[at]
+    is_key = op.name == "LOAD_CONST" and type(op.argument) is str
+    if not (is_key or op.name in _NAMED_LOADS or op.name == "IMPORT_FROM"):
+        return None
+    # After a key comes the subscript, or the call of `get`, that gives its value.
+    return None if steps(ops, at + 1 + is_key) else str(op.argument)
 
 
 def _imports(level: int, name: str, members: tuple[str, ...] | None) -> Iterator[Import]:

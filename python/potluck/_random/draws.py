@@ -43,7 +43,7 @@ class OpenCvWatch:
         self.has_drawn = False
         """Whether the code has ever drawn without having set a seed first."""
         self.calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] | None = None
-        """If it is a list, it gets the calls from the last seed on."""
+        """The calls since the last seed. They are collected only if this is set to a list."""
 
     def start(self, aliases: Iterable[Alias] = ()) -> None:
         OPENCV.add(self, aliases)
@@ -100,7 +100,8 @@ class DrawWatch:
         return "a generator without a seed" if self._entropy_uses or self._unseeded else None
 
     def can_try_seeds(self) -> bool:
-        """Whether `depends_on_seed` applies. It could not put OpenCV's generator back."""
+        """False if the block drew from OpenCV, whose generator `depends_on_seed` could not
+        restore."""
         return bool(self.consumed) and not self._opencv.has_drawn
 
     def seeded_states(self) -> SeededStates | None:
@@ -256,7 +257,7 @@ SEEDERS = Interception[DrawWatch](
         _seed_instance: ["random:Random.seed"],
         _numpy_seed: ["numpy.random.bit_generator:randbits"],
         _worker_info: ["potluck:get_worker_info", "torch.utils.data:get_worker_info"],
-        # In a worker, torch's initial seed is the worker's.
+        # In a worker, torch's initial seed changes with every epoch, like a seed from the system.
         _take_entropy: ["os:urandom", "random:_urandom", "torch:initial_seed", "torch:seed"],
     }
 )

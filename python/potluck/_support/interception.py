@@ -114,7 +114,8 @@ class Interception(Generic[Listener]):
             self._restore_if_unused()
 
     def listeners(self) -> list[Listener]:
-        """A thread without a listener of its own may be working for any, as in a thread pool."""
+        """This thread's listeners. If it has none, it may be a pool's thread that works for any
+        other, so then all listeners are returned."""
         if not self._listeners or thread.is_muted:
             return []
         return self.own_listeners() or [listener for _, listener in self._listeners]

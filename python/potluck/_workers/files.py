@@ -17,9 +17,9 @@ from potluck import _files
 from potluck._native import FileStamp, stamp_file
 from potluck._objects.search import search
 
-# A worker may hold any file in memory that it has read. This many of each suffix are taken for
-# such, and so are all of a suffix that the probe saw the dataset keep. Any others are read anew
-# for each sample, and checking them all would take as long as an epoch on a network file system.
+# A worker may keep any file that it has read in memory. That is assumed of the first 256 files with
+# each suffix, and of all with a suffix that the probe saw read only once. Checking every file would
+# take as long as an epoch on a network file system.
 _KEPT_PER_SUFFIX = 256
 _MAX_NAMED_FILES = 4096
 

@@ -28,7 +28,8 @@ class LaneState(NamedTuple):
     generators: dict[str, bytes]
     """The pickled state of each generator that was drawn from, by its kind and its number."""
     has_late_generators: bool = False
-    """Whether the dataset made a generator in its first batch, which a successor must let it do."""
+    """Whether the dataset made a generator in its first batch. A worker that takes over must then
+    read a sample before it can restore the states."""
     is_partial: bool = False
     """Whether the lane has drawn from OpenCV, whose state is missing here."""
     held_starts: tuple[bytes, ...] = ()
@@ -114,7 +115,7 @@ class Lane:
         if self._batches == 1:
             # By now the dataset has opened its files and made its generators.
             self._find_late_generators(trace := search(*self._roots))
-            # An object that cannot be watched only keeps the trainer from prefetching more.
+            # Without a watch, the trainer just does not prefetch more than torch would.
             with contextlib.suppress(Exception):
                 self._watch = StateWatch(trace, _MAX_WATCH_COST)
         if moved := self._generators.moved_since(self._signatures):

@@ -21,10 +21,11 @@ class WorkerConfig:
     trainer_pid: int
     uses_torch: bool
     is_endless: bool
-    """Only then are the dataset's own generators seeded at the start. Those of a finite stream
-    may have to shuffle alike in every worker, and a map-style dataset is seeded for each task."""
+    """Only for an endless stream are the dataset's own generators seeded at the start. A finite
+    stream may have to shuffle alike in every worker, and an indexed dataset is seeded later."""
     seeds_as_torch: bool = False
-    """Otherwise every generator gets a hash of `seed`, which stored states rely on."""
+    """Whether to seed as torch's loader does. If not, each generator gets a hash of `seed`, which
+    must stay as it is for stored states."""
 
 
 def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:

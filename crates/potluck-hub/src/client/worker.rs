@@ -4,7 +4,6 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
@@ -82,11 +81,6 @@ impl Worker {
             stopwatch: Stopwatch::new(),
             kept_files: Vec::new(),
         })
-    }
-
-    /// The sockets on which work may arrive.
-    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.hub.iter().map(|hub| hub.link.as_fd()).chain([self.trainer.as_fd()])
     }
 
     /// Waits for a task. It stays the current one until [`finish`](Self::finish).
