@@ -154,6 +154,7 @@ def test_doctor_finds_a_starved_job_and_what_its_samples_cost(start):
     report = doctor_on_active_feeds()
     assert f"Input-bound: 1 of 1 trainers. Pid {starved.pid}" in report
     assert "Each further job" in report
+    assert "More workers would help" in report or "CPUs are full" in report
     costs = re.search(r"takes (\S+) ms of CPU and is blocked for (\S+) ms", report)
     cpu, blocked = map(float, costs.groups())
     assert cpu < 2 and blocked > 9

@@ -26,7 +26,7 @@ import pytest  # noqa: E402
 import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from harness import is_live, wait_until  # noqa: E402
+from harness import is_live, stretched, wait_until  # noqa: E402
 from potluck import DataLoader, get_worker_info  # noqa: E402
 from potluck.errors import Cancelled, Unavailable  # noqa: E402
 
@@ -137,7 +137,7 @@ def errors_and_timeout():
         assert indices([next(batches)]) == [0, 1, 2, 3]
         with pytest.raises(UnreadableError, match=r"(?s)dataset\[5\].*__getitem__.*bad sector"):
             next(batches)
-        loader.timeout = 0.5
+        loader.timeout = stretched(0.5)
         with pytest.raises(Unavailable, match=r"dataset\[9\].* in a Ray actor"):
             next(batches)
     with pytest.raises(ZeroDivisionError, match="starting worker 0"):
@@ -174,7 +174,7 @@ def idle_and_dropped():
         time.sleep(1.2)
         return dispatcher.num_ctx_switches() == before
 
-    wait_until(sleeps_through, seconds=5)
+    wait_until(sleeps_through)
     (actor,) = actors()
     actor.kill()
     assert indices(loader) == list(range(48))

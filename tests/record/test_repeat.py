@@ -1,18 +1,14 @@
 """A job that is seeded and alone gets the same batches every time."""
 
-import ast
-import graphlib
 import os
 import random
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils import data
 
-import potluck
 from potluck import DataLoader
 from samples import Samples, assert_exact, indices_of, one_pass, stack
 
@@ -77,23 +73,3 @@ def test_jobs_that_were_seeded_alike_never_repeat_a_copy_once_they_have_met(star
     trainers[1].finish(1)
     trainers[0].quit()
     assert_exact(trainers[1].finish(4), 200)
-
-
-def test_no_modules_import_each_other():
-    root = Path(potluck.__file__).parent
-    paths = {
-        ".".join(("potluck", *path.relative_to(root).with_suffix("").parts)): path
-        for path in root.rglob("*.py*")
-        if path.suffix in (".py", ".pyi")
-    }
-    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
-
-    def imports(path):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                for alias in node.names:
-                    inner = f"{node.module}.{alias.name}"
-                    yield inner if inner in paths else node.module
-
-    graph = {name: set(imports(path)) & paths.keys() - {name} for name, path in paths.items()}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)

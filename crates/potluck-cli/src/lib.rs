@@ -7,15 +7,17 @@ mod launch;
 mod metrics;
 mod model_status;
 mod neighbours;
+mod output;
 mod rates;
 mod snapshot;
 mod status;
 mod top;
 
 use std::ffi::{OsStr, OsString};
-use std::io::Write;
 
 use clap::{Parser, Subcommand};
+
+use crate::output::{print, say};
 
 /// A data loader that lets training jobs pool their workers.
 #[derive(Parser)]
@@ -79,13 +81,4 @@ pub fn run(arguments: Vec<OsString>, python: &OsStr, images: fn() -> Vec<String>
         }
     };
     outcome.inspect_err(|error| say(&error.message)).is_err().into()
-}
-
-/// A reader that has gone, such as `head`, is no failure.
-fn print(text: String) {
-    let _ = writeln!(std::io::stdout(), "{text}");
-}
-
-fn say(text: &str) {
-    let _ = writeln!(std::io::stderr(), "potluck: {text}");
 }

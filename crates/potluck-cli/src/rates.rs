@@ -4,6 +4,9 @@ use potluck_hub::protocol::{FeedStatus, TrainerStatus, WorkDone};
 
 use crate::snapshot::Snapshot;
 
+/// A trainer that spends this share of its time in `next()` is held back by its input.
+pub const INPUT_BOUND: f64 = 0.1;
+
 /// One feed's figures, each per second.
 #[derive(Clone, Debug, Default)]
 pub struct FeedRates {

@@ -47,7 +47,7 @@ pub fn has_answer<T>(response: &Response<T>, answer: &Token) -> bool {
     answer.matches(header(response.metadata(), ANSWER))
 }
 
-pub fn admit(token: &Token, request: Request<()>) -> Result<Request<()>, Status> {
+pub fn authenticate(token: &Token, request: Request<()>) -> Result<Request<()>, Status> {
     let offered = Token::bearer(header(request.metadata(), "authorization")).unwrap_or_default();
     if !(token.matches(offered) | token.sign(b"client").matches(offered)) {
         return Err(Status::unauthenticated("the token is wrong or missing"));

@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use xxhash_rust::xxh3::xxh3_128;
 
-use self::encoder::{Encoder, Stop};
+use self::encoder::{Deferred, Encoder, Stop};
 use self::strings::Strings;
 
 /// The digest of a byte string.
@@ -47,9 +47,6 @@ pub fn holds_same(table: &Bound<'_, PyAny>, earlier: &Bound<'_, PyTuple>) -> boo
     };
     list.len() == earlier.len() && (0..).zip(earlier.iter_borrowed()).all(is_same)
 }
-
-/// An object that a table holds and that Python must describe, with the first row that holds it.
-type Deferred = (usize, Py<PyAny>);
 
 /// Hashes scalars, strings, and tuples, lists and dicts of them, by value alone.
 #[pyclass(module = "potluck._native")]

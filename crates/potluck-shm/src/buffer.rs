@@ -32,11 +32,11 @@ pub fn keep_freed_memory() {
 struct Memory {
     start: NonNull<u8>,
     capacity: usize,
-    origin: Origin,
+    source: Source,
 }
 
 #[derive(Debug)]
-enum Origin {
+enum Source {
     Heap(Layout),
     Mapped(#[expect(dead_code, reason = "it keeps the mapping")] MmapMut),
     Lent(Box<dyn std::any::Any + Send + Sync>),
@@ -54,14 +54,14 @@ impl Memory {
             let mut mapping = MmapMut::map_anon(capacity).doing("allocate a batch")?;
             let _ = mapping.advise(Advice::HugePage);
             let start = NonNull::from(&mut mapping[..]).cast();
-            return Ok(Self { start, capacity, origin: Origin::Mapped(mapping) });
+            return Ok(Self { start, capacity, source: Source::Mapped(mapping) });
         }
         let layout = Layout::from_size_align(capacity.max(1), ALIGNMENT as usize).ok();
         layout
             .and_then(|layout| {
                 // SAFETY: the layout's size is not zero.
                 let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-                Some(Self { start, capacity, origin: Origin::Heap(layout) })
+                Some(Self { start, capacity, source: Source::Heap(layout) })
             })
             .ok_or(rustix::io::Errno::NOMEM)
             .doing("allocate a batch")
@@ -70,7 +70,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Origin::Heap(layout) = self.origin {
+        if let Source::Heap(layout) = self.source {
             // SAFETY: `allocate` got this pointer with this layout.
             unsafe { alloc::dealloc(self.start.as_ptr(), layout) };
         }
@@ -130,7 +130,7 @@ impl BufferPool {
     ) {
         let surplus: Vec<_> = match self.0.lock() {
             Ok(mut spares) => {
-                spares.lent.push(Memory { start, capacity, origin: Origin::Lent(owner) });
+                spares.lent.push(Memory { start, capacity, source: Source::Lent(owner) });
                 let surplus = spares.lent.len().saturating_sub(limit);
                 spares.lent.drain(..surplus).collect()
             }
@@ -152,7 +152,7 @@ impl Buffer {
     /// `len` is that of the column's span.
     pub(crate) fn handed_over(column: Column, len: usize) -> Option<Self> {
         let start = NonNull::new(std::ptr::with_exposed_provenance_mut(column.address))?;
-        let memory = Memory { start, capacity: len, origin: Origin::HandedOver(column) };
+        let memory = Memory { start, capacity: len, source: Source::HandedOver(column) };
         Some(Self { memory: Some(memory), len, pool: Weak::new() })
     }
 
@@ -180,8 +180,8 @@ impl Buffer {
 
     /// The owner that was given to [`BufferPool::lend`], if this buffer is foreign memory.
     pub fn lender(&self) -> Option<&(dyn std::any::Any + Send + Sync)> {
-        match &self.memory().origin {
-            Origin::Lent(owner) => Some(owner.as_ref()),
+        match &self.memory().source {
+            Source::Lent(owner) => Some(owner.as_ref()),
             _ => None,
         }
     }
@@ -198,7 +198,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         // `try_lock`, because in a forked child the lock may be held for ever.
         if let Some(memory) = self.memory.take()
-            && matches!(memory.origin, Origin::Heap(_) | Origin::Mapped(_))
+            && matches!(memory.source, Source::Heap(_) | Source::Mapped(_))
             && memory.capacity >= POOLED_FROM
             && let Some(pool) = self.pool.upgrade()
             && let Ok(mut spares) = pool.try_lock()

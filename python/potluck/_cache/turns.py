@@ -63,6 +63,8 @@ def _progress_of(pid: int) -> object:
             fields = status.read().rpartition(b")")[2].split()
             # A process that only polls uses far less than a tick of 40 ms in an interval.
             ticks = (int(fields[11]) + int(fields[12])) * 25 // os.sysconf("SC_CLK_TCK")
-            return ticks, int(io.read().split()[1]) >> 20, fields[0] == b"D" and time.monotonic()
+            # One that waits for a CPU or for the disk is at work too, however little it gets done.
+            is_held_up = fields[0] in (b"R", b"D")
+            return ticks, int(io.read().split()[1]) >> 20, is_held_up and time.monotonic()
     except (OSError, IndexError, ValueError):
         return None

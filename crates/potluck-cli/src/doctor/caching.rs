@@ -2,8 +2,7 @@
 
 use potluck_hub::protocol::FeedStatus;
 
-use super::INPUT_BOUND;
-use crate::rates::FeedRates;
+use crate::rates::{FeedRates, INPUT_BOUND};
 use crate::snapshot::Snapshot;
 
 pub fn suggestion(

@@ -13,8 +13,6 @@ use crate::neighbours;
 use crate::rates::FeedRates;
 use crate::snapshot::{Snapshot, title};
 
-/// A trainer that spends this share of its time in `next()` is held back by its input.
-pub const INPUT_BOUND: f64 = 0.1;
 const WIDTH: usize = 80;
 
 #[derive(clap::Args)]

@@ -2,8 +2,7 @@
 
 use potluck_hub::protocol::{FeedStatus, WorkerState};
 
-use super::INPUT_BOUND;
-use crate::rates::{FeedRates, ratio};
+use crate::rates::{FeedRates, INPUT_BOUND, ratio};
 use crate::snapshot::workers_in;
 
 /// Workers that have a task for less of their time are not what the trainers wait for.

@@ -24,7 +24,9 @@ pub fn wait_for(
                 )));
             }
             if pause == FIRST_PAUSE {
-                super::say(&format!("waiting up to {seconds} s for the name {name} to resolve"));
+                crate::output::say(&format!(
+                    "waiting up to {seconds} s for the name {name} to resolve"
+                ));
             }
             delay((pause / 2).min(left), pause.min(left));
             pause = (pause * 2).min(LONGEST_PAUSE);

@@ -7,7 +7,8 @@ use potluck_cluster::rendezvous::format_endpoint;
 use potluck_cluster::{Cluster, Environment, Resolver, TRAIN_HOSTS, limits};
 use potluck_core::{Error, Result};
 
-use super::{Options, endpoint, ports};
+use super::options::Options;
+use super::{endpoint, ports};
 
 /// torchrun, inside a module that turns its exit status into the script's.
 const TORCHRUN: [&str; 3] = ["-m", "potluck._commands.exit_status", "torch.distributed.run"];

@@ -49,7 +49,7 @@ pub fn serve(options: &Options) -> Result<()> {
     let address = listener.local_addr().map_err(unusable)?;
     let access = Arc::new(Access { port: address.port(), token });
     let routes = Router::new().route("/metrics", get(scrape)).with_state(access);
-    crate::say(&format!("serving http://{address}/metrics"));
+    crate::output::say(&format!("serving http://{address}/metrics"));
 
     let serving = async {
         listener.set_nonblocking(true)?;

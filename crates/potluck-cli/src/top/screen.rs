@@ -10,8 +10,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span, Text};
 
 use crate::cache::describe;
-use crate::doctor::INPUT_BOUND;
-use crate::rates::{FeedRates, TrainerRates, ratio};
+use crate::rates::{FeedRates, INPUT_BOUND, TrainerRates, ratio};
 use crate::snapshot::{Snapshot, short, workers_in};
 
 const BAR_CELLS: usize = 14;

@@ -1,10 +1,10 @@
 //! The process that listens on an endpoint, for all the feeds that name it.
 
-mod admission;
 mod arrow;
 mod columns;
 mod connection;
 mod mirror;
+mod probation;
 mod reader;
 mod service;
 mod state;

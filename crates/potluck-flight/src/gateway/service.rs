@@ -20,7 +20,7 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::state::Gateway;
-use super::{admission, connection, reader};
+use super::{connection, probation, reader};
 use crate::dial::Network;
 use crate::send_queue::FRAME_BYTES;
 use crate::tunnel::{FLOW_WINDOW_BYTES, MAX_PACKET_BYTES, Tunnel};
@@ -50,9 +50,9 @@ pub fn listen(network: &Network, gateway: &Arc<Gateway>) -> Result<()> {
     let service = FlightServiceServer::new(Service(gateway.clone()));
     let service = service.max_decoding_message_size(MAX_PACKET_BYTES);
     let service = InterceptedService::new(service, move |request| {
-        trust::admit(&token, request).inspect(admission::keep)
+        trust::authenticate(&token, request).inspect(probation::keep)
     });
-    let connections = admission::accept(listener, endpoint.read_timeout);
+    let connections = probation::accept(listener, endpoint.read_timeout);
     tokio::spawn(server.serve_with_incoming(service, connections));
     Ok(())
 }

@@ -6,10 +6,10 @@ use std::rc::Rc;
 use pyo3::PyTypeInfo;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::record::{self, RowLayout};
 use super::strings::Strings;
-use super::{Deferred, digest_bytes};
 
 /// Deeper data is left to the Python walk, which does not recurse.
 const MAX_DEPTH: usize = 8;
@@ -18,6 +18,9 @@ const MAX_DEPTH: usize = 8;
 const LARGE: usize = 1024;
 /// The items of a container are hashed whenever this many bytes wait, so they stay in the cache.
 const CHUNK: usize = 1 << 14;
+
+/// An object that a table holds and that Python must describe, with the first row that holds it.
+pub type Deferred = (usize, Py<PyAny>);
 
 pub enum Stop {
     NotPlain,
@@ -100,7 +103,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
 
     pub fn digest(&mut self, value: &Bound<'py, PyAny>) -> Result<[u8; 16], Stop> {
         self.write(value)?;
-        Ok(digest_bytes(&self.bytes))
+        Ok(hash(&self.bytes))
     }
 
     fn write(&mut self, value: &Bound<'py, PyAny>) -> Written {
@@ -252,7 +255,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
         } else {
             let layout: RowLayout = answer.extract()?;
             let header = (self.number_of(&python_class), &layout.slots, &layout.names);
-            Class::Record { digest: digest_bytes(format!("{header:?}").as_bytes()), layout }
+            Class::Record { digest: hash(format!("{header:?}").as_bytes()), layout }
         });
         self.classes.insert(address(&python_class), (python_class, Rc::clone(&class)));
         Ok(class)
@@ -281,7 +284,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
         if text.len() <= LARGE {
             self.bytes.extend_from_slice(text);
         } else if !self.write_if_known(value) {
-            let digest = digest_bytes(text);
+            let digest = hash(text);
             self.write_digest(digest);
             self.remember(value, digest);
         }
@@ -301,7 +304,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
     }
 
     fn replace_by_digest(&mut self, start: usize) -> [u8; 16] {
-        let digest = digest_bytes(&self.bytes[start..]);
+        let digest = hash(&self.bytes[start..]);
         self.bytes.truncate(start);
         self.write_digest(digest);
         digest
@@ -329,4 +332,8 @@ fn address(value: &Bound<'_, PyAny>) -> usize {
 #[inline]
 fn exactly<'v, 'py, T: PyTypeInfo>(value: &'v Bound<'py, PyAny>) -> Option<&'v Bound<'py, T>> {
     if value.is_exact_instance_of::<T>() { value.cast_exact().ok() } else { None }
+}
+
+fn hash(bytes: &[u8]) -> [u8; 16] {
+    xxh3_128(bytes).to_le_bytes()
 }
