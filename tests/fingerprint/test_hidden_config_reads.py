@@ -266,6 +266,11 @@ CONFIGS = {
         "library.values(self.args['cfg']), library.values(self.args.get('opts'))",
         "{'cfg': {'a': 0}, 'opts': {'hidden': X}}",
     ),
+    "a library reads its memory through local variables": with_config(
+        "read(self)",
+        "{'hidden': X}",
+        "def read(it):\n one = it.args\n two = one\n return library.values(two)",
+    ),
     "exact class": with_config(
         "type(self.args) is dict and len(str(self.args)) + hash(str(self.args))", "{'hidden': X}"
     ),
@@ -327,6 +332,12 @@ UNREAD = {
     ),
     "dict beside an unknown library": with_config(
         "library.show(self.args['data']['crop'])", "{'data': {'crop': 1, 'hidden': X}}"
+    ),
+    "dict in a local variable beside an unknown library": with_config(
+        "crop_of(self)",
+        "{'crop': 1, 'hidden': X}",
+        "def crop_of(it):\n config = it.args\n"
+        " return config is not None and 'crop' in config and library.show(config['crop'])",
     ),
     "plain __getattr__": with_config(
         "self.args.crop",

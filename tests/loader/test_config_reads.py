@@ -10,7 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 
 import potluck
-from forked import in_step, noted, together
+from forked import in_step, noted, one_after_another, together
 
 LENGTH, RARE = 200, 170
 CONFIGS = {
@@ -67,6 +67,30 @@ def test_jobs_that_have_seen_the_same_read_share_again():
 
 
 @pytest.mark.lengthy
+class Remembering(Rarely):
+    kept = None
+
+    def __getitem__(self, index):
+        if index == RARE and self.kept is None:
+            self.kept = entry(self.config, "neddih"[::-1])
+        return self.kept if index == RARE else self.config.size
+
+
+def test_a_worker_that_remembers_such_an_entry_gives_it_to_no_other_job():
+    def job(number, meet):
+        dataset = Remembering(argparse.Namespace(size=0, hidden=1 + number))
+        options = {"num_workers": 1, "persistent_workers": True, "share": "a"}
+        with noted(), potluck.DataLoader(dataset, 10, **options) as loader:
+            batches = iter(loader)
+            first = next(batches)
+            meet()
+            for _ in one_after_another(number, meet, 3):
+                total = sum(values([first, *batches]))
+            return total
+
+    assert together(job, 3) == [1, 2, 3]
+
+
 def test_a_spawned_worker_watches_its_configs_too(caplog):
     dataset, context = Rarely({"size": 0, "hidden": 1}), multiprocessing.get_context("spawn")
     options = {"num_workers": 1, "share": "a", "multiprocessing_context": context}

@@ -31,6 +31,7 @@ _KNOWN_LIBRARIES = (sys.stdlib_module_names - {"ctypes", "_ctypes"}) | {
     *("pandas", "potluck", "pyarrow", "regex", "safetensors", "scipy", "skimage", "soundfile"),
     *("timm", "tokenizers", "torch", "torchvision", "tqdm", "transformers"),
     *("datasets", "gymnasium", "lightning", "pytorch_lightning", "sklearn", "webdataset"),
+    "lightning_fabric",
     *("attr", "ml_collections", "omegaconf", "pydantic", "typing_extensions", "wandb", "yaml"),
 }
 _MAX_SHORT_LIST, _MAX_FIRST_NAMED = 64, 16

@@ -8,6 +8,7 @@ Any use but a lookup by name counts as reading all entries, and gives the config
 import contextlib
 import functools
 import inspect
+import math
 import os
 import threading
 from collections.abc import Callable, Container, Iterable
@@ -37,19 +38,20 @@ class ConfigWatch:
         self.reads: set[str] = set()
         """What was read and does not count yet, in the form of `ConfigReads`."""
 
-    def run(self, call: Callable[[], T], has_failed: Callable[[T], object] | None = None) -> T:
-        """Calls the user's code under the watch.
+    def run(self, call: Callable[[], T], count_errors: Callable[[T], int] = lambda _: 0) -> T:
+        """Calls the user's code under the watch. It may raise, or have errors in its result.
 
         Some libraries refuse a subclass of `dict`. So code that fails is run again unwatched, and
-        if it then works, the dicts count in full and are not watched again.
+        if it then does better, the dicts count in full and are not watched again.
         """
         dicts = {config.mark for config in self._configs if class_of(config.value) is dict}
+        errors = math.inf
         with contextlib.suppress(*[Exception] if dicts else []), self:
             result = call()
-            if not (dicts and has_failed and has_failed(result)):
+            if not (dicts and (errors := count_errors(result))):
                 return result
         result = call()
-        if not (has_failed and has_failed(result)):
+        if count_errors(result) < errors:
             self.reads |= dicts
         return result
 

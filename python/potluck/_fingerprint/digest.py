@@ -108,6 +108,9 @@ class Digest(Tracer):
     def _newly_whole_configs(self) -> list[tuple[str, object]]:
         has_unknown_library = bool(self._configs) and reaches_unknown_library(self.trace)
         whole = [it for it in self._configs if it.must_count_whole(has_unknown_library)]
+        # The configs within those count in full with them, and must not be watched either.
+        inner = tuple(config.path + step for config in whole for step in ".[")
+        whole += [it for it in self._configs if it.path.startswith(inner) and it not in whole]
         self._configs = [config for config in self._configs if config not in whole]
         return [(config.path, config.value) for config in whole]
 

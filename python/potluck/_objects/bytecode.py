@@ -16,6 +16,7 @@ from potluck._objects.operations import VARIABLE_LOADS, Operation, blocks, opera
 
 ENVIRONMENT_NAMES = frozenset({"environ", "environb", "getenv", "getenvb"})
 _NAMED_LOADS = VARIABLE_LOADS | {"LOAD_ATTR"}
+_TESTS = ("CONTAINS_OP", "UNARY_NOT")
 _LOOKUP_METHODS = ("get", "pop", "setdefault")
 
 # ("." , name) for an attribute, or ("[", key) for a constant subscript.
@@ -60,6 +61,7 @@ def usage(code: CodeType) -> Usage:
     """Scan `code` and the functions, lambdas and comprehensions inside it."""
     reads, imports, names, strings = [], list[Import](), set[str](), []
     loaded, used_whole, words = set[str](), set[str](), list[Any]()
+    copies: list[tuple[str, str]] = []
     computes_environment_name = computes_module_name = False
     for block in blocks(code):
         names.update(block.co_names)
@@ -67,7 +69,10 @@ def usage(code: CodeType) -> Usage:
         ops = operations(block)
         loaded.update(op.argument for op in ops if op.name in ("LOAD_GLOBAL", "LOAD_ATTR"))
         for at, op in enumerate(ops):
-            if name := _name_used_whole(ops, at):
+            name = _name_used_whole(ops, at)
+            if name and op.name != "LOAD_CONST" and ops[at + 1].name == "STORE_FAST":
+                copies.append((name, ops[at + 1].argument))
+            elif name:
                 used_whole.add(name)
             if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
                 reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
@@ -86,6 +91,8 @@ def usage(code: CodeType) -> Usage:
                     imports.append(Import("", None))
                 else:
                     computes_module_name = True
+    # After `config = self.config`, the attribute is used as the local variable is.
+    used_whole |= {name for name, local in copies if local in used_whole or local in dict(copies)}
     by_number = set(map(type, words)) == {int} if "argv" in names else True
     by_number &= names.isdisjoint({"parse_args", "parse_known_args"})
     return Usage(
@@ -130,13 +137,16 @@ def steps(ops: tuple[Operation, ...], at: int) -> tuple[Step, ...]:
 
 
 def _name_used_whole(ops: tuple[Operation, ...], at: int) -> str | None:
-    """The name or key that `ops[at]` loads, unless a lookup in its value follows at once."""
+    """The name or key that `ops[at]` loads, unless its value is only tested or looked up in."""
     op = ops[at]
     is_key = op.name == "LOAD_CONST" and type(op.argument) is str
     if not (is_key or op.name in _NAMED_LOADS or op.name == "IMPORT_FROM"):
         return None
     # After a key comes the subscript, or the call of `get`, that gives its value.
-    return None if steps(ops, at + 1 + is_key) else str(op.argument)
+    after = ops[at + 1 + is_key : at + 3 + is_key]
+    is_test = any(it.name in _TESTS or it.name.startswith("POP_JUMP") for it in after[:1])
+    is_test |= [it.name for it in after] == ["LOAD_CONST", "IS_OP"]
+    return None if is_test or steps(ops, at + 1 + is_key) else str(op.argument)
 
 
 def _imports(level: int, name: str, members: tuple[str, ...] | None) -> Iterator[Import]:

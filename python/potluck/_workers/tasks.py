@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -67,7 +66,9 @@ class Tasks:
             self._seeder = set_up(recipe, config)
         self.first_draws = state_digest(self._seeder.held)
         """Equal in two workers that would draw the same numbers under torch's loader."""
-        self._configs = recipe.partial_configs()
+        self._config_watch = ConfigWatch(recipe.partial_configs())
+        """It keeps its findings, since the dataset may remember what it has read. So after one
+        uncounted read, this worker serves no more rows."""
         self._fetcher = Fetcher(recipe, self._seeder)
         self._checker = Checker(recipe, self._fetcher)
         has_lane = config.seeds_as_torch and not recipe.is_shared
@@ -153,10 +154,10 @@ class Tasks:
         # A lane's generators go on from its last batch, so its rows get no seeds.
         origin = Origin(task.origin.keys, []) if is_laned else task.origin
         # Rows that are collated in the same task reach no other job.
-        watch = ConfigWatch(self._configs if task.collate_seed is None else [])
+        watch = self._config_watch if task.collate_seed is None else ConfigWatch([])
         fetch = partial(self._fetcher.fetch, origin, task.deadly, task.one_by_one)
         with unwritten.Accepted(accepted, seeds_each_row=not is_laned):
-            samples, errors = watch.run(fetch, has_failed=operator.itemgetter(1))
+            samples, errors = watch.run(fetch, count_errors=lambda fetched: len(fetched[1]))
         if self._recipe.is_shared:
             monai.forget_transform_ids(samples)
         if errors and (
