@@ -23,14 +23,18 @@ def build():
 """
 
 
+@pytest.fixture(autouse=True)
+def token(monkeypatch):
+    monkeypatch.setenv("POTLUCK_TOKEN", "a-token-for-these-tests-alone")
+
+
 def test_the_variable_moves_the_port_of_auto_and_of_no_other_endpoint(monkeypatch):
     monkeypatch.setenv("POTLUCK_AUTO_PORT", "12345")
     ports = [str(Endpoint(it)).rpartition(":")[2] for it in (" Auto", "auto:7", "localhost")]
     assert ports == ["12345", "7", "29600"]
 
 
-def test_a_lender_serves_a_feed_that_draws_with_replacement(tmp_path, monkeypatch):
-    monkeypatch.setenv("POTLUCK_TOKEN", "a token for this test alone")
+def test_a_lender_serves_a_feed_that_draws_with_replacement(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"127.0.0.1:{free.getsockname()[1]}"
     (tmp_path / "builder.py").write_text(BUILDER)

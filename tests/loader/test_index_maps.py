@@ -89,6 +89,22 @@ def test_hugging_face_selections_share():
     assert sum(together(job)) > LENGTH / 3
 
 
+def negate_columns(columns):
+    return {"index": [-index for index in columns["index"]]}
+
+
+def negate_in_worker(worker_id):
+    data.get_worker_info().dataset.set_transform(negate_columns)
+
+
+def test_worker_init_fn_may_change_a_hugging_face_selection():
+    import datasets
+
+    own = datasets.Dataset.from_dict({"index": range(LENGTH)}).select([5, 3, 8, 1])
+    with shared(dataset=own, worker_init_fn=negate_in_worker) as loader:
+        assert sorted(torch.cat([batch["index"] for batch in loader]).tolist()) == [-8, -5, -3, -1]
+
+
 class Negated(data.Subset):
     def __getitem__(self, index):
         return -super().__getitem__(index)

@@ -71,11 +71,6 @@ impl SharingState {
     }
 
     #[getter]
-    fn is_outside(&self) -> bool {
-        matches!(self.0, client::SharingState::Outside(_))
-    }
-
-    #[getter]
     fn is_isolated(&self) -> bool {
         matches!(self.0, client::SharingState::Isolated(_))
     }
