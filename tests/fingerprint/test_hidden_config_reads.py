@@ -288,7 +288,20 @@ CONFIGS = {
         "get('a')", "box = [X]\n@functools.cache\ndef get(name): return box.pop()\nget('a')"
     ),
 }
-HIDDEN = CALLS | OWNERS | CONSTRUCTORS | CONFIGS
+COMPILED_READERS = {
+    read: with_config(read, "{'crop': '1', 'hidden': str(X)}", definitions)
+    for read, definitions in {
+        "pyarrow.scalar(self.args).as_py()": "import pyarrow",
+        "scalar(self.args).as_py()": "from pyarrow import scalar",
+        "pandas.Series([self.args]).to_json()": "import pandas",
+        "sorted(safetensors.numpy.save({}, self.args))": "import safetensors.numpy",
+        "collections.OrderedDict([('crop', '1'), ('HIDDEN'.lower(), '1')]) == self.args": "",
+        "getattr(Object(self.args), 'HIDDEN'.lower())": (
+            "def Object(config):\n it = Holder(0); it.__dict__ = config; return it"
+        ),
+    }.items()
+}
+HIDDEN = CALLS | OWNERS | CONSTRUCTORS | CONFIGS | COMPILED_READERS
 
 
 @pytest.fixture

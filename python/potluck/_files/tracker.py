@@ -88,11 +88,12 @@ class FileTracker:
         return sorted(filter(os.path.isfile, paths))[:_MAX_FIRST_NAMED]
 
 
-def reaches_unknown_library(trace: Trace) -> bool:
+def reaches_unknown_library(trace: Trace, distrusted: tuple[str, ...] = ()) -> bool:
+    """Modules whose names begin with one of `distrusted` count as unknown too."""
     # Shared counters are ctypes objects too, and they call nothing.
     counters = ctypes._SimpleCData, ctypes.Array
     modules = {_module_of(it) for it in trace.values if not issubclass(type(it), counters)}
-    return not all(
+    return any(it.startswith(distrusted) for it in modules) or not all(
         it.partition(".")[0] in _KNOWN_LIBRARIES or is_users_source(it) for it in modules
     )
 
@@ -103,8 +104,9 @@ def _module_of(value: Any) -> str:
         return str(value.module)
     if issubclass(kind, ModuleType):
         return str(vars(value).get("__name__"))
-    has_own = kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type)
-    return str((value if has_own else kind).__module__ or "builtins")
+    is_cython = str(kind.__module__).startswith("_cython")
+    has_own = is_cython or kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type)
+    return str(getattr(value if has_own else kind, "__module__", None) or "builtins")
 
 
 def _is_data(value: object) -> bool:

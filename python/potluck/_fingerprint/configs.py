@@ -25,6 +25,8 @@ RARELY_RUN = frozenset(
 )
 """These methods name many settings, but seldom run while a sample is prepared."""
 LOOKUPS = ("__contains__", "__getattr__", "__getitem__", "get")
+DICT_READING_MODULES = ("pyarrow", "pydantic", "safetensors", "tokenizers.models")
+"""Their compiled code takes dicts and reads the memory, which no watch can see."""
 
 _MAX_ENTRIES = 1024
 _WORD = re.compile(r"\w+")
@@ -39,6 +41,8 @@ _PLAIN_PACKAGES = {"argparse", "builtins", "collections", "munch", "omegaconf", 
 _PLAIN_PACKAGES |= {"wandb", "yacs"}
 # OmegaConf and wandb give all entries to code that uses these, without a call that can be seen.
 _BACK_DOORS = {"_content", "_items", "_parent", "__dict__", "select", "vars"}
+# These ask for a dict's exact class, as pickle and YAML do in `dump`, or read its memory.
+_DICT_READERS = {"FlannBasedMatcher", "OrderedDict", "__dict__", "dump", "dumps", "to_json"}
 
 
 class Names:
@@ -151,8 +155,10 @@ def _evades_watch(cls: type, holder: str, names: Names, has_unknown_library: boo
         return True  # Compiled code can read a dict's memory.
     for usage in names.likely_code if is_handed_on or origins.is_users_class(cls) else ():
         words = usage.loaded.union(usage.strings)
-        # `type(config) is dict` asks for the exact class, and so do pickle and YAML in `dump`.
-        if {"type", cls.__name__} <= words or (cls is dict and words & {"dump", "dumps"}):
+        # `type(config) is dict` asks for the exact class.
+        asks_for_class = {"type", cls.__name__} <= words
+        may_read_memory = issubclass(cls, dict) and _DICT_READERS & (words | usage.names)
+        if asks_for_class or (is_handed_on and may_read_memory):
             return True
         # `dict.items(config)` goes around the subclass's methods, as `super().items()` does.
         methods = (it.steps[0][1] for it in usage.reads if it.name == "dict" and it.steps)

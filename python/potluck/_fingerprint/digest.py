@@ -106,7 +106,9 @@ class Digest(Tracer):
         return parts
 
     def _newly_whole_configs(self) -> list[tuple[str, object]]:
-        has_unknown_library = bool(self._configs) and reaches_unknown_library(self.trace)
+        has_unknown_library = bool(self._configs) and reaches_unknown_library(
+            self.trace, distrusted=configs.DICT_READING_MODULES
+        )
         whole = [it for it in self._configs if it.must_count_whole(has_unknown_library)]
         # The configs within those count in full with them, and must not be watched either.
         inner = tuple(config.path + step for config in whole for step in ".[")
