@@ -58,7 +58,7 @@ test: test-tools .venv/test.installed build
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 quick: lint build
-	cargo test --quiet --workspace --exclude potluck-py
+	cargo test --quiet --workspace --exclude potluck-py -- --skip lengthy_
 	$(BIN)/pytest --quiet --numprocesses 2 -m "not slow and not lengthy"
 	$(BIN)/pytest --quiet $(QUICK_AMONG_SLOW)
 

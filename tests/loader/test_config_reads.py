@@ -91,6 +91,7 @@ def test_a_worker_that_remembers_such_an_entry_gives_it_to_no_other_job():
     assert together(job, 3) == [1, 2, 3]
 
 
+@pytest.mark.lengthy
 def test_a_spawned_worker_watches_its_configs_too(caplog):
     dataset, context = Rarely({"size": 0, "hidden": 1}), multiprocessing.get_context("spawn")
     options = {"num_workers": 1, "share": "a", "multiprocessing_context": context}

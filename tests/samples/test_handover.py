@@ -88,6 +88,7 @@ def test_a_forked_child_has_a_copy_of_its_own():
     assert process.exitcode == 0 and (values == 7).all()
 
 
+@pytest.mark.lengthy
 def test_kept_batches_survive_when_the_arena_gives_pages_back():
     with DataLoader(Filled(96), 4, num_workers=2, persistent_workers=True) as loader:
         kept = list(loader)

@@ -113,7 +113,7 @@ fn files_in(path: &Path) -> usize {
 }
 
 #[test]
-fn a_million_small_entries_take_few_files_and_little_more_than_their_bytes() {
+fn lengthy_a_million_small_entries_take_few_files_and_little_more_than_their_bytes() {
     const ENTRIES: u128 = 1_000_000;
     let (directory, value) = (tempfile::tempdir().unwrap(), [7; 100]);
     // Each epoch of a job has new workers, and each of those has a store.
@@ -138,7 +138,7 @@ fn a_million_small_entries_take_few_files_and_little_more_than_their_bytes() {
 }
 
 #[test]
-fn very_many_settings_do_not_take_as_many_files() {
+fn lengthy_very_many_settings_do_not_take_as_many_files() {
     let directory = tempfile::tempdir().unwrap();
     let store = Store::create(directory.path(), None).unwrap();
     for function in 1..=520 {
