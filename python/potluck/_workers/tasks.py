@@ -66,7 +66,8 @@ class Tasks:
             self._seeder = set_up(recipe, config)
         self.first_draws = state_digest(self._seeder.held)
         """Equal in two workers that would draw the same numbers under torch's loader."""
-        self._config_watch = ConfigWatch(recipe.partial_configs())
+        configs = recipe.partial_configs()
+        self._config_watch = ConfigWatch(configs) if configs else None
         """It keeps its findings, since the dataset may remember what it has read. So after one
         uncounted read, this worker serves no more rows."""
         self._fetcher = Fetcher(recipe, self._seeder)
@@ -78,6 +79,7 @@ class Tasks:
         self._endless: Iterator[Any] | None = None
         self._start = recipe.positions[config.number] if recipe.positions else StreamPosition()
         self._doing = ""
+        self._progress_address: int | None = None
 
     def do(self, task: Task) -> None:
         """Do a task and answer it. An exception of the user's code is part of the answer."""
@@ -138,7 +140,11 @@ class Tasks:
     def _take_up(self, origin: Origin) -> list[Any]:
         """Turn the origin's keys into the dataset's own, and let the hub see which is in hand."""
         word, recipe = self.link.progress(), self._recipe
-        self._fetcher.progress = [0] if word is None else np.asarray(word).data.cast("I")  # type: ignore[assignment]
+        # The word moves only with a new hub. The old view keeps its address from being used again.
+        address = word and word.__array_interface__["data"][0]
+        if address != self._progress_address:
+            self._progress_address = address
+            self._fetcher.progress = np.asarray(word).data.cast("I") if word else [0]  # type: ignore[assignment]
         origin.keys[:] = recipe.base_keys([recipe.codec.load_key(key) for key in origin.keys])
         return origin.keys
 
@@ -154,10 +160,13 @@ class Tasks:
         # A lane's generators go on from its last batch, so its rows get no seeds.
         origin = Origin(task.origin.keys, []) if is_laned else task.origin
         # Rows that are collated in the same task reach no other job.
-        watch = self._config_watch if task.collate_seed is None else ConfigWatch([])
-        fetch = partial(self._fetcher.fetch, origin, task.deadly, task.one_by_one)
+        watch = self._config_watch if task.collate_seed is None else None
         with unwritten.Accepted(accepted, seeds_each_row=not is_laned):
-            samples, errors = watch.run(fetch, count_errors=lambda fetched: len(fetched[1]))
+            if watch:
+                fetch = partial(self._fetcher.fetch, origin, task.deadly, task.one_by_one)
+                samples, errors = watch.run(fetch, count_errors=lambda fetched: len(fetched[1]))
+            else:
+                samples, errors = self._fetcher.fetch(origin, task.deadly, task.one_by_one)
         if self._recipe.is_shared:
             monai.forget_transform_ids(samples)
         if errors and (
@@ -174,16 +183,17 @@ class Tasks:
                 f"__getitems__ must return one sample for each of its {len(rows)} indices, "
                 "unless the loader has a collate_fn and shares nothing"
             )
+        # A sample may hold the config, and pickling it then reads every entry.
+        encode = partial(_encode_watched, watch, codec) if watch else codec.encode
         try:
-            with watch:
-                encoded = codec.encode(list(samples), is_laned and not self._recipe.batched)
+            encoded = encode(list(samples), is_laned and not self._recipe.batched)
         except Exception:
             if self._recipe.fetches_batches and not (errors or task.one_by_one):
                 # The hub takes every block with a failure to have been fetched one by one.
                 return self._fetch(task._replace(one_by_one=True))
-            with watch:
+            with watch or contextlib.nullcontext():
                 encoded = codec.encode(_portable(rows, samples, errors, codec))
-        if watch.reads:
+        if watch and watch.reads:
             raise UncountedRead(*sorted(watch.reads))
         self._write(encoded)
         return errors
@@ -235,6 +245,13 @@ class Tasks:
             return
         if reserved := self.link.reserve(encoded.rows, encoded.schema, encoded.widths):
             encoded.write(np.asarray(reserved.memory), reserved.starts)
+
+
+def _encode_watched(
+    watch: ConfigWatch, codec: Codec, samples: Sequence[Any], keeps_layout: bool
+) -> Encoded:
+    with watch:
+        return codec.encode(samples, keeps_layout)
 
 
 def _portable(rows: list[int], samples: Sequence[Any], errors: Errors, codec: Codec) -> list[Any]:
