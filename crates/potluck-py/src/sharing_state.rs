@@ -2,7 +2,7 @@
 //! actions.
 
 use potluck_core::Error;
-use potluck_hub::client::{self, Action, Change, Group};
+use potluck_hub::client::{self, Change, Group};
 use potluck_hub::protocol::Mismatch;
 use pyo3::prelude::*;
 
@@ -48,15 +48,7 @@ impl SharingState {
             },
         };
         let (state, action) = self.0.after(&change);
-        let action = match action {
-            Action::Continue => "continue",
-            Action::Rest => "rest",
-            Action::Leave => "leave",
-            Action::AskAgain => "ask again",
-            Action::Rejoin => "rejoin",
-            Action::ReadHere => "read here",
-        };
-        Ok((Self(state), action))
+        Ok((Self(state), action.name()))
     }
 
     /// The names of the groups that other jobs can find.

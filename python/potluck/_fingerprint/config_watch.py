@@ -44,8 +44,6 @@ class ConfigWatch:
         Some libraries refuse a subclass of `dict`. So code that fails is run again unwatched, and
         if it then does better, the dicts count in full and are not watched again.
         """
-        if not self._configs:
-            return call()
         dicts = {config.mark for config in self._configs if class_of(config.value) is dict}
         errors = math.inf
         with contextlib.suppress(*[Exception] if dicts else []), self:

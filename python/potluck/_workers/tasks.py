@@ -42,6 +42,7 @@ from potluck.errors import InvalidArgument
 
 # An error in `__getitems__` names this many of the batch's keys.
 _NAMED_KEYS = 64
+_UNWATCHED = contextlib.nullcontext()
 
 
 class Link(Protocol):
@@ -184,14 +185,15 @@ class Tasks:
                 "unless the loader has a collate_fn and shares nothing"
             )
         # A sample may hold the config, and pickling it then reads every entry.
-        encode = partial(_encode_watched, watch, codec) if watch else codec.encode
+        watching = watch or _UNWATCHED
         try:
-            encoded = encode(list(samples), is_laned and not self._recipe.batched)
+            with watching:
+                encoded = codec.encode(list(samples), is_laned and not self._recipe.batched)
         except Exception:
             if self._recipe.fetches_batches and not (errors or task.one_by_one):
                 # The hub takes every block with a failure to have been fetched one by one.
                 return self._fetch(task._replace(one_by_one=True))
-            with watch or contextlib.nullcontext():
+            with watching:
                 encoded = codec.encode(_portable(rows, samples, errors, codec))
         if watch and watch.reads:
             raise UncountedRead(*sorted(watch.reads))
@@ -245,13 +247,6 @@ class Tasks:
             return
         if reserved := self.link.reserve(encoded.rows, encoded.schema, encoded.widths):
             encoded.write(np.asarray(reserved.memory), reserved.starts)
-
-
-def _encode_watched(
-    watch: ConfigWatch, codec: Codec, samples: Sequence[Any], keeps_layout: bool
-) -> Encoded:
-    with watch:
-        return codec.encode(samples, keeps_layout)
 
 
 def _portable(rows: list[int], samples: Sequence[Any], errors: Errors, codec: Codec) -> list[Any]:

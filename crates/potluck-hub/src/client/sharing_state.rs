@@ -82,6 +82,20 @@ pub enum Action {
     ReadHere,
 }
 
+impl Action {
+    /// The name by which the Python loader knows it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Continue => "continue",
+            Self::Rest => "rest",
+            Self::Leave => "leave",
+            Self::AskAgain => "ask again",
+            Self::Rejoin => "rejoin",
+            Self::ReadHere => "read here",
+        }
+    }
+}
+
 impl Default for SharingState {
     fn default() -> Self {
         Self::Outside(Group::Numbered(0))

@@ -153,15 +153,7 @@ fn the_schedules_reach_every_state_of_sharing_and_every_action() {
             SharingState::Isolated(_) => "isolated",
             SharingState::Resting(_) => "resting",
         };
-        let action = match action {
-            Action::Continue => "continue",
-            Action::Rest => "rest",
-            Action::Leave => "leave",
-            Action::AskAgain => "ask again",
-            Action::Rejoin => "rejoin",
-            Action::ReadHere => "read here",
-        };
-        [group, state, action]
+        [group, state, action.name()]
     };
     let mut reached = BTreeSet::new();
     let reaches_all = (0..1_000).any(|seed| {
