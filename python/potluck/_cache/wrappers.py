@@ -19,6 +19,7 @@ from potluck._native import default_cache_directory, digest_bytes
 from potluck._objects.methods import MethodCall, narrowed
 from potluck._objects.trace import Versioned
 from potluck._samples import unwritten
+from potluck._support.lazy import lazy
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -130,7 +131,7 @@ class CachedFunction(Generic[P, R]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _state=_State(*state["_state"]))
 
-    @functools.cached_property
+    @lazy
     def _original(self) -> FunctionType:
         """A copy of a decorated function, under a name that leads to the copy.
 

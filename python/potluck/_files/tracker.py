@@ -8,7 +8,6 @@
 """
 
 import ctypes
-import functools
 import os
 import re
 import sys
@@ -22,6 +21,7 @@ from potluck._files.reads import Reads
 from potluck._objects.imports import Imported, is_users_source
 from potluck._objects.search import aliases_in
 from potluck._objects.trace import Trace
+from potluck._support.lazy import lazy
 
 # These libraries keep no data of the user's in globals. They reach files through Python, through
 # the functions in `readers.py`, or with reads that the kernel counts. Any other may map a file,
@@ -75,7 +75,7 @@ class FileTracker:
             found.update(open_files(os.O_RDONLY, os.O_RDWR))
         return found
 
-    @functools.cached_property
+    @lazy
     def first_named_files(self) -> list[bytes]:
         """A few files, and no folders, that the strings outside long tables name."""
         short = (

@@ -4,7 +4,7 @@ import bisect
 import os
 import sys
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from potluck._native import digest_array
 from potluck._objects import data
 from potluck._objects.traversal import SHARED, HeldFile, Parts
+from potluck._support.lazy import lazy
 from potluck._support.loaded import loaded
 
 _SLAB_BYTES = 1 << 24
@@ -112,7 +113,7 @@ class Arrays:
             return None
         return _Mapping(start, end, permissions, int(offset, 16), *path)
 
-    @cached_property
+    @lazy
     def _maps(self) -> list[str]:
         """The kernel knows which file a view reads; `np.memmap.offset` is wrong after slicing."""
         with open("/proc/self/maps", errors="surrogateescape") as maps:

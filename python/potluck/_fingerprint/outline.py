@@ -9,7 +9,6 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import cached_property
 from pathlib import PosixPath
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from potluck import _native
 from potluck._objects.data import key_label
+from potluck._support.lazy import lazy
 from potluck._support.log import printable
 
 # The outline has up to this many parts from each of this many levels.
@@ -99,7 +99,7 @@ class Outline:
     def _may_be_secret(self, text: str) -> bool:
         return bool(_SECRET_TEXT.search(text)) or any(secret in text for secret in self._secrets)
 
-    @cached_property
+    @lazy
     def _secrets(self) -> list[str]:
         """A dataset may keep a secret from the environment under an innocent name."""
         return [

@@ -93,7 +93,7 @@ def _functions_of(member: Any) -> list[Any] | None:
     kind = type(member)
     if kind is property:
         return [it for it in (member.fget, member.fset, member.fdel) if it]
-    if kind is functools.cached_property:
+    if kind is functools.cached_property:  # noqa: TID251
         return [member.func]
     if "potluck.CachedFunction" in lineage(kind):
         return [member.__wrapped__]

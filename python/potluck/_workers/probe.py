@@ -5,7 +5,6 @@ It runs in a process of its own, because reading a sample may change the dataset
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 import multiprocessing.connection
@@ -27,6 +26,7 @@ from potluck._samples.codec import ANY_OBJECT
 from potluck._samples.compare import differences, sample_digest
 from potluck._samples.pickling import device_in
 from potluck._support import worker_info
+from potluck._support.lazy import lazy
 from potluck._support.log import say
 from potluck._workers.child import become_worker, reporting
 from potluck._workers.process import Child
@@ -94,7 +94,7 @@ class Probe:
         self._child = self._child or Child(*self._arguments)
         return self._child
 
-    @functools.cached_property
+    @lazy
     def findings(self) -> Findings:
         has_timed_out = False
         for _ in range(_TRIES):
