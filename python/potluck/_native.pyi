@@ -163,7 +163,7 @@ class Session:
         self,
         keys: list[Any],
         pickle: Callable[[Any], bytes],
-        seeding: tuple[int, int, bool],
+        seeding: tuple[int, int, bool, bool],
         collate_seed: int,
         lane: messages.Lane | None,
     ) -> int: ...

@@ -46,6 +46,11 @@ impl<T> Window<T> {
         self.held.iter().map(|(element, _)| element)
     }
 
+    /// The number of the oldest element held, or [`end`](Self::end) if there is none.
+    pub fn start(&self) -> Cursor {
+        self.first
+    }
+
     /// The number that the next element will get.
     pub fn end(&self) -> Cursor {
         self.first + self.held.len() as u64

@@ -30,6 +30,9 @@ pub const MAX_INDEX: u32 = 1 << 30;
 /// Batch ids rise over a trainer's whole life, so an answer from an earlier pass matches nothing.
 pub type BatchId = u64;
 pub type TaskId = u64;
+/// A random number that trainers have in common once the audit has found that their rows agree. It
+/// outlasts the hub that chose it, so that a process is admitted only once.
+pub type Agreement = u64;
 
 /// What the dataset is indexed with.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -120,12 +123,18 @@ pub struct Profile {
     pub is_shuffled: bool,
     /// Whether its dataset seems to draw no random number. This is only shown by `doctor`.
     pub repeats: bool,
-    /// Some random keys of its own, from which rows can be made to be checked.
+    /// Some keys of its own in random order, from which rows can be made to be checked.
     pub audit_keys: Vec<i64>,
+    /// How many samples it has, if that is known. Its admission compares no more rows than that.
+    pub audit_limit: Option<u64>,
+    /// What its process was last told in [`ToTrainer::Admitted`], for the same dataset.
+    pub agreement: Option<Agreement>,
     pub timeout: Option<Duration>,
     /// The largest window that its memory limit allows, since any page of the window may be
     /// charged to the job whose worker writes it first.
     pub window_limit: Option<u64>,
+    /// Whether the window may grow past the size that it asks for, for a job that is behind.
+    pub lets_window_grow: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -200,6 +209,9 @@ pub enum RequestKind {
     Any(u32),
     /// Exactly these items, in this order.
     Fixed(Vec<Item>),
+    /// Like `Fixed`, for items that are seeded together although no row depends on its batch. A row
+    /// of another batch will do if it has the same key and name. See [`crate::seeds::names`].
+    Named { items: Vec<Item>, names: Vec<u64> },
     /// The rows of a recorded batch, made as they were made then.
     Recorded(Vec<Origin>),
     /// This many of the next rows in the window.
@@ -218,6 +230,8 @@ pub enum ToTrainer {
     Failed(BatchId, Failures),
     /// A trainer of another job has joined.
     Company,
+    /// The audit has admitted the trainer.
+    Admitted(Agreement),
     Seed(PassSeed),
     /// The audit has found a difference. The trainer must give up its open requests.
     Mismatch(Mismatch),

@@ -76,6 +76,9 @@ impl Babbler {
             is_audited,
             is_shuffled,
             window_limit: (self.below(4) == 0).then(|| self.number()),
+            lets_window_grow: self.0.random(),
+            audit_limit: (self.below(4) == 0).then(|| self.number()),
+            agreement: (self.below(4) == 0).then(|| self.number()),
             ..Profile::default()
         }
     }
@@ -83,7 +86,10 @@ impl Babbler {
     fn kind(&mut self) -> RequestKind {
         // Sizes just within the limit are left out only because they are slow.
         let rows = [0, 1, 2, 3, 5, 40, u32::MAX][self.below(7)];
-        match self.below(7) {
+        match self.below(8) {
+            7 => {
+                RequestKind::Named { items: self.list(Self::item), names: self.list(Self::number) }
+            }
             6 => RequestKind::Recorded(self.list(Self::origin)),
             0 => RequestKind::Latest(rows),
             1 => RequestKind::Stream { rows, iteration: self.number() },

@@ -1,6 +1,7 @@
 //! The fast paths of the fingerprint: plain Python data, long tables and raw bytes, hashed with
 //! XXH3-128.
 
+mod arrays;
 mod encoder;
 mod record;
 mod strings;
@@ -94,8 +95,8 @@ impl PlainHasher {
 
     /// Hashes a list, tuple or dict of any length, with the instances in it.
     ///
-    /// `layout_of` is given the first instance of each class. It returns a `RowLayout`, or a
-    /// function like `simplify`, or `None` if such objects cannot be read here. The result is the
+    /// `layout_of` is given the first instance of each class. It returns a `RowLayout` or a
+    /// `TensorLayout`, or a function like `simplify`, or `None` if such objects cannot be read here. The result is the
     /// digest, the objects that it does not cover, and whether any row could change in place.
     fn digest_table(
         &mut self,

@@ -79,8 +79,11 @@ struct PyProfile<'py> {
     is_shuffled: bool,
     repeats: bool,
     audit_keys: Vec<i64>,
+    audit_limit: Option<u64>,
+    agreement: Option<u64>,
     timeout: f64,
     window_limit: Option<u64>,
+    lets_window_grow: bool,
 }
 
 impl From<PyProfile<'_>> for Profile {
@@ -94,8 +97,11 @@ impl From<PyProfile<'_>> for Profile {
             is_shuffled: given.is_shuffled,
             repeats: given.repeats,
             audit_keys: given.audit_keys,
+            audit_limit: given.audit_limit,
+            agreement: given.agreement,
             timeout: Duration::try_from_secs_f64(given.timeout).ok().filter(|t| !t.is_zero()),
             window_limit: given.window_limit,
+            lets_window_grow: given.lets_window_grow,
         }
     }
 }
@@ -232,13 +238,19 @@ impl Session {
         &self,
         keys: Vec<Object<'_>>,
         pickle: Object<'_>,
-        seeding: (u64, u64, bool),
+        seeding: (u64, u64, bool, bool),
         collate_seed: u64,
         lane: Option<PyLane<'_>>,
     ) -> PyResult<BatchId> {
-        let (seed, position, seeds_together) = seeding;
+        let (seed, position, seeds_together, takes_any_batch) = seeding;
         let items = seeds::items(to_keys(&keys, &pickle)?, seed, position, seeds_together);
-        self.request_in(lane, RequestKind::Fixed(items), collate_seed)
+        let kind = if takes_any_batch {
+            let names = seeds::names(seed, position).take(items.len()).collect();
+            RequestKind::Named { items, names }
+        } else {
+            RequestKind::Fixed(items)
+        };
+        self.request_in(lane, kind, collate_seed)
     }
 
     fn request_recorded(
@@ -353,6 +365,7 @@ fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
         Event::HubReplaced => named(py, "HubReplaced", ()),
         Event::CutOff(why) => named(py, "CutOff", (why.message,)),
         Event::Seed(seed) => named(py, "SeedAgreed", (seed,)),
+        Event::Admitted(agreement) => named(py, "Admitted", (agreement,)),
         Event::WorkerDied(number) => named(py, "WorkerDied", (number,)),
     }
 }

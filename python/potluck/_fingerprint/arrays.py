@@ -3,9 +3,10 @@
 import bisect
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,29 @@ from potluck._support.lazy import lazy
 from potluck._support.loaded import loaded
 
 _SLAB_BYTES = 1 << 24
-_MAX_SMALL_BYTES = 1 << 16
+_TENSOR_ITEM_BYTES = {
+    "float32": 4,
+    "int64": 8,
+    "uint8": 1,
+    "float64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "int32": 4,
+    "int16": 2,
+    "int8": 1,
+    "bool": 1,
+}
+
+
+class TensorLayout(NamedTuple):
+    """Tells native code which of a table's tensors it can read by their bytes alone."""
+
+    dtypes: list[tuple[object, int]]
+    """Each with the size of an item."""
+    doubtful: list[tuple[int, int]]
+    """Ranges of addresses, in rising order, in which it must ask `is_private`."""
+    is_private: Callable[[Any], bool]
+    """Whether a tensor's memory is neither a file's nor shared with another process."""
 
 
 @dataclass
@@ -79,17 +102,19 @@ class Arrays:
             array = np.from_dlpack(flat)
             yield from self._memory(array, may_be_shared=False)
 
-    def simplify_tensor(self, tensor: Any) -> list[object] | None:
-        """Like `simplify_array`, for a tensor that NumPy can view."""
-        try:
-            array = np.from_dlpack(tensor)
-        except (BufferError, RuntimeError, TypeError):
-            return None
+    def tensor_layout(self, is_long_table: bool) -> TensorLayout:
+        """Asking about each tensor is slow. It is needed only to tell Potluck's own use of shared
+        memory from the user's, and a long table's tensors are too many to be moved there."""
+        torch = sys.modules["torch"]
+        dtypes = [(getattr(torch, name), size) for name, size in _TENSOR_ITEM_BYTES.items()]
+        if not is_long_table:
+            return TensorLayout(dtypes, [(0, sys.maxsize)], self._is_private)
+        mappings = filter(None, map(_mapping_in, self._maps))
+        return TensorLayout(dtypes, [(it.start, it.end) for it in mappings], self._is_private)
+
+    def _is_private(self, tensor: Any) -> bool:
         mapping = self._mapping_at(tensor.data_ptr())
-        is_mapped = mapping and mapping.mirrors_file
-        if is_mapped or tensor.is_neg() or vars(tensor) or _is_shared(tensor.untyped_storage()):
-            return None
-        return _small("tensor", array)
+        return not (mapping and mapping.mirrors_file) and not _is_shared(tensor.untyped_storage())
 
     def _memory(self, array: Any, may_be_shared: bool = True) -> Parts:
         address = array.__array_interface__["data"][0]
@@ -107,17 +132,23 @@ class Arrays:
         """The file or the shared memory that an address lies in."""
         lines = self._maps
         index = bisect.bisect(lines, address, key=lambda line: int(line.partition("-")[0], 16)) - 1
-        span, permissions, offset, _, inode, *path = lines[max(index, 0)].split(None, 5)
-        start, end = (int(bound, 16) for bound in span.split("-"))
-        if inode == "0" or permissions == "rw-p" or not start <= address < end:
-            return None
-        return _Mapping(start, end, permissions, int(offset, 16), *path)
+        mapping = _mapping_in(lines[max(index, 0)])
+        return mapping if mapping and mapping.start <= address < mapping.end else None
 
     @lazy
     def _maps(self) -> list[str]:
         """The kernel knows which file a view reads; `np.memmap.offset` is wrong after slicing."""
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             return maps.read().rstrip("\n").split("\n")
+
+
+def _mapping_in(line: str) -> _Mapping | None:
+    """What a line of `/proc/self/maps` describes, unless that is the process's own memory."""
+    span, permissions, offset, _, inode, *path = line.split(None, 5)
+    if inode == "0" or permissions == "rw-p":
+        return None
+    start, end = (int(bound, 16) for bound in span.split("-"))
+    return _Mapping(start, end, permissions, int(offset, 16), *path)
 
 
 @cache
@@ -139,18 +170,6 @@ def _is_shared(storage: Any) -> bool:
         # While the reference is in the table, no other storage can get this address.
         seen[address] = sys.modules["torch"].multiprocessing.reductions.StorageWeakRef(storage)
     return address not in seen
-
-
-def simplify_array(array: Any) -> list[object] | None:
-    """Plain data that stands for a small array in a table, or None for any other."""
-    return None if _borrows_memory(array) else _small("array", array)
-
-
-def _small(kind: str, array: Any) -> list[object] | None:
-    if array.dtype.kind not in "biufc" or array.nbytes > _MAX_SMALL_BYTES:
-        return None
-    # Being a list, this tells the hasher that the row can change.
-    return [kind, array.dtype.char, array.dtype.byteorder, array.shape, array.tobytes()]
 
 
 def _borrows_memory(array: Any) -> bool:

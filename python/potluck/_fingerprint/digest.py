@@ -194,7 +194,8 @@ class Digest(Tracer):
             self._inner_configs += inner.partial_configs
 
     def _table_parts(self, value: Any) -> Parts:
-        read = partial(read_table, self._plain, partial(row_reader, self._describer, self._arrays))
+        reader_of = partial(row_reader, self._describer, self._arrays, len(value))
+        read = partial(read_table, self._plain, reader_of)
         table = self._tables.read(value, read) if self._tables else read(value)
         if not table.can_change:
             self.trace.frozen_tables.add(id(value))

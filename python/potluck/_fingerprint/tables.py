@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from potluck._fingerprint.arrays import Arrays, simplify_array
+from potluck._fingerprint.arrays import Arrays
 from potluck._native import PlainHasher, holds_same
 from potluck._objects.classes import slots
 from potluck._objects.data import MAX_PLAIN_LENGTH, NUMPY_NUMBERS, simplify
@@ -19,7 +19,7 @@ from potluck._support.loaded import loaded
 
 # A list or tuple that holds more than plain data is read as a table from this length on.
 MIN_ROWS = 32
-_MIN_REMEMBERED_ROWS = 10_000
+_LONG_ROWS = 10_000
 _SIMPLE = NUMPY_NUMBERS | {PosixPath, PurePosixPath, date, datetime, int, str, np.str_}
 
 
@@ -73,7 +73,7 @@ class Tables:
         self._earlier, self._known = self._known, {}
 
     def read(self, value: Any, read: Callable[[Any], Table]) -> Table:
-        if type(value) is dict or len(value) < _MIN_REMEMBERED_ROWS:
+        if type(value) is dict or len(value) < _LONG_ROWS:
             return read(value)
         known = self._known.get(id(value)) or self._earlier.pop(id(value), None)
         if known is None or known[0] is not type(value) or not holds_same(value, known[1]):
@@ -107,13 +107,13 @@ def read_table(hasher: PlainHasher, reader_of: Callable[[Any], object], value: o
         hasher.saw_local_path |= seen_before
 
 
-def row_reader(describer: Describer, arrays: Arrays, first: Any) -> object:
+def row_reader(describer: Describer, arrays: Arrays, rows: int, first: Any) -> object:
     """How native code can read the instances of a class in a table, given the first one."""
     cls = type(first)
     if cls is np.ndarray:
-        return simplify_array
+        return None  # Native code knows this class.
     if cls is loaded("torch", "Tensor"):
-        return arrays.simplify_tensor
+        return arrays.tensor_layout(is_long_table=rows >= _LONG_ROWS)
     describe = describer.of_class(cls)
     is_record = isinstance(describe, Instance) and describe.is_plain_record
     return RowLayout.of(first, slots(cls)) if is_record or cls is SimpleNamespace else None

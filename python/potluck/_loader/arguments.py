@@ -208,7 +208,9 @@ def _share(given: Mapping[str, Any]) -> Share | None:
     if address is None:
         address = os.environ.get("POTLUCK_ENDPOINT", "").strip() or None
     endpoint = None if address is None else _native.Endpoint(address)
-    return Share(name, window, max(window, _affordable_window()), endpoint)
+    return Share(
+        name, window, max(window, _affordable_window()), given["window"] is not None, endpoint
+    )
 
 
 def _path(name: str, value: Any, stream: bool) -> Path | None:

@@ -7,7 +7,7 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from potluck import _native
@@ -15,6 +15,7 @@ from potluck._random.seeding import mix
 from potluck._servers import hub_script
 from potluck._support.log import count, say
 from potluck._support.messages import (
+    Admitted,
     Change,
     Collation,
     CutOff,
@@ -49,6 +50,8 @@ class History:
     passes: int = 0
     """How many passes have taken their seed from the feed."""
     has_had_company: bool = False
+    agreements: dict[bytes, int] = field(default_factory=dict)
+    """What spares a rebuilt loader a second admission, by its identity. It is not stored."""
 
     def advance(self, cursor: tuple[int, int] | None) -> None:
         if cursor and (not self.cursor or cursor[0] != self.cursor[0] or cursor > self.cursor):
@@ -73,6 +76,8 @@ class WorkerSetup(NamedTuple):
     pool: WorkerPool
     is_unchanged: Callable[[], bool] = lambda: True
     """Whether a new worker would have the fingerprint that the feed was joined with."""
+    identity: bytes = b""
+    """See `Shareable.identity`."""
 
 
 class FeedConnection:
@@ -102,6 +107,7 @@ class FeedConnection:
         self._pools: list[WorkerPool] = []
         """The pool whose workers run, if there is one. The finalizer holds this list too."""
         self._config = workers.config
+        profile = profile._replace(agreement=self.history.agreements.get(workers.identity))
         self.session = _native.Session(sharing, profile, hub_script.command(), self.history.cursor)
         self._leave = weakref.finalize(self, _leave, os.getpid(), self.session, self._pools)
         with self._closing_on(BaseException):
@@ -145,7 +151,7 @@ class FeedConnection:
     def start_workers(self, workers: WorkerSetup) -> None:
         self._end_workers()
         self.passes_of_workers = 0
-        self.recipe, self._config, self._pool, self.is_unchanged = workers
+        self.recipe, self._config, self._pool, self.is_unchanged, self._identity = workers
         self._pools.append(self._pool)
         with self._closing_on(BaseException):
             # A trainer without workers has one helper process, which runs its dataset.
@@ -226,9 +232,13 @@ class FeedConnection:
                 say("the feed's hub was lost; going on with a new one")
             case Joined() if sharing:
                 say(self._greeting(sharing, event))
+            case Admitted():
+                self.history.agreements[self._identity] = event.agreement
             case Mismatch():
+                self.history.agreements.clear()
                 self.note(event)
             case FileChanged():
+                self.history.agreements.clear()
                 say(f"{event.change}; going on with new workers")
                 self.note("outdated")
             case PendingTask():

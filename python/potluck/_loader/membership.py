@@ -151,7 +151,11 @@ class Membership:
         pool, pipeline = _pool(plan, None if plan.vouched else shareable.findings), self._pipeline
         recipe, digest = pipeline.recipe(plan, own, shareable), own.digest
         return WorkerSetup(
-            recipe, config, pool, lambda: pipeline.fingerprint(plan).digest == digest
+            recipe,
+            config,
+            pool,
+            lambda: pipeline.fingerprint(plan).digest == digest,
+            shareable.identity,
         )
 
     def _join(

@@ -20,6 +20,7 @@ class Share:
     window_bytes: int
     window_limit: int
     """Another job may ask for a larger window. This job's memory limit allows at most this one."""
+    is_window_given: bool
     endpoint: _native.Endpoint | None
 
 

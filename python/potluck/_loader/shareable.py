@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import multiprocessing
+import secrets
 from typing import NamedTuple
 
 from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
@@ -29,6 +30,8 @@ class Shareable(NamedTuple):
     """What its feed's name is made of, beside the outline."""
     outline: dict[str, str]
     findings: Findings
+    identity: bytes
+    """Equal for two loaders of this process only if they surely have the same pipeline."""
 
     def sharing(self, plan: Plan, group: str) -> Sharing:
         """`group` separates jobs with one fingerprint, if the audit found that they differ."""
@@ -46,11 +49,15 @@ class Shareable(NamedTuple):
 
     def profile(self, plan: Plan) -> Profile:
         of_source = source_of(plan).profile(plan)
+        share, is_fixed = plan.share, source_of(plan).feed_order == "fixed"
+        assert share
         return of_source._replace(
             seeds_together=plan.recipe(True).seeds_together,
             repeats=self.findings.ignores_seed,
             timeout=plan.workers.timeout,
-            window_limit=plan.share.window_limit if plan.share else None,
+            window_limit=share.window_limit,
+            # In any other order, a job can use the window's rows however far behind it is.
+            lets_window_grow=is_fixed and not share.is_window_given,
         )
 
 
@@ -60,7 +67,7 @@ class Pipeline:
     def __init__(self) -> None:
         self.config_reads: ConfigReads = frozenset()
         self._init_has_effect = False
-        self._tables = Tables()
+        self._tables, self._own_name = Tables(), secrets.token_bytes(16)
         self._first_digest: bytes | None = None
         self._judged: tuple[object, Shareable | str] = None, ""
         """What was judged last, and the result."""
@@ -85,7 +92,8 @@ class Pipeline:
         """The probe's process usually starts when its findings are asked for.
 
         The first one starts at once, and runs while the fingerprint is taken. That is safe only if
-        the loader would fork workers anyway, whatever the fingerprint says.
+        the loader would fork workers anyway, whatever the fingerprint says. It would be wasted if
+        the loader is a rebuilt one, whose findings are known.
         """
         workers, source = plan.workers, source_of(plan)
         # A Ray node is compared with the trainer's host on several samples. Otherwise one will do.
@@ -95,7 +103,7 @@ class Pipeline:
         probe = Probe(workers.context, recipe, config, keys, others, workers.timeout)
         forks = not workers.executor and workers.context.get_start_method() == "fork"
         may_fork = forks and workers.count and not multiprocessing.current_process().daemon
-        if may_fork and keys and self._judged[0] is None:
+        if may_fork and keys and self._judged[0] is None and not probe.may_be_known():
             probe.start()
         return probe
 
@@ -108,7 +116,11 @@ class Pipeline:
         if self._judged[0] == subject:
             return own, self._judged[1]
         why_not = _why_not_probed(plan, own)
-        findings = Findings([]) if why_not or source.is_endless else probe.findings
+        identity = self._identity(plan, own)
+        if why_not or source.is_endless:
+            findings = Findings([])
+        else:
+            findings = probe.findings_for((identity, others))
         if findings.config_reads - self.config_reads:
             # The entries that count now may hold more configs, which this probe has not watched.
             self.config_reads |= findings.config_reads
@@ -119,13 +131,23 @@ class Pipeline:
             return self.judge(plan, probe)
         self._first_digest = self._first_digest or own.digest
         why_not = why_not or _why_not_shared(plan, findings)
-        self._judged = subject, why_not or self._shareable(plan, own, findings)
+        self._judged = subject, why_not or self._shareable(plan, own, findings, identity)
         return own, self._judged[1]
+
+    def _identity(self, plan: Plan, own: Fingerprint) -> bytes:
+        """A rebuilt loader takes over the probe's findings and the admission, so nothing of a config
+        may be left out here. What cannot be read, or runs on Ray, may differ in the next loader."""
+        whole = fingerprint(plan.dataset, tables=self._tables) if own.configs else own
+        init = _of_init(plan)
+        if whole.opaque or init.opaque or plan.workers.executor:
+            return self._own_name + whole.digest + init.digest
+        return whole.digest + init.digest
 
     def recipe(self, plan: Plan, own: Fingerprint, shareable: Shareable) -> Recipe:
         return dataclasses.replace(
             plan.recipe(True),
             ignores_seed=shareable.findings.ignores_seed,
+            splits_batches=shareable.findings.batching.is_separable,
             kept_suffixes=shareable.findings.kept_suffixes,
             period=source_of(plan).key_period(plan),
             config_reads=self.config_reads,
@@ -136,7 +158,9 @@ class Pipeline:
         """`fingerprint=` covers the dataset as it first was, and not what a script makes of it."""
         return bool(plan.vouched) and own.digest == self._first_digest
 
-    def _shareable(self, plan: Plan, own: Fingerprint, findings: Findings) -> Shareable:
+    def _shareable(
+        self, plan: Plan, own: Fingerprint, findings: Findings, identity: bytes
+    ) -> Shareable:
         fetches_batches = plan.recipe(True).fetches_batches
         parts = {"fingerprint=": _text(plan.vouched), "__getitems__": str(fetches_batches)}
         if self._is_vouched(plan, own):
@@ -145,7 +169,7 @@ class Pipeline:
             parts["the pipeline"], outline = _text(own.digest), own.outline
             if self.config_reads:
                 parts[_CONFIG_READS] = json.dumps(sorted(self.config_reads))
-        return Shareable(parts | source_of(plan).feed_parts(plan), outline, findings)
+        return Shareable(parts | source_of(plan).feed_parts(plan), outline, findings, identity)
 
 
 def _of_init(plan: Plan) -> Fingerprint:
@@ -165,6 +189,12 @@ def _why_not_probed(plan: Plan, own: Fingerprint) -> str | None:
 def _why_not_shared(plan: Plan, findings: Findings) -> str | None:
     if findings.objection:
         return findings.objection
+    if findings.batching.dependent and source_of(plan).feed_order != "fixed":
+        return (
+            f"{findings.batching.dependent} depends on the other samples in its batch, as padding "
+            "to the longest does, and order='any' would mix samples of several batches. Move that "
+            "step from __getitems__ to collate_fn"
+        )
     if findings.changes_itself and not plan.workers.count:
         return (
             f"reading a sample changes the dataset ({findings.changes_itself}), and without "

@@ -66,8 +66,11 @@ class Profile(NamedTuple):
     is_shuffled: bool = False
     repeats: bool = False
     audit_keys: Sequence[int] = ()
+    audit_limit: int | None = None
+    agreement: int | None = None
     timeout: float = 0
     window_limit: int | None = None
+    lets_window_grow: bool = False
 
 
 class PassSettings(NamedTuple):
@@ -129,6 +132,10 @@ class CutOff(NamedTuple):
 
 class SeedAgreed(NamedTuple):
     seed: int
+
+
+class Admitted(NamedTuple):
+    agreement: int
 
 
 class HubReplaced(NamedTuple):
@@ -237,6 +244,7 @@ Event: TypeAlias = (
     | HubReplaced
     | CutOff
     | SeedAgreed
+    | Admitted
     | WorkerDied
     | Received
     | Failed

@@ -28,9 +28,10 @@ from potluck._samples.pickling import device_in
 from potluck._support import worker_info
 from potluck._support.lazy import lazy
 from potluck._support.log import say
+from potluck._workers.batch_dependence import Batching, try_batching
 from potluck._workers.child import become_worker, reporting
 from potluck._workers.process import Child
-from potluck._workers.recipe import Recipe, describe
+from potluck._workers.recipe import Recipe, describe, describe_some
 from potluck._workers.setup import WorkerConfig, initialise, set_up
 from potluck.errors import Unavailable
 
@@ -40,6 +41,8 @@ _REPORT_SECONDS = 10
 _NO_WATCH = ConfigWatch([])
 # The search for a history reads at least so many rows, and after so long no further ones.
 _HISTORY_ROWS, _HISTORY_SECONDS = 4, 1.0
+_BATCH_ROWS = 8
+_REMEMBERED = 64
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Findings:
     ignores_seed: bool = False
     changes_itself: str | None = None
     """What reading a sample changes in the dataset."""
+    batching: Batching = Batching()
     kept_suffixes: frozenset[bytes] = frozenset()
     seconds: float = 0
     """How long a sample takes."""
@@ -61,6 +65,11 @@ class Findings:
     """What the samples have read of a config, although the fingerprint leaves it out."""
     init_has_effect: bool = False
     """Whether `worker_init_fn` does anything that could change a sample."""
+
+
+_known: dict[tuple[object, object], Findings] = {}
+"""The findings of this process's latest probes, by what each was asked to do and on what."""
+os.register_at_fork(after_in_child=_known.clear)
 
 
 class _TimedOut(Exception):
@@ -79,10 +88,12 @@ class Probe:
         other_keys: list[Any],
         timeout: float,
     ) -> None:
-        """`other_keys` are read only if the dataset turns out to change as it is read."""
+        """`other_keys` are read only if the dataset has `__getitems__`, or changes as it is read."""
         self._arguments = context, _prepare, recipe, config, keys, other_keys
         self._keys, self._timeout = keys, timeout
         self._child: Child | None = None
+        dataset, workers = type(recipe.dataset).__qualname__, config.num_workers
+        self._task = dataset, workers, recipe.batched, recipe.is_vouched, (*keys, *other_keys)
 
     def __enter__(self) -> "Probe":
         return self
@@ -93,6 +104,19 @@ class Probe:
     def start(self) -> Child:
         self._child = self._child or Child(*self._arguments)
         return self._child
+
+    def may_be_known(self) -> bool:
+        return any(task == self._task for task, _ in list(_known))
+
+    def findings_for(self, pipeline: object) -> Findings:
+        """`pipeline` identifies the code and the data. Frameworks build a new loader for each
+        evaluation, and only the first of those is probed."""
+        if findings := _known.get((self._task, pipeline)):
+            return findings
+        for oldest in list(_known)[:-_REMEMBERED]:
+            _known.pop(oldest, None)
+        findings = _known[self._task, pipeline] = self.findings
+        return findings
 
     @lazy
     def findings(self) -> Findings:
@@ -187,6 +211,11 @@ def _prepare(
     is_same = not differences(first, second)
     varying = [] if is_same else [it.path for it in differences(first, attempt(wanted)[0], "")]
     digest = sample_digest([attempt([key]) for key in keys]) if len(keys) > 1 else b""
+    batching = Batching()
+    if recipe.fetches_batches:
+        some = other_keys[:: max(1, len(other_keys) // _BATCH_ROWS)][:_BATCH_ROWS]
+        pipe.send(describe_some(some))
+        batching = try_batching(fetch, seeder.seed, some)
     if (change := changes.since_last()) and (recipe.is_vouched or not varying):
         made = {_SEED: (wanted, first)}
         objection = _history_objection(attempt, made, other_keys, varying, change)
@@ -204,6 +233,7 @@ def _prepare(
         objection=objection,
         ignores_seed=is_same and not has_drawn,
         changes_itself=change,
+        batching=batching,
         kept_suffixes=frozenset(map(_files.suffix_of, read_once)),
         seconds=seconds,
         config_reads=frozenset(configs.reads),

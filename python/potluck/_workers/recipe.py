@@ -39,6 +39,8 @@ class Recipe:
     """How samples, keys and errors travel. Those that may cross hosts must be nothing but data."""
     ignores_seed: bool = False
     """Whether the probe saw samples that draw no random number."""
+    splits_batches: bool = False
+    """Whether the probe saw that `__getitems__` makes each sample without regard to its batch."""
     is_vouched: bool = False
     period: int = 0
     """If set, a worker reads `dataset[key % period]`. A subset that holds an index twice gives the

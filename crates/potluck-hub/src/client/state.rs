@@ -14,7 +14,7 @@ use super::attachment::Attachment;
 use super::loop_stats::Reporter;
 use crate::open_requests::OpenRequests;
 use crate::protocol::{
-    BatchId, Failures, Loan, Mismatch, Origin, PendingTask, RowCounts, ToHub, Welcome,
+    Agreement, BatchId, Failures, Loan, Mismatch, Origin, PendingTask, RowCounts, ToHub, Welcome,
 };
 
 /// A batch in the trainer's own memory.
@@ -40,6 +40,8 @@ pub enum Event {
     Failed(BatchId, Failures),
     /// The answer to `Session::propose_seed`.
     Seed(u64),
+    /// Put this in the profile of the process's next session for the same dataset.
+    Admitted(Agreement),
     WorkerDied(u32),
     /// Answer by beginning the rest of the pass again, here or elsewhere.
     Mismatch(Mismatch),

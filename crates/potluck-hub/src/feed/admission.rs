@@ -11,6 +11,8 @@ use crate::protocol::Item;
 /// A newcomer compares this many rows. If one sample in ten differs, they all agree by chance only
 /// once in 848 times.
 pub const ADMISSION_ROWS: usize = 64;
+/// At most so many rows are prepared only to be checked. That allows for some that fail.
+pub const SPARE_ROWS: usize = 2 * ADMISSION_ROWS;
 /// A trainer's requests wait for its admission, until its workers have spent this long on checks or
 /// have had nothing to check for this long. Then they serve it. Time that they wait for a CPU does
 /// not count: on a crowded machine, working alone would only make everyone slower.
@@ -42,7 +44,7 @@ pub struct Audit {
 #[derive(Debug)]
 pub struct Admission {
     pub agreed_rows: usize,
-    /// How many rows may still be prepared only to be checked, should some of them fail.
+    /// How many rows may still be prepared only to be checked.
     pub spare_rows: usize,
     pub cursor: Cursor,
     /// The last of the store's `audit_blocks` that it has taken.
@@ -103,7 +105,7 @@ impl Audit {
         disputed.extend(earlier.into_iter().flat_map(|earlier| earlier.disputed));
         self.admission = (!self.is_dismissed && !self.is_isolated).then_some(Admission {
             agreed_rows: 0,
-            spare_rows: 2 * ADMISSION_ROWS,
+            spare_rows: SPARE_ROWS,
             cursor: 0,
             last_audit_block: 0,
             disputed,

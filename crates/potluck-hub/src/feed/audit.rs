@@ -3,13 +3,13 @@
 //! A *check* is a task in which a trainer's own worker makes another trainer's rows again, from the
 //! same keys and seeds, and compares. Until a trainer has passed enough of them it is not
 //! *admitted*: it takes no row of others, and its workers serve only itself. The first trainer is
-//! admitted at once. Checks go on afterwards, at a small share of the feed's work.
+//! admitted at once, and so is one whose process has agreed with the feed's trainers before. Checks go on afterwards, at a small share of the feed's work.
 
 use std::rc::Rc;
 
 use rand::RngExt;
 
-use super::admission::{ADMISSION_ROWS, Audit};
+use super::admission::{ADMISSION_ROWS, Audit, SPARE_ROWS};
 use super::block::{Block, Claim};
 use super::peer::PeerId;
 use super::state::Feed;
@@ -27,6 +27,7 @@ const MAX_OWN_FAILURES: u32 = 3;
 
 impl Feed {
     pub(super) fn audit(&mut self) {
+        self.admit_known();
         self.choose_reference_trainer();
         let is_active = |t: &Trainer| t.audit.admission.is_some() || t.audit.pending() > 0;
         let active: Vec<_> =
@@ -46,6 +47,16 @@ impl Feed {
         }
     }
 
+    fn admit_known(&mut self) {
+        let agreement = self.agreement;
+        let is_known = |(_, t): &(&PeerId, &Trainer)| {
+            t.audit.admission.is_some() && agreement.is_some() && t.profile.agreement == agreement
+        };
+        while let Some((&id, _)) = self.trainers.iter().find(is_known) {
+            self.admit(id);
+        }
+    }
+
     /// If no admitted trainer is left to compare with, the oldest newcomer is admitted unchecked.
     /// The window is emptied then, because that trainer has not compared the rows in it.
     fn choose_reference_trainer(&mut self) {
@@ -60,10 +71,13 @@ impl Feed {
 
     fn make_reference_trainer(&mut self, id: PeerId) {
         self.store.clear();
+        let known = self.trainers.get(&id).and_then(|trainer| trainer.profile.agreement);
+        self.agreement = Some(known.unwrap_or_else(|| self.rng.random()));
         for id in self.audited() {
             self.check_again(id, Vec::new());
         }
         self.admit(id);
+        self.admit_known();
     }
 
     fn audited(&self) -> Vec<PeerId> {
@@ -72,9 +86,13 @@ impl Feed {
 
     fn admit(&mut self, id: PeerId) {
         tracing::info!(trainer = id, "admitted");
-        if let Some(Trainer { audit, .. }) = self.trainers.get_mut(&id) {
+        if let Some(Trainer { audit, profile, .. }) = self.trainers.get_mut(&id)
+            && let Some(agreement) = self.agreement
+        {
             *audit = Audit { was_admitted: true, is_resting: audit.is_resting, ..Audit::default() };
+            profile.agreement = Some(agreement);
             self.pool.set_pooled(id, true);
+            self.tell(id, ToTrainer::Admitted(agreement));
         }
     }
 
@@ -90,6 +108,12 @@ impl Feed {
     fn check_again(&mut self, id: PeerId, disputed: Vec<Item>) {
         self.trainers.entry(id).and_modify(|trainer| trainer.audit.restart(disputed));
         self.pool.set_pooled(id, false);
+    }
+
+    /// There is a sign that its rows differ, so its earlier admission counts no more.
+    fn doubt(&mut self, id: PeerId, disputed: Vec<Item>) {
+        self.trainers.entry(id).and_modify(|trainer| trainer.profile.agreement = None);
+        self.check_again(id, disputed);
     }
 
     fn dismiss(&mut self, id: PeerId, cause: Cause) {
@@ -144,7 +168,7 @@ impl Feed {
             let was_admitted = audit.was_admitted && !audit.is_dismissed;
             audit.drop_checks();
             if is_party || !audit.is_admitted() {
-                self.check_again(id, if is_party { items.to_vec() } else { Vec::new() });
+                self.doubt(id, if is_party { items.to_vec() } else { Vec::new() });
             }
             if was_admitted {
                 let mismatch = Mismatch { cause: cause.clone(), must_leave: false, was_admitted };
@@ -181,10 +205,13 @@ impl Feed {
         let keys = &profile.audit_keys;
         let uses_window =
             !can_make || keys.is_empty() || profile.is_shuffled && !profile.seeds_together;
+        let needed = profile
+            .audit_limit
+            .map_or(ADMISSION_ROWS, |samples| samples.min(ADMISSION_ROWS as u64) as usize);
         while to_check.len() + checks.len() < 2 * self.pool.lent_by(id).max(1) {
             let checking: usize = checks.iter().map(|(check, _)| check.block.checked_rows()).sum();
             let waiting: usize = to_check.iter().map(|claim| claim.rows.len()).sum();
-            let lacking = ADMISSION_ROWS.saturating_sub(admission.agreed_rows + checking + waiting);
+            let lacking = needed.saturating_sub(admission.agreed_rows + checking + waiting);
             if lacking == 0 {
                 break;
             }
@@ -199,11 +226,15 @@ impl Feed {
                 if !can_make && !block.is_prepared() {
                     continue;
                 }
-                let rows = block.samples().min(lacking.min(4 * most) as u32);
+                // Rows that were seeded together are all made again, so they may as well all count.
+                let at_once = if profile.seeds_together { lacking } else { lacking.min(4 * most) };
+                let rows = block.samples().min(at_once as u32);
                 Claim::new(block.clone(), (0..rows).collect())
             } else if can_make && !keys.is_empty() && admission.spare_rows > 0 {
-                let item = |_| {
-                    let key = Key::Index(keys[self.rng.random_range(0..keys.len())]);
+                // The keys are taken in turn, so that each sample of a small dataset is compared.
+                let item = |offset| {
+                    let key =
+                        Key::Index(keys[(SPARE_ROWS - admission.spare_rows + offset) % keys.len()]);
                     Item { key, seed: self.rng.random() }
                 };
                 let items: Vec<_> = (0..lacking.min(most)).map(item).collect();
@@ -223,7 +254,7 @@ impl Feed {
         if !to_check.is_empty() || !checks.is_empty() {
             return;
         }
-        if admission.agreed_rows >= ADMISSION_ROWS {
+        if admission.agreed_rows >= needed {
             self.admit(id);
         } else if !can_make && !*lends_only {
             self.make_reference_trainer(id);
@@ -302,7 +333,7 @@ impl Feed {
         {
             audit.own_failures += 1;
             if audit.own_failures >= MAX_OWN_FAILURES {
-                self.check_again(failed, Vec::new());
+                self.doubt(failed, Vec::new());
             }
         }
     }

@@ -19,7 +19,7 @@ pub type BlockId = u64;
 /// The hub's own memory for a block and for each row. It counts against the window, or
 /// a window of tiny samples would cost many times its size.
 const BLOCK_OVERHEAD: u64 = 512;
-const ROW_OVERHEAD: u64 = 96;
+const ROW_OVERHEAD: u64 = 104;
 /// A task that has killed this many workers at one spot is to blame.
 const DEATHS_TO_BLAME: usize = 3;
 
@@ -57,6 +57,8 @@ pub struct Block {
     pub lead: PeerId,
     /// Its place in the window, while it is there.
     pub place: Cell<Option<Cursor>>,
+    /// Under `order="fixed"`, the name by which each row is found in the window.
+    pub names: OnceCell<Vec<u64>>,
     pub prepared: OnceCell<Prepared>,
     /// How often a worker has begun it and not finished in time.
     pub overruns: Cell<u32>,
@@ -85,6 +87,7 @@ impl Block {
             inputs: RefCell::default(),
             lead,
             place: Cell::new(None),
+            names: OnceCell::new(),
             prepared: OnceCell::new(),
             overruns: Cell::new(0),
             was_assigned: Cell::new(false),

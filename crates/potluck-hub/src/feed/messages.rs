@@ -6,6 +6,7 @@ use potluck_core::{Error, Result};
 use rand::RngExt;
 
 use super::block::Prepared;
+use super::lag::Lag;
 use super::members::{self, Members};
 use super::pass_seeds::PassSeeds;
 use super::peer::{Outgoing, PeerId, WorkerInspector};
@@ -82,6 +83,9 @@ impl Feed {
             self.store = Store::new(join.window_bytes);
             self.founder = Some(join.clone());
         }
+        if trainer.profile.lets_window_grow && !join.lends_only {
+            trainer.lag = Some(Lag { place: self.store.window.start(), since: now });
+        }
         if self.trainers.is_empty() {
             // A job that starts alone must get the seeds that it proposes, so that its run repeats.
             self.pass_seeds = PassSeeds::default();
@@ -95,7 +99,7 @@ impl Feed {
         let welcome = Welcome {
             has_company,
             hub_id: self.id,
-            window_bytes: self.store.window.max_bytes(),
+            window_bytes: self.store.usual_bytes,
             trainers: others,
             workers: self.status().workers.len() as u32,
         };
@@ -126,11 +130,15 @@ impl Feed {
         self.union = Some(union);
     }
 
-    /// The window is what the first trainer asked for, unless another cannot afford that.
+    /// The window is what the first trainer asked for, unless another cannot afford that. It may
+    /// grow as far as all can afford, unless one of them has chosen a size.
     fn limit_window(&mut self) {
         let asked = self.founder.as_ref().map_or(0, |founder| founder.window_bytes);
-        let limits = self.trainers.values().filter_map(|trainer| trainer.profile.window_limit);
-        self.store.limit_window(limits.fold(asked, u64::min));
+        let profiles = || self.trainers.values().map(|trainer| &trainer.profile);
+        let affordable = profiles().filter_map(|profile| profile.window_limit).min();
+        let usual = affordable.map_or(asked, |bytes| bytes.min(asked));
+        let may_grow = profiles().all(|profile| profile.lets_window_grow);
+        self.store.limit_window(usual, affordable.filter(|_| may_grow).unwrap_or(usual));
     }
 
     fn begin(&mut self, peer: PeerId, pass: PassSettings) {

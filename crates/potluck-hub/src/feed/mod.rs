@@ -10,6 +10,7 @@ mod block;
 mod costs;
 mod counters;
 mod files;
+mod lag;
 mod members;
 mod messages;
 mod pass_seeds;

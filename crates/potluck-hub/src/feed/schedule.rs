@@ -28,7 +28,7 @@ impl Feed {
         while let Some(lead) = self.next_lead(false) {
             self.plan_for(lead);
         }
-        self.release_window();
+        self.release_window(now);
         self.deliver();
         self.assign_own(now)?;
         while let Some(worker) = self.free_worker() {
@@ -45,7 +45,13 @@ impl Feed {
 
     /// Lets go of the blocks that no trainer at work will read. An endless stream is kept whole,
     /// because a trainer that joins starts at its oldest row.
-    fn release_window(&mut self) {
+    fn release_window(&mut self, now: Duration) {
+        let start = self.store.window.start();
+        for trainer in self.trainers.values_mut() {
+            trainer.lag.take_if(|lag| !lag.holds(start, now));
+        }
+        let behind = self.trainers.values().filter_map(|trainer| Some(trainer.lag?.place));
+        self.store.release_growth_before(behind.min().unwrap_or(u64::MAX));
         let readers = self.trainers.values().filter(|t| !t.lends_only && !t.is_idle);
         let oldest = |t: &Trainer| if self.streamed > 0 { 0 } else { t.reader.oldest_wanted() };
         self.store.release_before(readers.map(oldest).min().unwrap_or(u64::MAX));
@@ -73,7 +79,7 @@ impl Feed {
 
     fn free_worker(&self) -> Option<PeerId> {
         // A loader that shares nothing gets all the workers that it asked for.
-        self.pool.free_worker(&self.costs, self.store.window.max_bytes() > 0)
+        self.pool.free_worker(&self.costs, self.store.usual_bytes > 0)
     }
 
     fn assign(&mut self, worker: PeerId, block: &Rc<Block>, now: Duration) -> Result<()> {
@@ -95,7 +101,7 @@ impl Feed {
     /// gap between them lets trainers that do not step in unison still be served together.
     /// A trainer that never waits plans less far ahead, so that others' blocks can serve it.
     fn margins(&self) -> impl Fn(&Trainer) -> (isize, isize) + use<> {
-        let window_bytes = self.store.window.max_bytes();
+        let window_bytes = self.store.usual_bytes;
         let (tasks, costs) = (self.pool.capacity(&self.costs), self.costs.clone());
         let affordable = costs.rows_in(window_bytes / 4);
         move |trainer| {
@@ -146,7 +152,7 @@ impl Feed {
 
     fn plan_for(&mut self, id: PeerId) {
         let lead = &self.trainers[&id];
-        let rows = self.costs.block_rows(lead.batch_rows, self.store.window.max_bytes());
+        let rows = self.costs.block_rows(lead.batch_rows, self.store.usual_bytes);
         let is_alone = !lead.audit.is_admitted() || lead.reader.pass.is_apart;
         let (wanted, unwanted) = match &lead.sampler {
             Some(sampler) if lead.reader.pass.takes_all => {

@@ -17,7 +17,7 @@ use super::peer::{Outgoing, PeerId};
 use super::store::Store;
 use super::trainer::Trainer;
 use super::workers::WorkerPool;
-use crate::protocol::{Join, RowCounts, ToTrainer};
+use crate::protocol::{Agreement, Join, RowCounts, ToTrainer};
 
 #[derive(Debug)]
 pub struct Feed {
@@ -37,6 +37,8 @@ pub struct Feed {
     pub(super) union: Option<Union>,
     /// The window's blocks before this place were drawn from a smaller union.
     pub(super) union_since: Cursor,
+    /// That of the admitted trainers, whose rows are in the window.
+    pub(super) agreement: Option<Agreement>,
     pub(super) budget: Budget,
     /// Set when the audit has to look again before the next message.
     pub(super) has_more_to_do: bool,
@@ -67,6 +69,7 @@ impl Feed {
             pass_seeds: PassSeeds::default(),
             union: None,
             union_since: 0,
+            agreement: None,
             budget: Budget::default(),
             has_more_to_do: false,
             last_tick: Duration::ZERO,

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::block::{Block, BlockId, Claim};
 use super::peer::PeerId;
 use super::queues::Queues;
-use crate::protocol::{Item, Lane, TaskKind};
+use crate::protocol::{Item, Key, Lane, TaskKind};
 
 /// What a window keeps for a latecomer when every trainer has gone past it.
 const SPENT_BYTES: u64 = 64 << 20;
@@ -19,8 +19,10 @@ const SPENT_BYTES: u64 = 64 << 20;
 #[derive(Debug)]
 pub struct Store {
     pub window: Window<Rc<Block>>,
-    /// Under `order="fixed"`, the window's rows by their seed.
-    by_seed: FxHashMap<u64, (Weak<Block>, u32)>,
+    /// The window holds more than this only for a job that is behind. See `lag.rs`.
+    pub usual_bytes: u64,
+    /// Under `order="fixed"`, the window's rows by their name, which is usually their seed.
+    by_name: FxHashMap<u64, (Weak<Block>, u32)>,
     pub queues: Queues,
     /// Blocks that left the window since the trainers last looked.
     pub evicted: Vec<Rc<Block>>,
@@ -33,7 +35,8 @@ impl Store {
     pub fn new(window_bytes: u64) -> Self {
         Self {
             window: Window::new(window_bytes),
-            by_seed: FxHashMap::default(),
+            usual_bytes: window_bytes,
+            by_name: FxHashMap::default(),
             queues: Queues::default(),
             evicted: Vec::new(),
             audit_blocks: Vec::new(),
@@ -90,17 +93,17 @@ impl Store {
     }
 
     /// Publishes a block whose rows are found by [`find`](Self::find).
-    pub fn publish_by_seed(&mut self, block: &Rc<Block>, expected_bytes: u64) {
-        for (row, item) in (0..).zip(block.items()) {
-            self.by_seed.insert(item.seed, (Rc::downgrade(block), row));
+    pub fn publish_by_name(&mut self, block: &Rc<Block>, names: Vec<u64>, expected_bytes: u64) {
+        for (row, name) in (0..).zip(block.names.get_or_init(|| names)) {
+            self.by_name.insert(*name, (Rc::downgrade(block), row));
         }
         self.publish(block, expected_bytes);
     }
 
-    pub fn find(&self, item: &Item) -> Option<(Rc<Block>, u32)> {
-        let (block, row) = self.by_seed.get(&item.seed)?;
+    pub fn find(&self, name: u64, key: &Key) -> Option<(Rc<Block>, u32)> {
+        let (block, row) = self.by_name.get(&name)?;
         let block = block.upgrade()?;
-        (block.items()[*row as usize] == *item && block.offers(*row)).then_some((block, *row))
+        (block.items()[*row as usize].key == *key && block.offers(*row)).then_some((block, *row))
     }
 
     pub fn reweigh(&mut self, block: &Block, bytes: u64) {
@@ -117,8 +120,15 @@ impl Store {
         self.forget(evicted);
     }
 
-    pub fn limit_window(&mut self, bytes: u64) {
-        let evicted = self.window.set_max_bytes(bytes);
+    /// Shrinks the window to its usual size, but keeps the blocks from `cursor` on.
+    pub fn release_growth_before(&mut self, cursor: Cursor) {
+        let evicted = self.window.shrink(cursor, self.usual_bytes);
+        self.forget(evicted);
+    }
+
+    pub fn limit_window(&mut self, usual_bytes: u64, most_bytes: u64) {
+        self.usual_bytes = usual_bytes;
+        let evicted = self.window.set_max_bytes(most_bytes);
         self.forget(evicted);
     }
 
@@ -137,10 +147,10 @@ impl Store {
     fn forget(&mut self, evicted: Vec<Rc<Block>>) {
         for block in evicted {
             block.place.set(None);
-            for item in block.items() {
+            for name in block.names.get().into_iter().flatten() {
                 let own = |(holder, _): &(Weak<Block>, u32)| holder.as_ptr() == Rc::as_ptr(&block);
-                if self.by_seed.get(&item.seed).is_some_and(own) {
-                    self.by_seed.remove(&item.seed);
+                if self.by_name.get(name).is_some_and(own) {
+                    self.by_name.remove(name);
                 }
             }
             self.evicted.push(block);

@@ -11,6 +11,7 @@ use super::admission::Audit;
 use super::batch::{Batch, Stage};
 use super::block::{Block, Claim, Taker, claims_of};
 use super::costs::Costs;
+use super::lag::Lag;
 use super::members::{Members, Union};
 use super::peer::PeerId;
 use super::reader::Reader;
@@ -47,6 +48,7 @@ pub struct Trainer {
     pub file_checks: FileChecks,
     pub has_had_company: bool,
     pub is_idle: bool,
+    pub lag: Option<Lag>,
     last_active: Duration,
     span: tracing::Span,
     pub reader: Reader,
@@ -69,7 +71,7 @@ fn rows_of(kind: &RequestKind) -> usize {
         RequestKind::Any(rows) | RequestKind::Latest(rows) | RequestKind::Stream { rows, .. } => {
             *rows as usize
         }
-        RequestKind::Fixed(items) => items.len(),
+        RequestKind::Fixed(items) | RequestKind::Named { items, .. } => items.len(),
         RequestKind::Recorded(origins) => origins.iter().map(|origin| origin.items.len()).sum(),
     }
 }
@@ -88,6 +90,7 @@ impl Trainer {
             file_checks: FileChecks::default(),
             has_had_company: false,
             is_idle: false,
+            lag: None,
             last_active: now,
             span: tracing::info_span!("trainer", id, pid = join.pid),
             reader: Reader::new(taker, Members::of(&mut profile)?, cursor),
@@ -127,6 +130,9 @@ impl Trainer {
         {
             return Err(Error::invalid("a recorded batch names a row that it lacks"));
         }
+        if matches!(&request.kind, RequestKind::Named { names, .. } if names.len() != rows) {
+            return Err(Error::invalid("a batch needs one name for each row"));
+        }
         let fits_lane = match request.kind {
             RequestKind::Stream { .. } => request.lane.is_some(),
             RequestKind::Fixed(_) => true,
@@ -150,7 +156,7 @@ impl Trainer {
         }
         let waits_longer = has_company && !self.profile.is_shuffled;
         let patience = if waits_longer { IDLE_AFTER_IN_COMPANY } else { IDLE_AFTER };
-        self.is_idle = now.saturating_sub(self.last_active) >= patience;
+        self.is_idle = now.saturating_sub(self.last_active) >= patience && self.lag.is_none();
     }
 
     /// Plans a block for this trainer, which only its own workers prepare unless it is admitted.
@@ -177,10 +183,18 @@ impl Trainer {
                     self.open_rows += rows;
                     None
                 }
-                RequestKind::Fixed(items) if is_laned || collate_seed.is_some() => {
+                RequestKind::Fixed(items) | RequestKind::Named { items, .. }
+                    if is_laned || collate_seed.is_some() =>
+                {
                     Some(vec![plan(TaskKind::Fetch { items, collate_seed, one_by_one: false })])
                 }
-                RequestKind::Fixed(items) => Some(self.find_or_plan(items, store, costs, union)),
+                RequestKind::Fixed(items) => {
+                    let names: Vec<_> = items.iter().map(|item| item.seed).collect();
+                    Some(self.find_or_plan(&items, &names, store, costs, union))
+                }
+                RequestKind::Named { items, names } => {
+                    Some(self.find_or_plan(&items, &names, store, costs, union))
+                }
                 RequestKind::Recorded(origins) => {
                     let plan = |Origin { items, rows }| {
                         let mut claim = plan(TaskKind::Fetch {
@@ -206,19 +220,24 @@ impl Trainer {
 
     fn find_or_plan(
         &mut self,
-        items: Vec<Item>,
+        items: &[Item],
+        names: &[u64],
         store: &mut Store,
         costs: &Costs,
         union: Option<&Union>,
     ) -> Vec<Claim> {
-        let window_bytes = store.window.max_bytes();
+        let window_bytes = store.usual_bytes;
         // A block drawn from this trainer's subset alone would bias the order of the trainers
         // that read other indices too, so it stays out of the window.
         let is_partial = union.is_some_and(|union| union.len() > self.reader.members.len());
         let shares =
             window_bytes > 0 && self.audit.is_admitted() && !(self.pass.own_order && is_partial);
-        let mut rows: Vec<_> =
-            items.iter().map(|item| store.find(item).filter(|_| shares)).collect();
+        let find = |(item, name): (&Item, &u64)| store.find(*name, &item.key).filter(|_| shares);
+        let mut rows: Vec<_> = items.iter().zip(names).map(find).collect();
+        let of_others = rows.iter().flatten().filter(|(block, _)| block.lead != self.id);
+        if let Some(place) = of_others.filter_map(|(block, _)| block.place.get()).min() {
+            self.lag = Some(Lag { place, since: self.last_active });
+        }
         rows.iter().flatten().for_each(|(block, _)| store.queues.add(block));
         let missing: Vec<_> =
             (0..rows.len()).filter(|position| rows[*position].is_none()).collect();
@@ -235,7 +254,8 @@ impl Trainer {
                 store.publish(&block, costs.bytes(block.samples()));
                 self.reader.cursor = store.window.end();
             } else if shares {
-                store.publish_by_seed(&block, costs.bytes(block.samples()));
+                let names = positions.iter().map(|position| names[*position]).collect();
+                store.publish_by_name(&block, names, costs.bytes(block.samples()));
             }
             for (row, position) in (0..).zip(positions) {
                 rows[*position] = Some((block.clone(), row));

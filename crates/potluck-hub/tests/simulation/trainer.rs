@@ -41,6 +41,7 @@ pub struct Trainer<'a> {
     is_welcome: bool,
     requests: OpenRequests,
     cursor: Option<(u64, Cursor)>,
+    agreement: Option<u64>,
     workers: Vec<Pid>,
     pass: Option<Pass>,
     batches_taken: usize,
@@ -62,6 +63,7 @@ impl<'a> Trainer<'a> {
             is_welcome: false,
             requests: OpenRequests::default(),
             cursor: None,
+            agreement: None,
             workers: Vec::new(),
             pass: None,
             batches_taken: 0,
@@ -172,6 +174,7 @@ impl<'a> Trainer<'a> {
             is_audited: scenario.is_audited,
             is_shuffled: scenario.order == Order::Any,
             audit_keys: own.map(i64::from).collect(),
+            agreement: self.agreement,
             ..Profile::default()
         };
         let (job, cursor) = (pid.into(), self.cursor);
@@ -225,7 +228,9 @@ impl<'a> Trainer<'a> {
                 self.pass().check_failures(batch, &named, pid, host);
                 self.arrived.insert(batch, Err(failures));
             }
+            ToTrainer::Admitted(agreement) => self.agreement = Some(agreement),
             ToTrainer::Mismatch(mismatch) => {
+                self.agreement = None;
                 self.note(Change::Mismatch { mismatch, entropy: self.pid as u64 }, host);
             }
             _ => {}

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use numpy::PyUntypedArray;
 use pyo3::PyTypeInfo;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::arrays::{self, TensorReader};
 use super::record::{self, RowLayout};
 use super::strings::Strings;
 
@@ -48,6 +50,8 @@ enum Class<'py> {
         digest: [u8; 16],
     },
     Simplified(Bound<'py, PyAny>),
+    Array,
+    Tensor(TensorReader<'py>),
     Deferred,
 }
 
@@ -151,6 +155,10 @@ impl<'a, 'py> Encoder<'a, 'py> {
                 Mode::Table { .. } => match &*self.class_of(value)? {
                     Class::Record { layout, digest } => self.write_record(value, layout, digest),
                     Class::Simplified(simplify) => self.write_simplified(value, simplify),
+                    Class::Array => self.write_elements(value, arrays::write_array),
+                    Class::Tensor(reader) => {
+                        self.write_elements(value, |tensor, out| reader.write(tensor, out))
+                    }
                     Class::Deferred => self.defer(value),
                 },
             }
@@ -202,6 +210,18 @@ impl<'a, 'py> Encoder<'a, 'py> {
         self.write_compound(&simple)
     }
 
+    fn write_elements(
+        &mut self,
+        value: &Bound<'py, PyAny>,
+        write: impl Fn(&Bound<'py, PyAny>, &mut Vec<u8>) -> PyResult<bool>,
+    ) -> Written {
+        if !write(value, &mut self.bytes)? {
+            return self.defer(value);
+        }
+        self.saw_mutable_part = true;
+        Ok(())
+    }
+
     fn write_record(
         &mut self,
         row: &Bound<'py, PyAny>,
@@ -248,8 +268,12 @@ impl<'a, 'py> Encoder<'a, 'py> {
         }
         let Mode::Table { layout_of } = &self.mode else { return Ok(Rc::new(Class::Deferred)) };
         let (answer, python_class) = (layout_of.call1((value,))?, value.get_type().into_any());
-        let class = Rc::new(if answer.is_none() {
+        let class = Rc::new(if value.is_exact_instance_of::<PyUntypedArray>() {
+            Class::Array
+        } else if answer.is_none() {
             Class::Deferred
+        } else if let Ok(layout) = answer.extract() {
+            Class::Tensor(TensorReader::new(layout))
         } else if answer.is_callable() {
             Class::Simplified(answer)
         } else {

@@ -4,6 +4,7 @@ import numpy as np
 
 from potluck._loader import base
 from potluck._loader.connection import FeedConnection
+from potluck._loader.indices import Indices
 from potluck._loader.plan import Plan
 from potluck._loader.sources.base import Pass, Reader, Ticket
 from potluck._loader.sources.inline import InlineRows
@@ -17,7 +18,8 @@ _AUDIT_KEYS = 256
 class IndexedPass(Pass):
     @classmethod
     def profile(cls, plan: Plan) -> Profile:
-        return Profile(is_audited=True, audit_keys=_audit_keys(plan))
+        samples = len(plan.index_map.keys) if plan.index_map else base.length_of(plan.dataset)
+        return Profile(is_audited=True, audit_keys=_audit_keys(plan), audit_limit=samples or None)
 
     @classmethod
     def probe_keys(cls, plan: Plan, count: int) -> list[int]:
@@ -56,7 +58,9 @@ class IndexedPass(Pass):
         if self.lanes and ticket.is_in_turn:
             ticket.worker = ticket.number % len(self.lanes.states)
             lane = self.lanes.enter(ticket.worker)
-        seeding = self.seed, ticket.position, recipe.seeds_together
+        # Under `seed=` a batch must not depend on the batch sizes of other jobs.
+        takes_any_batch = recipe.splits_batches and self.plan.seed is None and not lane
+        seeding = self.seed, ticket.position, recipe.seeds_together, takes_any_batch
         return connection.session.request_fixed(
             ticket.listed(), recipe.codec.dump_key, seeding, collate_seed, lane
         )
@@ -65,11 +69,12 @@ class IndexedPass(Pass):
 def _audit_keys(plan: Plan) -> list[int]:
     """Random keys that the job may read. There are none for a sampler of the user's own, since it
     might avoid some keys on purpose."""
-    rng, span = np.random.default_rng(), plan.keys.span
+    own: Indices | None = None
     if plan.index_map:
         own = plan.index_map.keys
     elif len(weights := plan.keys.weights()):
         own = np.flatnonzero(weights).astype(np.uint32)
-    else:
-        return rng.integers(span, size=_AUDIT_KEYS).tolist() if span else []
-    return rng.choice(own, _AUDIT_KEYS).tolist() if len(own) else []
+    count = (plan.keys.span or 0) if own is None else len(own)
+    places = np.random.default_rng().choice(count, min(count, _AUDIT_KEYS), replace=False)
+    keys: list[int] = (places if own is None else own[places]).tolist()
+    return keys
