@@ -88,5 +88,6 @@ bench: .venv/bench.installed build
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/shared_model.py
 	$(BIN)/python benchmarks/first_batch.py
+	$(BIN)/python benchmarks/later_passes.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/cache.py

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from fingerprints import digest, script
 
 from potluck._fingerprint import Tables, fingerprint
@@ -106,6 +107,14 @@ ROWS = {
     "path": lambda x: Path(f"/data/{x}"),
     "array": lambda x: Plain(np.array([[0, x]])),
     "array's shape": lambda x: np.zeros((x, 0)),
+    "array's type": lambda x: np.zeros(1, ["<i4", "<f4", ">i4"][x]),
+    "strided array": lambda x: np.array([[0, 7], [x, 7]])[:, 0],
+    "tensor": lambda x: (torch.tensor([[0, x]]), 0),
+    "tensor's shape": lambda x: torch.zeros(x, 0),
+    "tensor's type": lambda x: torch.zeros(1, dtype=[torch.int16, torch.half, torch.bfloat16][x]),
+    "strided tensor": lambda x: torch.tensor([[0, 7], [x, 7]])[:, 0],
+    "complex tensor": lambda x: torch.tensor(x * 1j).conj(),
+    "sparse tensor": lambda x: torch.tensor([1, x]).to_sparse(),
     "large integer": lambda x: 2**80 + x,
     "long text": lambda x: f"{'a' * 2000}{x}",
     "surrogate": lambda x: f"\udc80{x}",

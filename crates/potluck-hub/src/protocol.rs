@@ -127,7 +127,7 @@ pub struct Profile {
     pub audit_keys: Vec<i64>,
     /// How many samples it has, if that is known. Its admission compares no more rows than that.
     pub audit_limit: Option<u64>,
-    /// What its process was last told in [`ToTrainer::Admitted`], for the same dataset.
+    /// What its process was last told in [`ToTrainer::Agreed`], for the same dataset.
     pub agreement: Option<Agreement>,
     pub timeout: Option<Duration>,
     /// The largest window that its memory limit allows, since any page of the window may be
@@ -230,8 +230,8 @@ pub enum ToTrainer {
     Failed(BatchId, Failures),
     /// A trainer of another job has joined.
     Company,
-    /// The audit has admitted the trainer.
-    Admitted(Agreement),
+    /// The audit has found that a newcomer's rows agree with those of the admitted trainers.
+    Agreed(Agreement),
     Seed(PassSeed),
     /// The audit has found a difference. The trainer must give up its open requests.
     Mismatch(Mismatch),

@@ -283,3 +283,44 @@ fn the_window_fits_the_job_with_the_least_memory_while_that_job_is_there() {
     table.feed.leave(2, &mut Blind);
     assert_eq!(table.feed.status().window_limit, 1 << 30);
 }
+
+fn agreement_of(table: &Table, trainer: PeerId) -> Option<u64> {
+    table.heard[&trainer].iter().find_map(|message| match message {
+        ToTrainer::Agreed(agreement) => Some(*agreement),
+        _ => None,
+    })
+}
+
+#[test]
+fn trainers_that_have_agreed_once_are_admitted_at_once_by_a_later_hub() {
+    let mut table = after_a_rest(ROWS);
+    table.work(12);
+    let agreement = agreement_of(&table, 2);
+    assert!(agreement.is_some() && agreement == agreement_of(&table, 1));
+
+    let mut table = Table::new();
+    for (trainer, agreement) in [(1, agreement), (2, agreement), (3, None), (4, Some(7))] {
+        table.join(trainer, trainer, Profile { agreement, ..audited() });
+    }
+    let admitted: Vec<_> = table.feed.status().trainers.iter().map(|it| it.is_admitted).collect();
+    assert_eq!(admitted, [true, true, false, false]);
+}
+
+#[test]
+fn an_admission_compares_each_sample_of_a_small_dataset_once() {
+    let audit_keys: Vec<_> = (0..10).collect();
+    let profile = Profile { is_shuffled: false, audit_keys, audit_limit: Some(10), ..audited() };
+    let mut table = Table::new();
+    for trainer in [1, 2] {
+        table.join(trainer, trainer, profile.clone());
+        table.lend(trainer, 10 + trainer, 0);
+    }
+    let mut checked = Vec::new();
+    while agreement_of(&table, 2).is_none() {
+        table.work(11);
+        let check = table.finish(12, Notes::default(), None).map(|task| task.kind);
+        let Some(TaskKind::Check(origin)) = check else { panic!("{check:?} is no check") };
+        checked.extend(origin.items.into_iter().map(|item| item.key));
+    }
+    assert_eq!(checked, (0..10).map(Key::Index).collect::<Vec<_>>());
+}

@@ -5,6 +5,7 @@ mod arrays;
 mod encoder;
 mod record;
 mod strings;
+mod tensors;
 
 use std::collections::HashSet;
 

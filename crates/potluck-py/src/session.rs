@@ -365,7 +365,7 @@ fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
         Event::HubReplaced => named(py, "HubReplaced", ()),
         Event::CutOff(why) => named(py, "CutOff", (why.message,)),
         Event::Seed(seed) => named(py, "SeedAgreed", (seed,)),
-        Event::Admitted(agreement) => named(py, "Admitted", (agreement,)),
+        Event::Agreed(agreement) => named(py, "Agreed", (agreement,)),
         Event::WorkerDied(number) => named(py, "WorkerDied", (number,)),
     }
 }

@@ -17,25 +17,14 @@ from potluck._support.lazy import lazy
 from potluck._support.loaded import loaded
 
 _SLAB_BYTES = 1 << 24
-_TENSOR_ITEM_BYTES = {
-    "float32": 4,
-    "int64": 8,
-    "uint8": 1,
-    "float64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "int32": 4,
-    "int16": 2,
-    "int8": 1,
-    "bool": 1,
-}
 
 
 class TensorLayout(NamedTuple):
     """Tells native code which of a table's tensors it can read by their bytes alone."""
 
-    dtypes: list[tuple[object, int]]
-    """Each with the size of an item."""
+    exchange: object
+    """DLPack's table of C functions, or None in the releases of torch that lack it."""
+    to_dlpack: Callable[[Any], object]
     doubtful: list[tuple[int, int]]
     """Ranges of addresses, in rising order, in which it must ask `is_private`."""
     is_private: Callable[[Any], bool]
@@ -106,11 +95,11 @@ class Arrays:
         """Asking about each tensor is slow. It is needed only to tell Potluck's own use of shared
         memory from the user's, and a long table's tensors are too many to be moved there."""
         torch = sys.modules["torch"]
-        dtypes = [(getattr(torch, name), size) for name, size in _TENSOR_ITEM_BYTES.items()]
-        if not is_long_table:
-            return TensorLayout(dtypes, [(0, sys.maxsize)], self._is_private)
-        mappings = filter(None, map(_mapping_in, self._maps))
-        return TensorLayout(dtypes, [(it.start, it.end) for it in mappings], self._is_private)
+        exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        doubtful = [(0, sys.maxsize)]
+        if is_long_table:
+            doubtful = [(it.start, it.end) for it in map(_mapping_in, self._maps) if it]
+        return TensorLayout(exchange, torch.utils.dlpack.to_dlpack, doubtful, self._is_private)
 
     def _is_private(self, tensor: Any) -> bool:
         mapping = self._mapping_at(tensor.data_ptr())

@@ -15,7 +15,7 @@ from potluck._random.seeding import mix
 from potluck._servers import hub_script
 from potluck._support.log import count, say
 from potluck._support.messages import (
-    Admitted,
+    Agreed,
     Change,
     Collation,
     CutOff,
@@ -81,7 +81,7 @@ class WorkerSetup(NamedTuple):
 
 
 class FeedConnection:
-    """The session outlasts a pass and its workers, so that the trainer stays admitted.
+    """The session outlasts a pass and its workers, so that the feed and its window stay.
 
     A loader that shares nothing has one too, to a hub of its own. Its `sharing` is None.
     """
@@ -232,7 +232,7 @@ class FeedConnection:
                 say("the feed's hub was lost; going on with a new one")
             case Joined() if sharing:
                 say(self._greeting(sharing, event))
-            case Admitted():
+            case Agreed():
                 self.history.agreements[self._identity] = event.agreement
             case Mismatch():
                 self.history.agreements.clear()

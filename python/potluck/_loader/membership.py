@@ -54,7 +54,7 @@ class Membership:
             connection.close()
 
     def release(self, connection: FeedConnection) -> None:
-        """End the workers of a pass. A shared feed is kept, with its window and its admission."""
+        """End the workers of a pass. A shared feed is kept, with its window."""
         connection.note("pass ended" if connection.sharing and connection.is_open else "closed")
         if not connection.state.is_resting:
             return

@@ -135,8 +135,8 @@ class Pipeline:
         return own, self._judged[1]
 
     def _identity(self, plan: Plan, own: Fingerprint) -> bytes:
-        """A rebuilt loader takes over the probe's findings and the admission, so nothing of a config
-        may be left out here. What cannot be read, or runs on Ray, may differ in the next loader."""
+        """A rebuilt loader takes over the findings and the admission, so every setting counts here.
+        A dataset that cannot be read in full, or runs on Ray, may differ in the next loader."""
         whole = fingerprint(plan.dataset, tables=self._tables) if own.configs else own
         init = _of_init(plan)
         if whole.opaque or init.opaque or plan.workers.executor:

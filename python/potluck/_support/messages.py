@@ -134,7 +134,7 @@ class SeedAgreed(NamedTuple):
     seed: int
 
 
-class Admitted(NamedTuple):
+class Agreed(NamedTuple):
     agreement: int
 
 
@@ -244,7 +244,7 @@ Event: TypeAlias = (
     | HubReplaced
     | CutOff
     | SeedAgreed
-    | Admitted
+    | Agreed
     | WorkerDied
     | Received
     | Failed

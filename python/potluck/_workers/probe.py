@@ -57,7 +57,7 @@ class Findings:
     ignores_seed: bool = False
     changes_itself: str | None = None
     """What reading a sample changes in the dataset."""
-    batching: Batching = Batching()
+    batching: Batching = dataclasses.field(default_factory=Batching)
     kept_suffixes: frozenset[bytes] = frozenset()
     seconds: float = 0
     """How long a sample takes."""
@@ -88,7 +88,7 @@ class Probe:
         other_keys: list[Any],
         timeout: float,
     ) -> None:
-        """`other_keys` are read only if the dataset has `__getitems__`, or changes as it is read."""
+        """`other_keys` are read only if the dataset has `__getitems__` or changes when read."""
         self._arguments = context, _prepare, recipe, config, keys, other_keys
         self._keys, self._timeout = keys, timeout
         self._child: Child | None = None

@@ -229,8 +229,8 @@ impl Receiver {
                     (state.prepared.1, state.pending_task) = (pong.prepared, pong.pending_task);
                 }
                 ToTrainer::Company => state.has_had_company = true,
-                ToTrainer::Admitted(agreement) => {
-                    state.notices.push_back(Event::Admitted(agreement));
+                ToTrainer::Agreed(agreement) => {
+                    state.notices.push_back(Event::Agreed(agreement));
                 }
                 ToTrainer::Seed(agreed) => {
                     if state

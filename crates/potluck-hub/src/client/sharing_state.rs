@@ -40,7 +40,7 @@ pub enum SharingState {
     /// It has had no company, so its workers fetch and collate in one task, which saves a copy.
     /// `collate_fn` may thus have changed their datasets, and they must serve nobody else.
     Isolated(Group),
-    /// It asks for nothing, but keeps its session and so its admission.
+    /// It asks for nothing, but keeps its session, so that the feed and its window stay.
     Resting(Group),
 }
 

@@ -41,7 +41,7 @@ pub enum Event {
     /// The answer to `Session::propose_seed`.
     Seed(u64),
     /// Put this in the profile of the process's next session for the same dataset.
-    Admitted(Agreement),
+    Agreed(Agreement),
     WorkerDied(u32),
     /// Answer by beginning the rest of the pass again, here or elsewhere.
     Mismatch(Mismatch),

@@ -11,7 +11,7 @@ use rand::RngExt;
 
 use super::admission::{ADMISSION_ROWS, Audit, SPARE_ROWS};
 use super::block::{Block, Claim};
-use super::peer::PeerId;
+use super::peer::{Outgoing, PeerId};
 use super::state::Feed;
 use super::trainer::Trainer;
 use crate::protocol::{Cause, Item, Key, Mismatch, TaskKind, TaskTime, ToTrainer};
@@ -86,13 +86,19 @@ impl Feed {
 
     fn admit(&mut self, id: PeerId) {
         tracing::info!(trainer = id, "admitted");
-        if let Some(Trainer { audit, profile, .. }) = self.trainers.get_mut(&id)
-            && let Some(agreement) = self.agreement
-        {
+        if let Some(Trainer { audit, profile, .. }) = self.trainers.get_mut(&id) {
             *audit = Audit { was_admitted: true, is_resting: audit.is_resting, ..Audit::default() };
-            profile.agreement = Some(agreement);
+            profile.agreement = self.agreement;
             self.pool.set_pooled(id, true);
-            self.tell(id, ToTrainer::Admitted(agreement));
+        }
+    }
+
+    /// Only a comparison earns an agreement. A trainer that was admitted as the first learns of it
+    /// now, since until now nothing showed that another loader of its process makes the same rows.
+    fn announce_agreement(&mut self) {
+        let Some(agreement) = self.agreement else { return };
+        for (id, _) in self.trainers.iter().filter(|(_, trainer)| trainer.is_reference()) {
+            self.outbox.push((*id, Outgoing::Trainer(ToTrainer::Agreed(agreement))));
         }
     }
 
@@ -256,6 +262,7 @@ impl Feed {
         }
         if admission.agreed_rows >= needed {
             self.admit(id);
+            self.announce_agreement();
         } else if !can_make && !*lends_only {
             self.make_reference_trainer(id);
         }
@@ -299,7 +306,10 @@ impl Feed {
             self.count_own_failure(failed, block.lead);
         }
         let (samples, maker) = (block.items().len(), block.maker());
-        if block.is_own_only() || samples == 0 {
+        // Until sharing has saved more calls than the checks have cost, a row is worth a check only
+        // if one trainer's worker has made it for another.
+        let is_paid_for = self.counts.hits > self.budget.checked_rows;
+        if block.is_own_only() || samples == 0 || (maker == Some(block.lead) && !is_paid_for) {
             return;
         }
         let can_check = |(id, trainer): &(&PeerId, &mut Trainer)| {

@@ -5,7 +5,8 @@ use crate::world::run;
 
 /// The most that a scenario may use, whatever its faults. The dataset's length is no part of it.
 pub fn allowance(scenario: &Scenario) -> u64 {
-    let (row, window) = (scenario.dataset.bytes.next_multiple_of(64), scenario.window_bytes);
+    let row = scenario.dataset.bytes.next_multiple_of(64);
+    let window = scenario.grown_bytes.unwrap_or(scenario.window_bytes);
     let batch = scenario.trainers.iter().map(|script| script.batch_size as u64).max().unwrap_or(0);
     // Blocks are kept small only for the sake of a window.
     let block = batch.max(if window == 0 { 32 } else { 4 }) * row + window / 4;

@@ -14,6 +14,7 @@ mod world;
 
 mod audit;
 mod footprint;
+mod lag;
 mod schedules;
 mod sharing;
 mod uniformity;

@@ -12,6 +12,8 @@ pub struct Scenario {
     pub order: Order,
     pub dataset: Dataset,
     pub window_bytes: u64,
+    /// How far the window may grow for a trainer that is behind, if it may.
+    pub grown_bytes: Option<u64>,
     pub is_audited: bool,
     pub cpus: u16,
     /// The longest that a message travels.
@@ -151,6 +153,7 @@ impl Scenario {
             order,
             dataset,
             window_bytes,
+            grown_bytes: None,
             is_audited,
             cpus: 4,
             latency: 50,

@@ -104,6 +104,8 @@ fn short_scenario(seed: u64) -> Scenario {
         seed,
         order,
         window_bytes: one_of(rng, &[0, 1, 4, 16, 40, 1_000]) * (dataset.bytes + 200),
+        grown_bytes: (order == Order::Fixed && seed.is_multiple_of(2))
+            .then(|| 100 * (dataset.bytes + 200)),
         is_audited: order != Order::Latest && rng.random(),
         dataset,
         cpus: one_of(rng, &[1, 2, 16]),

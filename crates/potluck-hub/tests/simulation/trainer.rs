@@ -174,7 +174,10 @@ impl<'a> Trainer<'a> {
             is_audited: scenario.is_audited,
             is_shuffled: scenario.order == Order::Any,
             audit_keys: own.map(i64::from).collect(),
+            audit_limit: Some(scenario.dataset.len.into()),
             agreement: self.agreement,
+            window_limit: scenario.grown_bytes,
+            lets_window_grow: scenario.grown_bytes.is_some(),
             ..Profile::default()
         };
         let (job, cursor) = (pid.into(), self.cursor);
@@ -228,7 +231,7 @@ impl<'a> Trainer<'a> {
                 self.pass().check_failures(batch, &named, pid, host);
                 self.arrived.insert(batch, Err(failures));
             }
-            ToTrainer::Admitted(agreement) => self.agreement = Some(agreement),
+            ToTrainer::Agreed(agreement) => self.agreement = Some(agreement),
             ToTrainer::Mismatch(mismatch) => {
                 self.agreement = None;
                 self.note(Change::Mismatch { mismatch, entropy: self.pid as u64 }, host);

@@ -19,6 +19,8 @@ pub struct Report {
     pub checked: u64,
     /// The most shared memory in use at any tick of the hub.
     pub peak_bytes: u64,
+    /// What was in use at the last tick before the last trainer finished.
+    pub last_bytes: u64,
 }
 
 struct World<'a> {
@@ -30,6 +32,7 @@ struct World<'a> {
     frozen: Vec<Pid>,
     last_batch: Micros,
     peak_bytes: u64,
+    last_bytes: u64,
 }
 
 pub fn run(scenario: &Scenario) -> Report {
@@ -45,7 +48,8 @@ pub fn run(scenario: &Scenario) -> Report {
         host.post(*time, KERNEL, Event::Fault(*fault));
     }
     let (workers, frozen) = (Vec::new(), Vec::new());
-    let mut world = World { host, hub, trainers, workers, frozen, last_batch: 0, peak_bytes: 0 };
+    let mut world =
+        World { host, hub, trainers, workers, frozen, last_batch: 0, peak_bytes: 0, last_bytes: 0 };
 
     while world.has_runners() || !world.frozen.is_empty() {
         if !world.has_runners() {
@@ -92,7 +96,11 @@ impl World<'_> {
                 self.last_batch = self.host.now
             }
             Event::Tick => {
-                self.peak_bytes = self.peak_bytes.max(self.hub.feed.status().shared_bytes);
+                let bytes = self.hub.feed.status().shared_bytes;
+                self.peak_bytes = self.peak_bytes.max(bytes);
+                if self.has_runners() {
+                    self.last_bytes = bytes;
+                }
             }
             _ => {}
         }
@@ -182,6 +190,12 @@ impl World<'_> {
         self.hub.assert_nothing_leaked();
         let trainers = self.trainers.into_iter().map(|trainer| trainer.record).collect();
         let Host { prepared, checked, .. } = self.host;
-        Report { trainers, prepared, checked, peak_bytes: self.peak_bytes }
+        Report {
+            trainers,
+            prepared,
+            checked,
+            peak_bytes: self.peak_bytes,
+            last_bytes: self.last_bytes,
+        }
     }
 }

@@ -9,9 +9,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::arrays::{self, TensorReader};
+use super::arrays;
 use super::record::{self, RowLayout};
 use super::strings::Strings;
+use super::tensors::TensorReader;
 
 /// Deeper data is left to the Python walk, which does not recurse.
 const MAX_DEPTH: usize = 8;
