@@ -38,7 +38,7 @@ def test_a_finite_stream_raises_when_its_worker_dies():
 
 
 def test_a_finite_stream_is_not_shared_and_says_so():
-    with pytest.warns(UserWarning, match="only under order='latest'"):
+    with pytest.warns(UserWarning, match="cannot be shared in its own order"):
         assert counts(DataLoader(Counter(5), num_workers=1, share="a"), 9) == [0, 1, 2, 3, 4]
 
 

@@ -47,7 +47,9 @@ pub fn report(options: &Options) -> Result<String> {
             format!("{}, from {}", source.name(), cluster.read_from.join(", ").escape_debug())
         }
     };
-    Ok(format!("{found}\nThe endpoint \"auto\" is {endpoint}.\n{}", table(&cluster, leader)))
+    let outside = if cluster.this_host.is_none() { "\nThis host is not among them." } else { "" };
+    let table = table(&cluster, leader);
+    Ok(format!("{found}\nThe endpoint \"auto\" is {endpoint}.\n{table}{outside}"))
 }
 
 fn table(cluster: &Cluster, leader: &str) -> String {

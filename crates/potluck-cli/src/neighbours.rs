@@ -1,34 +1,31 @@
 //! What keeps a feed apart from the others that a user might expect it to share with.
 
-use potluck_hub::client::neighbours;
+use potluck_hub::client::neighbours::{counterparts, have_a_job_in_common, why_apart, why_no_hits};
 use potluck_hub::protocol::FeedStatus;
 
 use crate::snapshot::title;
 
 const MAX_LISTED: usize = 5;
+const RENAME: &str = "only the name differs. Give both jobs one name, with share= or \
+                      `potluck run --share`";
 
-/// A sentence about each such feed that has a trainer.
+/// A sentence about each such feed of another job.
 pub fn reasons(feed: &FeedStatus, all: &[FeedStatus]) -> Vec<String> {
-    let others =
-        all.iter().filter(|other| other.hub_pid != feed.hub_pid && !other.trainers.is_empty());
-    let no_hits =
-        neighbours::why_no_hits(feed).map(|why| format!("Its jobs share nothing: {why}."));
-    others
-        .filter_map(|other| {
-            Some(format!("It does not share with {}: {}.", title(other), why_apart(feed, other)?))
-        })
+    if feed.trainers.is_empty() {
+        return Vec::new();
+    }
+    let is_twin = |other: &&FeedStatus| {
+        let is_alike = feed.order == other.order && feed.pipeline == other.pipeline;
+        let is_other_job = !other.trainers.is_empty() && !have_a_job_in_common(feed, other);
+        is_alike && is_other_job && feed.name != other.name
+    };
+    let twins = all.iter().filter(is_twin).map(|other| (other, RENAME.into()));
+    let no_hits = why_no_hits(feed).map(|why| format!("Its jobs share nothing: {why}."));
+    counterparts(feed, all)
+        .map(|other| (other, why_apart(feed, other)))
+        .chain(twins)
+        .map(|(other, why)| format!("It does not share with {}: {why}.", title(other)))
         .take(MAX_LISTED)
         .chain(no_hits)
         .collect()
-}
-
-fn why_apart(feed: &FeedStatus, other: &FeedStatus) -> Option<String> {
-    if feed.name != other.name {
-        let is_twin = feed.order == other.order && feed.pipeline == other.pipeline;
-        return is_twin.then(|| {
-            "only the name differs. With one share= each sample would be prepared once for both"
-                .into()
-        });
-    }
-    Some(neighbours::why_apart(feed, other))
 }

@@ -74,6 +74,13 @@ pub fn short(name: &str) -> String {
     }
 }
 
+pub fn unshared_title(feed: &FeedStatus) -> &'static str {
+    match feed.trainers.iter().any(|trainer| trainer.cannot_share) {
+        true => "Loader that cannot share",
+        false => "Loader without share=",
+    }
+}
+
 /// Names a feed as a trainer's log does. The name is escaped, as it could carry terminal commands.
 pub fn title(feed: &FeedStatus) -> String {
     let (fingerprint, order) =

@@ -130,7 +130,10 @@ fn every_host_has_the_same_leader_inside_and_outside_torchrun() {
         ("JOB_COMPLETION_INDEX=# POTLUCK_NUM_HOSTS=2 POTLUCK_TRAIN_HOSTS=j-1", "j-1.j"),
         ("PET_NNODES=2 PET_NODE_RANK=# PET_MASTER_ADDR=j-0", "j-0"),
         ("PET_NNODES=1:2 PET_RDZV_ENDPOINT=j-0:1", "j-0"),
-        (r#"TF_CONFIG={"cluster":{"worker":["j-1:1"]},"task":{"type":"ps","index":#}}"#, "j-1"),
+        (
+            r#"TF_CONFIG={"cluster":{"worker":["j-1:1"],"ps":["p:1","p:2"]},"task":{"type":"ps","index":#}}"#,
+            "j-1",
+        ),
     ] {
         for (at, torchrun) in [("0", ""), ("1", ""), ("0", TORCHRUN), ("1", TORCHRUN)] {
             let variables = format!("{} {torchrun}", job.replace('#', at));
@@ -159,6 +162,7 @@ fn an_error_names_its_cause() {
         ("PET_NNODES=2 PET_NODE_RANK=0", "MASTER_ADDR is not set"),
         ("TF_CONFIG={", "TF_CONFIG: not the JSON"),
         (r#"TF_CONFIG={"cluster":{"w":["a:1"]},"task":{"type":"w","index":1}}"#, "no task 1"),
+        (r#"TF_CONFIG={"cluster":{"w":["a:1"]},"task":{"type":"W"}}"#, r#""W" names no job"#),
         (&format!("{TORCHRUN} POTLUCK_TRAIN_HOSTS=1"), "not every host is named"),
     ] {
         let message = resolve("s-a-0-1", variables).unwrap_err().message;

@@ -123,6 +123,10 @@ pub struct Profile {
     pub is_shuffled: bool,
     /// Whether its dataset seems to draw no random number. This is only shown by `doctor`.
     pub repeats: bool,
+    /// Whether `order="any"` would accept its sampler. This only decides what it is advised.
+    pub may_reorder: bool,
+    /// Whether `share=` was refused, or would be. This too is only for advice.
+    pub cannot_share: bool,
     /// Some keys of its own in random order, from which rows can be made to be checked.
     pub audit_keys: Vec<i64>,
     /// How many samples it has, if that is known. Its admission compares no more rows than that.

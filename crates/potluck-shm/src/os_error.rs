@@ -17,10 +17,12 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
                     ". Raise `ulimit -n`, or lower num_workers"
                 }
                 Some(libc::ENOMEM | libc::ENOSPC) => {
-                    ". Lower window, prefetch_factor or batch_size, or raise the memory limit \
-                     (`ulimit -v`, or the container's)"
+                    ". Lower window= (`potluck run --window`), prefetch_factor or batch_size, or \
+                     raise the memory limit (`ulimit -v`, or the container's)"
                 }
-                Some(libc::EFBIG) => ". Lower window, or raise `ulimit -f`",
+                Some(libc::EFBIG) => {
+                    ". Lower window= (`potluck run --window`), or raise `ulimit -f`"
+                }
                 _ => "",
             };
             Error::internal(format!("Potluck could not {action}: {cause}{advice}"))

@@ -134,7 +134,8 @@ class Disk:
         if not store.is_deleted() and self._counters.is_first(Event.FULL):
             log.say(
                 f"the cache in {self._options.directory!r} is at its limit, so some results of "
-                f"{self._name} are computed each time. Raise limit= to keep them all"
+                f"{self._name} are computed each time. To keep them all, raise limit=, or the size "
+                "of cache= or `potluck run --cache`"
             )
         return None
 

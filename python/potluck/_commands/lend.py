@@ -149,4 +149,5 @@ class _Lender:
                 # Unless the audit has sent it away, it joins again when it next lists the feeds.
                 del self._connections[key]
                 if isinstance(restart.change, Mismatch):
-                    self._refuse(key, explained(restart.change, connection.recipe.codec))
+                    recipe = connection.recipe
+                    self._refuse(key, explained(restart.change, recipe.codec, recipe.is_vouched))

@@ -10,6 +10,7 @@ from potluck._loader.engine import Engine
 from potluck._loader.feed_reader import FeedReader
 from potluck._loader.live_dataset import LiveDataset
 from potluck._loader.membership import rows_read
+from potluck._loader.notices import has_few_hits
 from potluck._loader.sources.base import Delivery, Pass, Reader
 from potluck._samples.output import OUTPUTS
 from potluck._support.log import warn
@@ -232,7 +233,7 @@ class Batches:
         notices.foreign_rows += delivery.foreign
         if not self._connection:
             engine.show_inline_loop()
-        elif self._connection.sharing and not engine.counts.hits:
+        elif self._connection.sharing and has_few_hits(engine.counts):
             notices.look_for_neighbours(current.plan, self._connection, current.is_complete)
         elif current.lanes and (current.is_complete or self._count.bit_count() == 1):
             notices.look_at_draws(current)

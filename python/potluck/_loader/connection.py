@@ -242,7 +242,8 @@ class FeedConnection:
                 say(f"{event.change}; going on with new workers")
                 self.note("outdated")
             case PendingTask():
-                self.report_stuck(event, can_replace and 0 < self._timeout <= event.seconds + 1e-3)
+                is_due = 0 < self._timeout <= event.seconds + 1e-3
+                self.report_stuck(event, can_replace and is_due, can_replace)
             case WorkerDied():
                 with self._closing_on(Exception):
                     self._replace(event.number, can_replace)
@@ -254,10 +255,11 @@ class FeedConnection:
     def stack(self, task: PendingTask) -> str:
         return "" if task.own_worker is None else f"\n{self._pool.stack(task.own_worker)}".rstrip()
 
-    def report_stuck(self, task: PendingTask, replaces: bool) -> None:
+    def report_stuck(self, task: PendingTask, replaces: bool, can_replace: bool = True) -> None:
         assert task.own_worker is not None
         line = f"worker {task.own_worker} (pid {task.worker_pid}) has been at {self.awaited(task)}"
-        plan = "; replacing it" * replaces or "; timeout= would replace it" * (not self._timeout)
+        advice = "; timeout= would " + ("replace it" if can_replace else "make that an error")
+        plan = "; replacing it" * replaces or advice * (not self._timeout)
         say(f"{line} for {task.seconds:.0f} s{plan}{self.stack(task)}", logging.WARNING)
         if replaces:
             self.replaced_stuck += 1
@@ -269,7 +271,10 @@ class FeedConnection:
         if sharing.lends_only:
             return f"lending {count(self._config.num_workers, 'worker')} to {feed}"
         line = f"joined {feed}, with no other trainer yet"
-        if hub.trainers:
+        if hub.trainers and not self.session.has_had_company:
+            line = f"joined {feed}, with {count(len(hub.trainers), 'other loader')} of this job "
+            line += "and no other job yet"
+        elif hub.trainers:
             pids = ", ".join(map(str, hub.trainers[:8])) + ", ..." * (len(hub.trainers) > 8)
             others, workers = (
                 count(len(hub.trainers), "other trainer"),

@@ -83,6 +83,7 @@ class Membership:
         if not connection and (plan.workers.count or plan.replay):
             recipe = plan.recipe(is_shared=False)
             profile = Profile(seeds_together=recipe.seeds_together, timeout=plan.workers.timeout)
+            profile = profile._replace(cannot_share=bool(plan.share) or plan.is_stream)
             workers = WorkerSetup(recipe, config, _pool(plan, None))
             connection = FeedConnection(workers, profile, bool(plan.record))
             self._connections[connection] = None

@@ -1,20 +1,28 @@
 """Tells the user, once, where a loader shares less or draws worse than it could, and why."""
 
 import math
+import os
+import threading
 import time
+import weakref
 
 from potluck._frameworks.ranks import own_rank
 from potluck._loader.connection import FeedConnection
 from potluck._loader.plan import Plan
 from potluck._loader.sources.base import Pass
+from potluck._loader.stats import Stats
 from potluck._samples.codec import Codec
-from potluck._support.log import count, say, warn
+from potluck._support.log import VOUCH, count, say, warn
 from potluck._support.messages import Mismatch, TaskError, Verdict
 from potluck._workers.failure import Failure
 from potluck.errors import NotSharingWarning
 
 # Another job may start at any time, so a loader keeps looking for one, at doubling intervals.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16.0
+
+_last_readers: dict[tuple[str, str, bytes], tuple[weakref.ref[FeedConnection], int]] = {}
+"""For each feed, the connection of this process that last looked for neighbours, and its thread."""
+os.register_at_fork(after_in_child=_last_readers.clear)
 
 
 class Notices:
@@ -44,8 +52,8 @@ class Notices:
             warn(
                 f"{type(current.plan.dataset).__name__} or its collate_fn holds a random "
                 "generator, and each worker has a copy that gives the same numbers, as it does "
-                "under torch. Pass seed= to potluck.DataLoader, which then seeds it for each "
-                "sample, or seed it in worker_init_fn"
+                "under torch. Seed it in worker_init_fn, or pass seed= to potluck.DataLoader, "
+                "which then seeds it for each sample"
             )
 
     def _is_news(self, topic: str) -> bool:
@@ -55,7 +63,7 @@ class Notices:
 
     def mismatched(self, plan: Plan, mismatch: Mismatch, codec: Codec) -> None:
         assert plan.share
-        why = explained(mismatch, codec)
+        why = explained(mismatch, codec, is_vouched=bool(plan.vouched))
         received = f"It had received {count(self.foreign_rows, 'row')} of other jobs"
         if not mismatch.must_leave:
             warn(
@@ -76,13 +84,39 @@ class Notices:
         self._next_look, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
         if not connection.sharing or connection.sharing.endpoint:
             return
-        if why := connection.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
+        # In a fixed order, two loaders of one job do share if torch would give them the same draws.
+        if plan.order != "fixed" and _is_read_in_another_thread(connection):
+            # Threads may also prefetch for one training run, which must not get a sample twice.
+            self._warn(
+                plan,
+                "shares no sample with the loader in another thread, because the loaders of one "
+                "process count as one job. If the threads are trials, as with Optuna's n_jobs, "
+                "run each trial in a process of its own",
+            )
+        elif why := connection.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
             self._warn(plan, f"shares nothing with its neighbours, because {why}")
 
     def _warn(self, plan: Plan, text: str) -> None:
         assert plan.share
         self._next_look = math.inf
         warn(f"share={plan.share.name!r} {text}", NotSharingWarning)
+
+
+def has_few_hits(counts: Stats) -> bool:
+    """Jobs with different orders have a few hits too, where the orders agree by chance."""
+    return counts.hits < counts.delivered / 8
+
+
+def _is_read_in_another_thread(connection: FeedConnection) -> bool:
+    """Whether a loader in another thread of this process is within a pass of the same feed."""
+    assert connection.sharing
+    feed = connection.sharing.name, connection.sharing.order, connection.sharing.fingerprint
+    own = weakref.ref(connection), threading.get_ident()
+    reference, thread = _last_readers.get(feed, own)
+    _last_readers[feed], other = own, reference()
+    if not other or other is connection or thread == own[1]:
+        return False
+    return other.is_open and not other.state.is_resting
 
 
 def order_kept(loader: str, why: str, option: str) -> str:
@@ -94,14 +128,17 @@ def order_kept(loader: str, why: str, option: str) -> str:
     )
 
 
-def explained(mismatch: Mismatch, codec: Codec) -> str:
+def explained(mismatch: Mismatch, codec: Codec, is_vouched: bool) -> str:
     if isinstance(verdict := mismatch.cause, TaskError):
         return Failure.unpack(verdict.error, codec).summary
     if not isinstance(verdict, Verdict):
         return "its workers die on samples that another job's workers prepare"
     if verdict.repeats:
         return f"with the same seed, their code gives another {verdict.difference}"
+    advice = f"If only its value varies, and harmlessly, {VOUCH}"
+    if is_vouched:
+        advice = "Its type varies too, so draw it from a generator that Potluck can seed"
     return (
         f"{verdict.difference} differs between two tries with the same seed, so it cannot be "
-        "compared. If only its value varies, and harmlessly, vouch for that with fingerprint="
+        f"compared. {advice}"
     )

@@ -10,15 +10,17 @@ from typing import NamedTuple
 from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
 from potluck._frameworks.ranks import own_rank
 from potluck._loader import base
+from potluck._loader.arguments import may_reorder
 from potluck._loader.index_map import held_indices
 from potluck._loader.plan import Plan
 from potluck._loader.sources import source_of
 from potluck._objects.methods import narrowed
+from potluck._support.log import VOUCH
 from potluck._support.messages import Listing, Profile, Sharing
 from potluck._workers.probe import Findings, Probe
 from potluck._workers.recipe import PartialConfigs, Recipe
 
-_VOUCH = ". If it is the same in every trainer, vouch for that with fingerprint="
+_VOUCH = f". If it is the same in every trainer, {VOUCH}"
 _HISTORY_KEYS = 32
 _CONFIG_READS = "the settings that it was seen to read"
 
@@ -54,6 +56,7 @@ class Shareable(NamedTuple):
         return of_source._replace(
             seeds_together=plan.recipe(True).seeds_together,
             repeats=self.findings.ignores_seed,
+            may_reorder=may_reorder(plan.keys, plan.dataset),
             timeout=plan.workers.timeout,
             window_limit=share.window_limit,
             # In any other order, a job can use the window's rows however far behind it is.
@@ -178,12 +181,26 @@ def _of_init(plan: Plan) -> Fingerprint:
 
 def _why_not_probed(plan: Plan, own: Fingerprint) -> str | None:
     if why := source_of(plan).why_not_shared:
-        return why
+        return why + _advice_for_stream(plan) * plan.is_stream
     if own.opaque and not plan.vouched:
         return own.opaque + _VOUCH
     if multiprocessing.current_process().daemon and not plan.workers.executor:
-        return "a daemonic process cannot start the processes that run a shared dataset"
+        return (
+            "a daemonic process cannot start the processes that run a shared dataset. In place of "
+            "a multiprocessing.Pool, use a concurrent.futures.ProcessPoolExecutor"
+        )
     return None
+
+
+def _advice_for_stream(plan: Plan) -> str:
+    advice = ". To share its samples, make it a map-style Dataset, with __getitem__ and __len__"
+    # Only a length shows that a stream ends. Without one, the user has to judge.
+    if base.length_of(plan.dataset) is not None:
+        return advice
+    return (
+        f"{advice}. Only if it never ends, pass order='latest' and no seed= to potluck.DataLoader. "
+        "Each job then gets the next samples from any job's workers, and a slow job skips some"
+    )
 
 
 def _why_not_shared(plan: Plan, findings: Findings) -> str | None:

@@ -4,6 +4,9 @@ import logging
 import sys
 import warnings
 
+# A script under `potluck run` has torch's class, which takes none of Potluck's arguments.
+VOUCH = "vouch for that with fingerprint= or `potluck run --fingerprint`"
+
 _MAX_TEXT = 200
 _logger = logging.getLogger("potluck")
 if _logger.level == logging.NOTSET:

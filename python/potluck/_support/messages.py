@@ -65,6 +65,8 @@ class Profile(NamedTuple):
     is_audited: bool = False
     is_shuffled: bool = False
     repeats: bool = False
+    may_reorder: bool = False
+    cannot_share: bool = False
     audit_keys: Sequence[int] = ()
     audit_limit: int | None = None
     agreement: int | None = None

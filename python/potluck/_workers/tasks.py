@@ -234,7 +234,9 @@ class Tasks:
         rest, self._endless = self._endless or iter(self._new_tracker()), None
         samples, self._endless = list(itertools.islice(rest, rows)), rest
         if len(samples) < rows:
-            raise InvalidArgument("order='latest' needs an endless dataset, and this one ended")
+            raise InvalidArgument(
+                "order='latest' needs an endless dataset, and this one ended. Leave order= out"
+            )
         self._write(self._recipe.codec.encode(samples))
 
     def _new_tracker(self) -> Tracker:

@@ -11,7 +11,7 @@ use potluck_core::Result;
 use crate::cache::describe;
 use crate::neighbours;
 use crate::rates::FeedRates;
-use crate::snapshot::{Snapshot, title};
+use crate::snapshot::{Snapshot, title, unshared_title};
 
 const WIDTH: usize = 80;
 
@@ -42,7 +42,7 @@ pub fn report(options: &Options, images: &[String]) -> Result<String> {
         };
         findings.extend(neighbours::reasons(feed, &now.feeds));
         let heading = match feed.name.is_empty() {
-            true => format!("Loader without share= (pid {})", feed.hub_pid),
+            true => format!("{} (pid {})", unshared_title(feed), feed.hub_pid),
             false => format!("Feed {}", title(feed)),
         };
         section(&heading, &findings)

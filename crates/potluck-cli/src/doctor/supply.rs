@@ -41,7 +41,8 @@ pub fn findings(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
     }
     if let stalled @ 1.. = workers_in(feed, WorkerState::Stalled) {
         findings.push(format!(
-            "Stalled workers: {stalled}. They are stopped, or stuck in a sample; timeout= names it."
+            "Stalled workers: {stalled}. They are stopped, or stuck in a sample, which their job's \
+             log names."
         ));
     }
     findings
@@ -74,9 +75,14 @@ fn remedy(feed: &FeedStatus, rates: &FeedRates, speedup: f64) -> String {
     }
     let gain = speedup.min(useful / workers);
     if gain < WORTHWHILE || ratio(working, work.busy_seconds) < 1.0 - CROWDED {
+        let lend = match feed.name.is_empty() {
+            true => "",
+            false => "`potluck lend` after setting POTLUCK_ENDPOINT, or with ",
+        };
         return format!(
-            "{cost} The {cpus} CPUs are full, so more workers here would gain nothing. Add cores \
-             with `potluck lend` or executor=\"ray\", or make samples cheaper."
+            "{cost} The {cpus} CPUs are full, so more workers here would gain nothing. Make \
+             samples cheaper, or add other hosts' cores with {lend}potluck.DataLoader's \
+             executor=\"ray\"."
         );
     }
     let wanted = (workers * gain).ceil();

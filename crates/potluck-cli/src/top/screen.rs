@@ -11,7 +11,7 @@ use ratatui::text::{Line, Span, Text};
 
 use crate::cache::describe;
 use crate::rates::{FeedRates, INPUT_BOUND, TrainerRates, ratio};
-use crate::snapshot::{Snapshot, short, workers_in};
+use crate::snapshot::{Snapshot, short, unshared_title, workers_in};
 
 const BAR_CELLS: usize = 14;
 
@@ -61,7 +61,7 @@ fn feed_lines(feed: &FeedStatus, rates: Option<&FeedRates>) -> Vec<Line<'static>
         feed.hub_pid
     );
     let (title, identity) = match feed.name.is_empty() {
-        true => ("Loader without share=".bold(), format!("  pid {}", feed.hub_pid)),
+        true => (unshared_title(feed).bold(), format!("  pid {}", feed.hub_pid)),
         false => (title, identity),
     };
     let samples = format!(

@@ -1,11 +1,11 @@
 //! The chief comes first, then the workers. Hosts of other jobs, such as `ps`, do not train.
 
-use potluck_core::Result;
+use potluck_core::{Error, Result};
 
 use crate::cluster::keep_first_of_each;
 use crate::environment::within;
 use crate::rendezvous::parse_endpoint;
-use crate::{Cluster, Environment, Host, Task, TfConfig};
+use crate::{Cluster, Environment, Host, Task, TfConfig, quoted};
 
 const VARIABLE: &str = "TF_CONFIG";
 const TRAINING_JOBS: [&str; 3] = ["chief", "master", "worker"];
@@ -19,6 +19,23 @@ pub fn is_in(environment: &Environment) -> bool {
 pub fn read(environment: &Environment) -> Result<Cluster> {
     let config = TfConfig::from_json(environment.require(VARIABLE)?);
     config.and_then(cluster_of).map_err(within(VARIABLE))
+}
+
+/// As in TensorFlow, a task's type must name a job. Only an evaluator is left out, by custom.
+fn check_task_type(config: &TfConfig) -> Result<()> {
+    let jobs = config.cluster.jobs();
+    match config.task.job.as_deref() {
+        Some(job) if !(jobs.is_empty() || jobs.contains_key(job) || job == "evaluator") => {
+            let names: Vec<_> = jobs.keys().map(|name| quoted(name)).collect();
+            Err(Error::invalid(format!(
+                "the task's type {} names no job of the cluster. Change it to one of {}, or to \
+                 \"evaluator\"",
+                quoted(job),
+                names.join(", ")
+            )))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn cluster_of(config: TfConfig) -> Result<Cluster> {
@@ -38,7 +55,7 @@ fn cluster_of(config: TfConfig) -> Result<Cluster> {
     let tasks = hosts.len();
     keep_first_of_each(&mut hosts);
 
-    // An evaluator is left out of the cluster by custom.
+    check_task_type(&config)?;
     let here = match &config.task {
         Task { job: Some(job), index: Some(index) } if config.cluster.jobs().contains_key(job) => {
             Some(host_of(config.cluster.address(job, *index)?)?)

@@ -71,8 +71,9 @@ impl Sharing {
     pub fn why_alone(&self, ranks: usize) -> Option<String> {
         let status = |address: &Address| status_at(address, NEIGHBOUR_PATIENCE)?.ok();
         let own = self.address();
-        let others: Vec<_> = own.namesakes().iter().filter_map(status).collect();
-        neighbours::why_alone(std::process::id(), ranks, &status(&own)?, &others)
+        let mut all: Vec<_> = own.namesakes().iter().filter_map(status).collect();
+        all.push(status(&own)?);
+        neighbours::why_alone(ranks, all.last()?, &all)
     }
 }
 

@@ -38,7 +38,8 @@ impl Losses {
         let explanation = match self.output.borrow().as_deref() {
             None => "Another job started it, and that job's error has what it wrote".into(),
             Some("") => "It wrote nothing, so it was probably killed or stopped from outside, for \
-                         example for lack of memory. See `dmesg`, and lower window"
+                         example for lack of memory. See `dmesg`, and lower window= \
+                         (`potluck run --window`)"
                 .into(),
             Some(output) => format!("It wrote:\n{output}"),
         };

@@ -20,9 +20,12 @@ impl Feed {
         let trainers = trainers.map(|(id, trainer)| TrainerStatus {
             id: *id,
             pid: trainer.pid,
+            job: trainer.reader.taker.job,
             workers: lent.get(&Some(*id)).copied().unwrap_or(0),
             is_admitted: trainer.audit.is_admitted(),
             repeats: trainer.profile.repeats,
+            may_reorder: trainer.profile.may_reorder,
+            cannot_share: trainer.profile.cannot_share,
             delivered: trainer.counts.rows(),
             hits: trainer.counts.hits,
             misses: trainer.counts.misses,

@@ -65,12 +65,18 @@ pub struct TrainerStatus {
     /// Unique in its feed, which a pid is not: one process may have several loaders.
     pub id: u64,
     pub pid: u32,
+    /// The same for all the loaders and ranks of one job.
+    pub job: u64,
     /// How many workers it lends.
     pub workers: u32,
     /// Whether it has passed the audit, and so takes rows of others and makes rows for them.
     pub is_admitted: bool,
     /// Whether its dataset seems to draw no random number.
     pub repeats: bool,
+    /// Whether `order="any"` would accept its sampler.
+    pub may_reorder: bool,
+    /// Whether `share=` was refused, or would be.
+    pub cannot_share: bool,
     pub delivered: u64,
     pub hits: u64,
     pub misses: u64,

@@ -23,7 +23,7 @@ _iterations = itertools.count()
 class StreamPass(Pass):
     """`order="fixed"`: each worker iterates over its own copy of the dataset, as in torch."""
 
-    why_not_shared: str | None = "an iterable dataset is shared only under order='latest'"
+    why_not_shared: str | None = "an iterable dataset cannot be shared in its own order"
     can_move = False
 
     @classmethod

@@ -1,0 +1,342 @@
+"""Jobs that share nothing are told what to change, and share once they have changed it."""
+
+import itertools
+import multiprocessing
+import random
+import socket
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from advice_tools import ANY, VOUCH, Buckets, Told, loader, sweep
+from torch.utils import data
+
+from forked import in_step, together
+from potluck import cache
+from samples import Samples, assert_exact, calls, one_pass, rows_of
+
+pytestmark = pytest.mark.lengthy
+
+# A job that is admitted late makes some samples itself, and a few hits may come by chance.
+MANY_HITS = 50
+SUBSET = "split the whole dataset with torch's Subset"
+
+
+class Rows:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class OwnSubset(data.Subset):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Connected(Samples):
+    def __init__(self):
+        super().__init__()
+        self.client = socket.socket()
+
+
+class Counting(Samples):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return index
+
+
+class Noisy(Samples):
+    """Its noise cannot be seeded. Samples before `quiet` have none, which the trial read misses."""
+
+    def __init__(self, quiet):
+        super().__init__()
+        self.quiet = quiet
+
+    def __getitem__(self, index):
+        return index, np.random.default_rng().random() * (index >= self.quiet)
+
+
+class Fickle(Samples):
+    def __init__(self, is_seeded):
+        super().__init__()
+        self.is_seeded = is_seeded
+
+    def __getitem__(self, index):
+        source = random if self.is_seeded else random.SystemRandom()
+        return np.zeros(1, source.choice("bhilfd") if index else "b")
+
+
+class Finite(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(200))
+
+
+class Sized(Finite):
+    def __len__(self):
+        return 200
+
+
+class Endless(data.IterableDataset):
+    def __iter__(self):
+        return iter(random.random, None)
+
+
+def fold(number):
+    return [index for index in range(250) if index % 5 != number]
+
+
+def split(number, **options):
+    return loader(data.Subset(Samples(250), fold(number)), **options)
+
+
+def weighted(**options):
+    return loader(sampler=data.WeightedRandomSampler([1] * 200, 200), **options)
+
+
+def generator(number):
+    return torch.Generator().manual_seed(number)
+
+
+# The advice, the jobs that are given it, and the jobs that have followed it.
+CASES = {
+    "a setting": (
+        "dataset.width: 16 against 17. Make that the same in every job",
+        lambda n: loader(Samples(width=16 + n)),
+        lambda n: loader(Samples(width=16)),
+    ),
+    "two orders": (
+        f'"any" against "fixed". If the order of the samples is free, {ANY}',
+        lambda n: loader(generator=generator(0) if n else None),
+        lambda n: loader(generator=generator(0) if n else None, order="any"),
+    ),
+    "two seeds": (
+        f"within a window of each other. If the order of the samples is free, {ANY}",
+        lambda n: loader(seed=n),
+        lambda n: loader(order="any"),
+    ),
+    "a generator": (
+        'with order="any" it would share',
+        lambda n: loader(generator=generator(n)),
+        lambda n: loader(generator=generator(n), order="any"),
+    ),
+    "buckets": (
+        "give every job the same sampler and seed it alike",
+        lambda n: loader(batch_sampler=Buckets(n)),
+        lambda n: loader(batch_sampler=Buckets(0)),
+    ),
+    "buckets beside a shuffle": (
+        '"any" against "fixed". Potluck must keep the order of such a sampler',
+        lambda n: loader(batch_sampler=Buckets(0)) if n else loader(),
+        lambda n: loader(batch_sampler=Buckets(0)),
+    ),
+    "draws beside a shuffle": (
+        f"Give every job that sampler, and {ANY}",
+        lambda n: weighted(order="any") if n else loader(),
+        lambda n: weighted(order="any"),
+    ),
+    "folds with a generator": (
+        f"only if their order is free. If it is, {ANY}",
+        lambda n: split(n, generator=generator(0)),
+        lambda n: split(n, generator=generator(0), order="any"),
+    ),
+    "folds in sequence": (
+        f"If it is, use shuffle=True and {ANY}",
+        lambda n: split(n, shuffle=False),
+        lambda n: split(n, shuffle=True, order="any"),
+    ),
+    "folds in a wrapper": (
+        f"{SUBSET}(Rows(whole), indices)",
+        lambda n: loader(Rows(data.Subset(Samples(250), fold(n)))),
+        lambda n: loader(data.Subset(Rows(Samples(250)), fold(n))),
+    ),
+    "folds in a wrapper that is vouched for": (
+        f"indices differs. Potluck cannot look through to that split, so {SUBSET}",
+        lambda n: loader(Rows(data.Subset(Samples(250), fold(n))), fingerprint="v1"),
+        lambda n: loader(data.Subset(Rows(Samples(250)), fold(n)), fingerprint="v1"),
+    ),
+    "folds in a subclass of Subset": (
+        f"the whole dataset with a SubsetRandomSampler, and {ANY}",
+        lambda n: loader(OwnSubset(Samples(250), fold(n))),
+        lambda n: loader(Samples(250), sampler=data.SubsetRandomSampler(fold(n)), order="any"),
+    ),
+    "folds of a list": (
+        f"If dataset.rows holds a fold or another part of the same data, {SUBSET}(Rows(whole)",
+        lambda n: loader(Rows([f"{index}.jpg" for index in fold(n)])),
+        lambda n: loader(data.Subset(Rows([f"{index}.jpg" for index in range(250)]), fold(n))),
+    ),
+    "folds of a tensor, with a generator": (
+        f"{SUBSET}(TensorDataset(whole), indices), and {ANY}",
+        lambda n: loader(data.TensorDataset(torch.arange(250)[fold(n)]), generator=generator(0)),
+        lambda n: loader(
+            data.Subset(data.TensorDataset(torch.arange(250)), fold(n)),
+            generator=generator(0),
+            order="any",
+        ),
+    ),
+    "an opaque part": (
+        VOUCH,
+        lambda n: loader(Connected()),
+        lambda n: loader(Connected(), fingerprint="v1"),
+    ),
+    "noise in the trial read": (
+        f"with the same seed. If it is the same in every trainer, {VOUCH}",
+        lambda n: loader(Noisy(quiet=0)),
+        lambda n: loader(Noisy(quiet=0), fingerprint="v1"),
+    ),
+    "noise in the audit": (
+        f"If only its value varies, and harmlessly, {VOUCH}",
+        lambda n: loader(Noisy(quiet=1)),
+        lambda n: loader(Noisy(quiet=1), fingerprint="v1"),
+    ),
+    "a type that varies, though vouched for": (
+        "draw it from a generator that Potluck can seed",
+        lambda n: loader(Fickle(is_seeded=False), collate_fn=list, fingerprint="v1"),
+        lambda n: loader(Fickle(is_seeded=True), collate_fn=list, fingerprint="v1"),
+    ),
+    "a dataset that changes itself": (
+        "With num_workers=1 it can share",
+        lambda n: loader(Counting(), num_workers=0),
+        lambda n: loader(Counting(), num_workers=1),
+    ),
+    "a stream that ends": (
+        "make it a map-style Dataset",
+        lambda n: loader(Sized(), shuffle=False),
+        lambda n: loader(Rows(range(200)), shuffle=False),
+    ),
+}
+# What these jobs must not be told, since it would be refused or would change nothing.
+USELESS = {
+    "a setting": "Subset",
+    "buckets": 'order="any"',
+    "buckets beside a shuffle": 'order="any"',
+    "folds in a wrapper that is vouched for": 'order="any"',
+    "a type that varies, though vouched for": "vouch",
+    "a stream that ends": "latest",
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_jobs_share_once_they_follow_the_advice(case):
+    advice, before, after = CASES[case]
+    hits, told = sweep(before)
+    assert hits < MANY_HITS and advice in told
+    assert case not in USELESS or USELESS[case] not in told
+    hits, told = sweep(after, passes=1)
+    assert hits > MANY_HITS and "share='s'" not in told
+
+
+@pytest.mark.slow
+def test_folds_of_a_data_frame():
+    import pandas as pd
+
+    class Table(Rows):
+        def __getitem__(self, index):
+            return self.rows.iloc[index]["path"]
+
+    frame = pd.DataFrame({"path": [f"{index}.jpg" for index in range(250)], "label": 0})
+    for part in (lambda n: frame.iloc[fold(n)], lambda n: frame[n:].reset_index(drop=True)):
+        hits, told = sweep(lambda n, part=part: loader(Table(part(n))))
+        assert hits == 0 and "If dataset.rows holds a fold" in told
+        assert f"{SUBSET}(Table(whole), indices)" in told
+    assert sweep(lambda n: loader(data.Subset(Table(frame), fold(n))))[0] > MANY_HITS
+
+
+class Scaled(Rows):
+    def __init__(self, rows, scale):
+        self.rows, self.scale = rows, scale
+
+    def __getitem__(self, index):
+        return self.rows[index] * self.scale
+
+
+def test_jobs_that_must_differ_keep_the_work_before_that_in_the_cache(tmp_path):
+    def decode(index):
+        with open(tmp_path / "calls", "ab") as file:
+            file.write(b".")
+        return index
+
+    class Lazy(Rows):
+        def __getitem__(self, index):
+            return self.rows(index)
+
+        def __len__(self):
+            return 400
+
+    _, told = sweep(lambda n: loader(Scaled(Lazy(decode), n)))
+    assert "keep the work before it with potluck.cache" in told and calls(tmp_path) >= 1600
+    (tmp_path / "calls").unlink()
+    sweep(lambda n: loader(Scaled(Lazy(cache(decode, version="1")), n)))
+    assert calls(tmp_path) < 1200
+
+
+def test_only_a_stream_that_may_be_endless_is_told_of_latest():
+    with Told() as told:
+        next(iter(loader(Endless(), shuffle=False, seed=0)))
+    assert "Only if it never ends, pass order='latest' and no seed=" in told.text
+    assert "a slow job skips some" in told.text
+
+    def job(number, meet):
+        with loader(Endless(), shuffle=False, order="latest") as endless:
+            batches = iter(endless)
+            next(batches), meet(), list(itertools.islice(batches, 50)), meet()
+            return endless.stats().hits
+
+    assert sum(together(job)) > MANY_HITS
+
+
+def test_a_stream_that_ends_under_latest():
+    with pytest.raises(ValueError, match="this one ended. Leave order= out"):
+        list(loader(Finite(), shuffle=False, order="latest"))
+    with Told():
+        assert torch.cat(list(loader(Finite(), shuffle=False))).tolist() == list(range(200))
+
+
+def test_trials_in_threads_share_once_each_has_a_process():
+    def trial(number, meet):
+        with loader() as made:
+            rows = [row for batch in in_step(made, meet) for row in rows_of(batch)]
+            return made.stats().hits, rows
+
+    def in_threads(number, meet):
+        barrier = threading.Barrier(2, timeout=60)
+        with Told() as told, ThreadPoolExecutor(2) as threads:
+            trials = list(threads.map(trial, range(2), [barrier.wait] * 2))
+        return trials, told.text
+
+    [(trials, told)] = together(in_threads, 1)
+    assert [hits for hits, _ in trials] == [0, 0]
+    assert_exact([rows for _, rows in trials], 200)
+    assert "run each trial in a process of its own" in told and "sharing with" not in told
+    assert sum(hits for hits, _ in together(trial)) > MANY_HITS
+
+
+def test_two_loaders_in_one_thread_are_neither_said_to_share_nor_warned():
+    with Told() as told, loader() as first, loader() as second:
+        list(zip(first, second, strict=True))
+    assert "with 1 other loader of this job and no other job yet" in told.text
+    assert "thread" not in told.text.replace("multi-threaded", "")
+
+
+def read_a_pass():
+    with Told() as told, loader(num_workers=0) as made:
+        one_pass(made)
+    return made.stats().hits, told.text
+
+
+def test_a_trial_in_a_pool():
+    with loader() as neighbour:
+        one_pass(neighbour)
+        with multiprocessing.Pool(1) as pool:
+            hits, told = pool.apply(read_a_pass)
+        assert hits == 0 and "use a concurrent.futures.ProcessPoolExecutor" in told
+        with ProcessPoolExecutor(1) as pool:
+            assert pool.submit(read_a_pass).result()[0] > MANY_HITS
