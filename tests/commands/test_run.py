@@ -295,6 +295,11 @@ def test_the_installations_own_sitecustomize_still_runs(script, tmp_path):
     [
         (["--order", "any", "train.py"], "--order needs --share"),
         (["--share", " ", "train.py"], "--share needs a name"),
+        (["--fingerprint", "v1", "train.py"], "--fingerprint needs --share"),
+        (["--window", "1g", "train.py"], "--window needs --share"),
+        (["--share", "job", "--fingerprint", " ", "train.py"], "--fingerprint must be a text"),
+        (["--share", "job", "--window", "1,5 GiB", "train.py"], "--window must be a positive"),
+        (["--share", "job", "--window", "0", "train.py"], "--window must be a positive"),
         (["--share", "job"], "name the script"),
         (["--share", "job", "--order", "latest", "train.py"], "invalid choice"),
         (["--share", "job", "missing.py"], "missing.py"),

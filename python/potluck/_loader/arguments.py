@@ -5,7 +5,6 @@ import math
 import multiprocessing
 import numbers
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ from potluck._loader.indices import MAX_SHUFFLED
 from potluck._loader.keys import Keys
 from potluck._loader.plan import Plan, Share, Workers
 from potluck._samples.output import OUTPUTS
+from potluck._support import values
 from potluck.errors import InvalidArgument
 
-_MAX_NAME = 1024
 # The window is this large by default, unless that is more than this share of the job's memory.
 _WINDOW_BYTES, _WINDOW_SHARE = 1 << 30, 0.125
 
@@ -95,16 +94,6 @@ def choice(name: str, value: object, *options: str) -> str:
     return str(tidy)
 
 
-def text(name: str, value: object) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str) or not 0 < len(value.strip()) <= _MAX_NAME:
-        raise InvalidArgument(
-            f"{name} must be None or a text of 1 to {_MAX_NAME} characters, not {value!r:.80}"
-        )
-    return value.strip().encode(errors="backslashreplace").decode()
-
-
 def seed(value: Any) -> int | None:
     _require(
         value is None or _is_whole(value, -math.inf), f"seed must be an integer, not {value!r}"
@@ -119,20 +108,7 @@ def _affordable_window() -> int:
 def window_bytes(value: Any) -> int:
     if value is None:
         return min(_WINDOW_BYTES, _affordable_window())
-    complaint = (
-        f"window must be a positive number of bytes, or a size such as '1GiB', not {value!r}"
-    )
-    if isinstance(value, str):
-        # "1,5 GiB" is 1.5 to some and 15 to others.
-        _require(re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", value), complaint)
-        try:
-            value = _native.parse_size(value)
-        except InvalidArgument:
-            raise InvalidArgument(complaint) from None
-    elif isinstance(value, float) and value.is_integer():
-        value = int(value)
-    _require(_is_whole(value, 1, 1 << 45), complaint)
-    return int(value)
+    return values.window("window", value)
 
 
 def _output(value: object, pin_memory: bool) -> str:

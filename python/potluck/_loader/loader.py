@@ -14,6 +14,7 @@ from potluck._loader.batches import Batches
 from potluck._loader.engine import Engine
 from potluck._loader.plan import Plan
 from potluck._loader.stats import Stats
+from potluck._support import values
 from potluck._workers.process import makes_threads
 from potluck.errors import InvalidArgument
 
@@ -91,11 +92,11 @@ class DataLoader(base.Loader[_Sample]):
         super().__init__(**for_torch)
         self.in_order = in_order
         # Under the arguments' own names, because Lightning rebuilds a loader from its attributes.
-        self.share = arguments.text("share", share)
+        self.share = values.text("share", share)
         self.order = order
         self.seed = arguments.seed(seed)
         self.window = window
-        self.fingerprint = arguments.text("fingerprint", fingerprint)
+        self.fingerprint = values.text("fingerprint", fingerprint)
         self.on_error = arguments.choice("on_error", on_error, "raise", "skip")
         self.output = output
         self.endpoint = endpoint

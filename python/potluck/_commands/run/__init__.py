@@ -11,15 +11,35 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from potluck._images import CACHE_VARIABLE
 from potluck._native import parse_size
+from potluck._support import values
+from potluck.errors import InvalidArgument
 
-SHARE_VARIABLE = "POTLUCK_RUN_SHARE"
-ORDER_VARIABLE = "POTLUCK_RUN_ORDER"
 # A smaller size has most likely lost its unit, and would empty the cache.
 _LEAST_CACHE_BYTES = 1_000_000
+
+
+class Options(NamedTuple):
+    """The options that stand for arguments of the loader. The script gets each as a variable."""
+
+    share: str | None
+    order: str | None
+    fingerprint: str | None
+    window: str | None
+
+    @classmethod
+    def inherited(cls) -> "Options | None":
+        """None in a process that does not run under the command."""
+        if _variable("share") not in os.environ:
+            return None
+        return cls(*(os.environ.get(_variable(name)) or None for name in cls._fields))
+
+
+def _variable(option: str) -> str:
+    return f"POTLUCK_RUN_{option.upper()}"
 
 
 def main(argv: list[str]) -> NoReturn:
@@ -29,18 +49,17 @@ def main(argv: list[str]) -> NoReturn:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("name the script to run")
-    if options.share == "":
-        parser.error("--share needs a name")
-    if options.order and not options.share:
-        parser.error("--order needs --share: a job that shares nothing keeps every order")
+    try:
+        _check(options)
+    except InvalidArgument as error:
+        parser.error(str(error))
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("Python's options -E, -I and -S would keep Potluck out of the script")
 
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        SHARE_VARIABLE: options.share or "",
-        ORDER_VARIABLE: options.order or "",
+        **{_variable(name): getattr(options, name) or "" for name in Options._fields},
         CACHE_VARIABLE: f"{options.cache}B" if options.cache else "",
     }
     if options.module or not _is_program(command[0]):
@@ -55,6 +74,23 @@ def main(argv: list[str]) -> NoReturn:
             # The file has no `#!` line. A shell would run it as a shell script, so do the same.
             os.execvpe("sh", ["sh", *command], os.environ | variables)
         parser.error(f"cannot run {command[0]!r}: {error.strerror}")
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.share == "":
+        raise InvalidArgument("--share needs a name")
+    values.text("--share", options.share)
+    values.text("--fingerprint", options.fingerprint)
+    if options.window is not None:
+        values.window("--window", options.window)
+    without_share = {
+        "order": "keeps every order",
+        "fingerprint": "compares its dataset with no other",
+        "window": "keeps no samples for others",
+    }
+    for name, what in without_share.items():
+        if getattr(options, name) and not options.share:
+            raise InvalidArgument(f"--{name} needs --share: a job that shares nothing {what}")
 
 
 def _is_program(name: str) -> bool:
@@ -77,7 +113,7 @@ def _is_program(name: str) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="potluck run",
-        usage="%(prog)s [--share NAME] [--order ORDER] [--cache SIZE] [-m] SCRIPT [ARGUMENT ...]",
+        usage="%(prog)s [OPTION ...] SCRIPT [ARGUMENT ...]",
         description="Run an unchanged script with Potluck in place of torch's DataLoader.",
         allow_abbrev=False,
     )
@@ -94,6 +130,16 @@ def _parser() -> argparse.ArgumentParser:
         choices=["any", "fixed"],
         help="fixed keeps every sampler's order, and any gives it up wherever the sampler allows "
         "(default: any for a shuffle, unless the script has set a seed)",
+    )
+    add(
+        "--fingerprint",
+        metavar="TEXT",
+        help="your promise that all jobs with this text build the same datasets, in the same order",
+    )
+    add(
+        "--window",
+        metavar="SIZE",
+        help="how much memory the samples that are kept for sharing may take, such as 4GiB",
     )
     add(
         "--cache",

@@ -9,10 +9,12 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils import data
 
+from potluck._commands.run import Options
+from potluck._commands.run.vouching import Vouch
 from potluck._frameworks import is_read_by_accelerate
-from potluck._loader.arguments import text
 from potluck._loader.loader import TORCH_ARGUMENTS, DataLoader
 from potluck._loader.notices import order_kept
+from potluck._support import values
 from potluck._support.log import say, warn
 from potluck._workers.process import makes_threads
 
@@ -34,6 +36,7 @@ class Delegation:
     def __init__(self, loader: TorchLoader) -> None:
         self._owner = weakref.ref(loader)
         self._delegate: DataLoader[Any] | None = None
+        self._vouch: Vouch | None = None
         self._refusal = "its class makes its own iterator"
         self._logged: str | None = None
         self._has_warned = False
@@ -53,8 +56,11 @@ class Delegation:
         """In a pickle or a deep copy this becomes None, which needs no Potluck to load."""
         return type(None), ()
 
+    def vouch(self, text: str, dataset: object) -> None:
+        self._vouch = Vouch(text, dataset)
+
     def iterator(
-        self, loader: TorchLoader, share: str | None, order: str | None, first_seed: int
+        self, loader: TorchLoader, options: Options, first_seed: int
     ) -> Iterator[Any] | None:
         """The delegate's next iterator, or None if torch has to read.
 
@@ -74,15 +80,17 @@ class Delegation:
         try:
             delegate = self._updated(loader)
             # Without workers the script reads its own dataset, and may rely on that.
-            delegate.share = text("share", share) if loader.num_workers else None
+            delegate.share = values.text("share", options.share) if loader.num_workers else None
             if delegate.share:
-                chosen, line = _choose_order(delegate, name, order, first_seed)
+                delegate.window = options.window
+                delegate.fingerprint = self._vouch and self._vouch.text_for(loader.dataset)
+                chosen, line = _choose_order(delegate, name, options.order, first_seed)
             delegate.order = chosen
             delegate._plan()
         except (ValueError, NotImplementedError) as refusal:
             self._refusal = str(refusal)
             return None
-        if share and line != self._logged:
+        if options.share and line != self._logged:
             self._logged = line
             say(line)
         return delegate._get_iterator()

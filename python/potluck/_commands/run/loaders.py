@@ -7,12 +7,11 @@ wrap the loader as they always do. Whichever loader is iterated in the end gets 
 """
 
 import functools
-import os
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from potluck._commands.run import ORDER_VARIABLE, SHARE_VARIABLE
+from potluck._commands.run import Options
 
 if TYPE_CHECKING:
     from potluck._commands.run.delegation import Delegation
@@ -20,17 +19,23 @@ if TYPE_CHECKING:
 
 def patch(module: ModuleType) -> None:
     """Patch `torch.utils.data.dataloader`. The rest of torch may not be imported yet."""
-    if SHARE_VARIABLE not in os.environ:
+    if not (options := Options.inherited()):
         return
-    share, order = (os.environ.get(name) or None for name in (SHARE_VARIABLE, ORDER_VARIABLE))
     first_seed = module.torch._C.default_generator.initial_seed()
+    torch_init = module.DataLoader.__init__
     torch_get_iterator = module.DataLoader._get_iterator
     torch_iterator_init = module._BaseDataLoaderIter.__init__
+
+    @functools.wraps(torch_init)
+    def init(loader: Any, *args: Any, **kwargs: Any) -> None:
+        torch_init(loader, *args, **kwargs)
+        if options.fingerprint and (delegation := _delegation_of(loader)):
+            delegation.vouch(options.fingerprint, loader.dataset)
 
     @functools.wraps(torch_get_iterator)
     def get_iterator(loader: Any) -> Iterator[Any]:
         delegation = _delegation_of(loader)
-        ours = delegation.iterator(loader, share, order, first_seed) if delegation else None
+        ours = delegation.iterator(loader, options, first_seed) if delegation else None
         batches: Iterator[Any] = torch_get_iterator(loader) if ours is None else ours
         return batches
 
@@ -41,12 +46,13 @@ def patch(module: ModuleType) -> None:
             delegation.warn_once(loader)
         torch_iterator_init(iterator, loader, *args, **kwargs)
 
+    module.DataLoader.__init__ = init
     module.DataLoader._get_iterator = get_iterator
     module._BaseDataLoaderIter.__init__ = init_iterator
 
 
 def _delegation_of(loader: Any) -> "Delegation | None":
-    # This import needs all of torch, so it must wait until the script reads a loader.
+    # This import needs all of torch, so it must wait until the script has a loader.
     from potluck._commands.run.delegation import Delegation
 
     return Delegation.of(loader)
