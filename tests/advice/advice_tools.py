@@ -10,6 +10,8 @@ from forked import in_step, together
 from potluck import DataLoader
 from samples import Samples
 
+# A job that is admitted late makes some samples itself, and a few hits may come by chance.
+MANY_HITS = 50
 ANY = 'pass order="any" and no seed= (or use `potluck run --order any`)'
 VOUCH = "vouch for that with fingerprint= or `potluck run --fingerprint`"
 

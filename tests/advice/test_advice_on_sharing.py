@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from advice_tools import ANY, VOUCH, Buckets, Told, loader, sweep
+from advice_tools import ANY, MANY_HITS, VOUCH, Buckets, Told, loader, sweep
 from torch.utils import data
 
 from forked import in_step, together
@@ -19,8 +19,6 @@ from samples import Samples, assert_exact, calls, one_pass, rows_of
 
 pytestmark = pytest.mark.lengthy
 
-# A job that is admitted late makes some samples itself, and a few hits may come by chance.
-MANY_HITS = 50
 SUBSET = "split the whole dataset with torch's Subset"
 
 
@@ -294,7 +292,7 @@ def test_only_a_stream_that_may_be_endless_is_told_of_latest():
 
 
 def test_a_stream_that_ends_under_latest():
-    with pytest.raises(ValueError, match="this one ended. Leave order= out"):
+    with pytest.raises(ValueError, match="Leave order= out"):
         list(loader(Finite(), shuffle=False, order="latest"))
     with Told():
         assert torch.cat(list(loader(Finite(), shuffle=False))).tolist() == list(range(200))

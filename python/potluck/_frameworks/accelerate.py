@@ -143,9 +143,8 @@ class Accelerate(Adapter):
             batches = BatchSampler(self._sampler, size, drop_last) if sampling.is_batched else None
             return {"sampler": self._sampler, "batch_sampler": batches}
         if sampling.order == "any" or not sampling.is_batched:
-            raise InvalidArgument(
-                "Potluck cannot shard this sampler for Accelerate. Pass a DistributedSampler"
-            )
+            advice = "Pass order='fixed'" if sampling.is_batched else "Pass a DistributedSampler"
+            raise InvalidArgument(f"Potluck cannot shard this sampler for Accelerate. {advice}")
 
         whole = dataset if sampling.is_stream else self._sampler
         if not drop_last and total and hasattr(whole, "__len__"):
