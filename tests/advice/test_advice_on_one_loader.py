@@ -150,9 +150,7 @@ def state_after_one_batch(of):
 
 def test_a_state_of_a_dataset_that_only_looks_different():
     state = state_after_one_batch(DataLoader(Samples(width=16), 8))
-    with pytest.raises(
-        ValueError, match="the same data, vouch for that with fingerprint="
-    ):
+    with pytest.raises(ValueError, match="the same data, vouch for that with fingerprint="):
         DataLoader(Samples(width=17), 8).load_state_dict(state)
     vouched = DataLoader(Samples(width=17), 8, fingerprint="v1")
     vouched.load_state_dict(state)

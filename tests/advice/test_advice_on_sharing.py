@@ -73,6 +73,21 @@ class Fickle(Samples):
         return np.zeros(1, source.choice("bhilfd") if index else "b")
 
 
+def padded(samples):
+    longest = max(map(len, samples))
+    return [sample + [0] * (longest - len(sample)) for sample in samples]
+
+
+class Texts(Samples):
+    def __getitem__(self, index):
+        return [1] * (index + 1)
+
+
+class PaddedTexts(Texts):
+    def __getitems__(self, indices):
+        return padded([self[index] for index in indices])
+
+
 class Finite(data.IterableDataset):
     def __iter__(self):
         return iter(range(200))
@@ -132,9 +147,9 @@ CASES = {
         lambda n: loader(batch_sampler=Buckets(0)),
     ),
     "buckets beside a shuffle": (
-        '"any" against "fixed". Potluck must keep the order of such a sampler',
+        '"fixed". If the order of the samples is free, use shuffle=True in place of the sampler',
         lambda n: loader(batch_sampler=Buckets(0)) if n else loader(),
-        lambda n: loader(batch_sampler=Buckets(0)),
+        lambda n: loader(),
     ),
     "draws beside a shuffle": (
         f"Give every job that sampler, and {ANY}",
@@ -204,6 +219,11 @@ CASES = {
         "With num_workers=1 it can share",
         lambda n: loader(Counting(), num_workers=0),
         lambda n: loader(Counting(), num_workers=1),
+    ),
+    "padding in the dataset": (
+        "Move that step from __getitems__ to collate_fn",
+        lambda n: loader(PaddedTexts(), collate_fn=list),
+        lambda n: loader(Texts(), collate_fn=padded),
     ),
     "a stream that ends": (
         "make it a map-style Dataset",

@@ -199,20 +199,13 @@ def test_a_folder_that_is_too_large(limit, advice, files, tmp_path, monkeypatch)
 
 
 def test_a_function_that_keeps_many_files_in_memory(files):
-    def remembering(read):
-        @functools.cache
-        def remembered(index):
-            return read(index)
-
-        return remembered
-
+    remembered = functools.cache(Path.read_text)
     backwards = str(files[0].parent)[::-1].replace("/", "|")
 
     def path_of(index):
         return backwards[::-1].replace("|", "/") + f"/{index}.txt"
 
-    read = remembering(lambda index: Path(path_of(index)).read_text())
-    before = hits_of(lambda index: read(index % 20), version="1")
+    before = hits_of(lambda index: remembered(Path(path_of(index % 20))), version="1")
     follow("Cache the function that reads one file", before, hits_of(Path.read_text, files))
 
 

@@ -78,8 +78,8 @@ fn may_reorder(feeds: &[&FeedStatus]) -> bool {
 pub fn one_order(feeds: &[&FeedStatus]) -> String {
     match may_reorder(feeds) {
         true => format!("If the order of the samples is free, {ANY} in every job"),
-        false => "Potluck must keep the order of such a sampler, so give every job the same \
-                  sampler and seed it alike, or keep the work with potluck.cache"
+        false => "If the order of the samples is free, use shuffle=True in place of the sampler. \
+                  Otherwise give every job the same sampler and seed it alike, or keep the work with potluck.cache"
             .into(),
     }
 }
