@@ -19,6 +19,9 @@ use crate::protocol::{Cause, Item, Key, Mismatch, TaskKind, TaskTime, ToTrainer}
 /// Later checks take at most one row in this many, and this share of the workers' time.
 const ROWS_PER_CHECKED_ROW: usize = 64;
 const TIME_SHARE: f64 = 0.018;
+/// After so many rows there is a check whatever it costs. Otherwise one check that was slow by
+/// chance would use up the time of a feed with cheap samples for many passes.
+const MAX_UNCHECKED_ROWS: usize = 4096;
 const ROWS_PER_CHECK: usize = 4;
 /// Rows that are fetched together have one seed, so there a check takes fewer.
 const ROWS_PER_SEED: usize = 2;
@@ -324,7 +327,7 @@ impl Feed {
         let (budget, price) = (&mut self.budget, rows * ROWS_PER_CHECKED_ROW);
         budget.rows += samples;
         budget.seconds = (budget.seconds + TIME_SHARE * seconds).min(1.0);
-        if budget.rows >= price && budget.seconds >= 0.0 {
+        if budget.rows >= price && (budget.seconds >= 0.0 || budget.rows >= MAX_UNCHECKED_ROWS) {
             budget.rows = (budget.rows - price).min(price);
             let first = self.rng.random_range(0..=samples - rows) as u32;
             let rows = (first..first + rows as u32).collect();
