@@ -23,7 +23,7 @@ from potluck._random import draws
 from potluck._random.generators import Generators
 from potluck._samples import unwritten
 from potluck._samples.compare import Difference, differences
-from potluck._support import interception, log
+from potluck._support import interception, log, worker_info
 from potluck.errors import InvalidArgument
 
 # The user is told if a call that took this long cannot be stored.
@@ -230,6 +230,8 @@ class Cache:
             if generators and not draws.replay(generators, call.all_generators()):
                 return _NOT_FOUND
         self._counters.add(job.HITS)
+        if worker_info.tally_number:
+            Counters.of_tally(worker_info.tally_number).add(job.HITS)
         call.identity.costs.add_call(entry.compute_time)
         if is_rechecked:
             return self._recheck(call, value, entry.is_mapped, checks)

@@ -96,6 +96,11 @@ class Counters:
     def __init__(self, record: int) -> None:
         self._record = record
 
+    @staticmethod
+    def of_tally(number: int) -> "Counters":
+        """What all functions have done for a loader. The other ids are hashes, and not small."""
+        return Counters(number)
+
     def under(self, digest: bytes) -> "Counters":
         """Separate counters for the calls that were made with one set of settings."""
         return Counters(self._record ^ int.from_bytes(digest[:8], "little"))

@@ -1,5 +1,6 @@
 """The iterator that a training loop holds. As in torch, the workers belong to it."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,9 @@ from potluck._loader.live_dataset import LiveDataset
 from potluck._loader.membership import rows_read
 from potluck._loader.notices import has_few_hits
 from potluck._loader.sources.base import Delivery, Pass, Reader
+from potluck._loader.tally import Tally
 from potluck._samples.output import OUTPUTS
+from potluck._support import worker_info
 from potluck._support.log import warn
 from potluck.errors import PotluckError
 
@@ -52,6 +55,7 @@ class Batches:
             except (Restart, PotluckError):
                 self._release()
         self._plan, self._membership = engine.refreshed_plan(), engine.membership
+        self._tally = Tally.of(self._plan.dataset) if Tally.of else None
         self._output = OUTPUTS[self._plan.output]
         self._earlier, self._pass, self._reader = earlier or self._earlier, None, None
         self._count = 0
@@ -87,12 +91,16 @@ class Batches:
     def _connect(self, current: Pass) -> None:
         plan, membership = current.plan, self._membership
         config = current.worker_config(plan, current.worker_seed, bool(current.lanes))
+        if self._tally:
+            config = dataclasses.replace(config, tally_number=self._tally.number)
         connection = self._connection = membership.connect(plan, config)
         self._live = None
         if connection and connection.sharing:
             current.lanes = None
             if why := current.why_order_is_kept():
                 membership.notices.kept_order(why)
+                if self._tally:
+                    self._tally.order_option = 'order="any"'
             if not (plan.workers.count or current.is_endless):
                 batch_seconds = membership.sample_seconds * plan.keys.batch_size
                 self._live = LiveDataset(connection, batch_seconds)
@@ -102,6 +110,16 @@ class Batches:
         connection, self._connection, self._reader, self._live = self._connection, None, None, None
         if connection and self._pid == os.getpid():
             self._membership.release(connection)
+
+    @property
+    def _workers(self) -> tuple[()]:
+        """Ultralytics shuts an iterator down only if it has this, as torch's does with workers.
+
+        It is empty, since Ultralytics would terminate the processes and Potluck replace them.
+        """
+        if not self._plan.workers.count:
+            raise AttributeError("an iterator without workers has no attribute '_workers'")
+        return ()
 
     def _shutdown_workers(self) -> None:
         """Scripts call this name on torch's iterator."""
@@ -130,9 +148,13 @@ class Batches:
             raise StopIteration
         engine = self._engine
         engine.loop_stats.enter()
+        outer_number = worker_info.tally_number
+        if self._tally and not self._connection:
+            worker_info.tally_number = self._tally.number
         try:
             return self._advance(self._pass if self._is_counted and self._pass else self._first())
         finally:
+            worker_info.tally_number = outer_number
             engine.loop_stats.leave(engine.counts.delivered)
 
     def marking_last(self) -> Iterator[tuple[Any, bool]]:
@@ -151,6 +173,10 @@ class Batches:
         engine.count(current)
         self._is_counted = True
         engine.loop_stats.begin(current.number, *current.progress())
+        if self._tally:
+            self._tally.began(
+                self._plan, self._membership.notices, engine.counts, engine.loop_stats
+            )
         return current
 
     def _advance(self, current: Pass) -> Any:
@@ -231,6 +257,8 @@ class Batches:
         engine, notices = self._engine, self._membership.notices
         self._count += 1
         notices.foreign_rows += delivery.foreign
+        if self._tally:
+            self._tally.delivered(engine.loop_stats, self._count == 1, self._connection)
         if not self._connection:
             engine.show_inline_loop()
         elif self._connection.sharing and has_few_hits(engine.counts):

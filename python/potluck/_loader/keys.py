@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from potluck._frameworks.accelerate_samplers import RankShuffle
 from potluck._loader import base
 from potluck._loader.indices import MAX_SHUFFLED, Indices, shuffled
 from potluck._random.generators import sampler_states, set_sampler_states
@@ -48,6 +49,8 @@ class Keys:
     def is_uniform_shuffle(self) -> bool:
         if type(self.sampler) is base.DistributedSampler:
             return bool(self.sampler.shuffle) and self.sampler.total_size <= MAX_SHUFFLED
+        if type(self.sampler) is RankShuffle:
+            return self.sampler.span <= MAX_SHUFFLED
         return self.is_plain_random
 
     @property
@@ -80,6 +83,8 @@ class Keys:
             return base.length_of(self.sampler.data_source)
         if kind is base.DistributedSampler:
             return len(self.sampler.dataset)
+        if kind is RankShuffle:
+            return int(self.sampler.span)
         return len(self.sampler.weights) if kind is base.WeightedRandomSampler else None
 
     def weights(self) -> NDArray[np.float64]:
@@ -94,6 +99,14 @@ class Keys:
         if type(self.sampler) is not base.DistributedSampler or self.drop_last:
             return 0
         return max(0, int(self.sampler.total_size) - (self.span or 0))
+
+    @property
+    def own_padding(self) -> int:
+        """How many samples at the end of this rank's pass another rank has too."""
+        if type(self.sampler) is RankShuffle:
+            return self.sampler.padding
+        rank, ranks = self.shard
+        return int(rank >= ranks - self.padding)
 
     @property
     def innermost(self) -> Any:

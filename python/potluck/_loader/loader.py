@@ -119,9 +119,11 @@ class DataLoader(base.Loader[_Sample]):
     def _plan(self) -> Plan:
         return self._engine.follow(self._attributes())
 
-    def _describe_order(self) -> tuple[bool, str | None]:
-        """Whether order="any" accepts the sampler, and any sign that the script chose an order."""
-        plan = arguments.resolve(self._attributes() | {"order": None})
+    def _describe_order(self, batch_sampler: object) -> tuple[bool, str | None]:
+        """Whether order="any" accepts these batches, and any sign that their order is chosen."""
+        plan = arguments.resolve(
+            self._attributes() | {"order": None, "batch_sampler": batch_sampler}
+        )
         return arguments.may_reorder(plan.keys, plan.dataset), plan.keys.chosen_by
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]

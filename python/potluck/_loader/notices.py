@@ -29,6 +29,8 @@ class Notices:
     def __init__(self) -> None:
         self.foreign_rows = 0
         """How many delivered rows were made by the workers of other trainers."""
+        self.complaint: str | None = None
+        """The latest warning that the loader does not share."""
         self._has_left = False
         self._said: set[str] = set()
         self._next_look, self._pause = 0.0, _FIRST_PAUSE
@@ -99,7 +101,8 @@ class Notices:
     def _warn(self, plan: Plan, text: str) -> None:
         assert plan.share
         self._next_look = math.inf
-        warn(f"share={plan.share.name!r} {text}", NotSharingWarning)
+        self.complaint = f"share={plan.share.name!r} {text}"
+        warn(self.complaint, NotSharingWarning)
 
 
 def has_few_hits(counts: Stats) -> bool:

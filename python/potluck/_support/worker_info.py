@@ -19,6 +19,8 @@ is_probing = False
 """Whether samples must repeat bit for bit. A shared model then gives each call its own batch."""
 has_called_model = False
 """Whether samples may come from a shared model, whose floats depend a little on its batches."""
+tally_number = 0
+"""Names the loader that this process prepares samples for, if `potluck run` keeps a tally of it."""
 
 
 def get_worker_info() -> Any:

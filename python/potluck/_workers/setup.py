@@ -26,10 +26,12 @@ class WorkerConfig:
     seeds_as_torch: bool = False
     """Whether to seed as torch's loader does. If not, each generator gets a hash of `seed`, which
     must stay as it is for stored states."""
+    tally_number: int = 0
 
 
 def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
     """Seed the worker and run `worker_init_fn`. Returns the seeder for its tasks."""
+    worker_info.tally_number = config.tally_number
     if config.uses_torch:
         _set_up_torch()
 

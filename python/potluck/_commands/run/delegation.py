@@ -6,14 +6,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import torch
 from torch.utils import data
 
 from potluck._commands.run import Options
+from potluck._commands.run.last_lines import tally_of
+from potluck._commands.run.orders import Choice, set_order
 from potluck._commands.run.vouching import Vouch
-from potluck._frameworks import is_read_by_accelerate
 from potluck._loader.loader import TORCH_ARGUMENTS, DataLoader
-from potluck._loader.notices import order_kept
 from potluck._support import values
 from potluck._support.log import say, warn
 from potluck._workers.process import makes_threads
@@ -62,10 +61,7 @@ class Delegation:
     def iterator(
         self, loader: TorchLoader, options: Options, first_seed: int
     ) -> Iterator[Any] | None:
-        """The delegate's next iterator, or None if torch has to read.
-
-        `first_seed` is the seed that torch gave its generator, before the script could set one.
-        """
+        """The delegate's next iterator, or None if torch has to read."""
         kind = type(loader)
         if any(getattr(kind, it) is not getattr(data.DataLoader, it) for it in _ITERATOR_HOOKS):
             return None
@@ -73,26 +69,27 @@ class Delegation:
             self._refusal = "its workers are threads"
             return None
         name = _describe(loader)
-        chosen, line = (
-            "fixed",
-            f"{name} has no workers, so it is read in this process and not shared",
-        )
+        choice = Choice(f"{name} has no workers, so it is read in this process and not shared")
         try:
             delegate = self._updated(loader)
             # Without workers the script reads its own dataset, and may rely on that.
             delegate.share = values.text("share", options.share) if loader.num_workers else None
+            delegate.order = "fixed"
             if delegate.share:
                 delegate.window = options.window
                 delegate.fingerprint = self._vouch and self._vouch.text_for(loader.dataset)
-                chosen, line = _choose_order(delegate, name, options.order, first_seed)
-            delegate.order = chosen
+                choice = set_order(delegate, name, options.order, first_seed)
             delegate._plan()
         except (ValueError, NotImplementedError) as refusal:
             self._refusal = str(refusal)
             return None
-        if options.share and line != self._logged:
-            self._logged = line
-            say(line)
+        if options.share and choice.line != self._logged:
+            self._logged = choice.line
+            say(choice.line)
+        tally = tally_of(loader.dataset)
+        tally.wants_workers_to_share = bool(options.share) and not delegate.share
+        if choice.could_be_freed:
+            tally.order_option = "--order any"
         return delegate._get_iterator()
 
     def _updated(self, loader: TorchLoader) -> DataLoader[Any]:
@@ -119,32 +116,8 @@ class Delegation:
     def warn_once(self, loader: TorchLoader) -> None:
         if not self._has_warned:
             self._has_warned = True
+            tally_of(loader.dataset).left_to_torch = self._refusal
             warn(f"{_describe(loader)} runs on torch's class and shares nothing: {self._refusal}")
-
-
-def _choose_order(
-    delegate: DataLoader[Any], name: str, asked: str | None, first_seed: int
-) -> tuple[str, str]:
-    """The order of a delegate that shares, and a line that explains it to the user.
-
-    The loader judges its sampler. This adds the reasons that lie in the rest of the script.
-    """
-    may_reorder, why_kept = delegate._describe_order()
-    if not may_reorder:
-        why = "its sampler is not one that Potluck may reorder"
-        return "fixed", f"{name} keeps its sampler's order (order='fixed'), because {why}"
-    if asked:
-        why_kept = None if asked == "any" else "--order says so"
-    elif not why_kept and torch.initial_seed() != first_seed:
-        why_kept = (
-            "the script has seeded torch, and may resume by skipping batches or be a replicate"
-        )
-    elif not why_kept and is_read_by_accelerate():
-        # The run that is interrupted must keep the order too, or the wrong batches are skipped.
-        why_kept = "Accelerate resumes it by skipping batches"
-    if why_kept:
-        return "fixed", order_kept(name, why_kept, "--order any")
-    return "any", f"{name} reads with order='any', which shares with jobs of any offset and speed"
 
 
 def _describe(loader: TorchLoader) -> str:

@@ -29,7 +29,7 @@ def patch(module: ModuleType) -> None:
     @functools.wraps(torch_init)
     def init(loader: Any, *args: Any, **kwargs: Any) -> None:
         torch_init(loader, *args, **kwargs)
-        if options.fingerprint and (delegation := _delegation_of(loader)):
+        if (delegation := _delegation_of(loader)) and options.fingerprint:
             delegation.vouch(options.fingerprint, loader.dataset)
 
     @functools.wraps(torch_get_iterator)
@@ -52,7 +52,10 @@ def patch(module: ModuleType) -> None:
 
 
 def _delegation_of(loader: Any) -> "Delegation | None":
-    # This import needs all of torch, so it must wait until the script has a loader.
+    # These imports need all of torch, so they must wait until the script has a loader.
     from potluck._commands.run.delegation import Delegation
+    from potluck._commands.run.last_lines import tally_of
+    from potluck._loader.tally import Tally
 
+    Tally.of = tally_of
     return Delegation.of(loader)

@@ -75,10 +75,9 @@ class AnyPass(IndexedPass):
             indices = keys.uniform_indices()
         if keys.drop_last:
             indices = indices[: len(indices) - len(indices) % keys.batch_size]
-        rank, ranks = keys.shard
-        self._padding = int(rank >= ranks - keys.padding and not epochs.resumed)
-        """1 if the last index is padding, which another rank reads too. It is served last, so that
-        Accelerate can drop it from the metrics."""
+        self._padding = 0 if epochs.resumed else keys.own_padding
+        """How many of the last indices are padding, which another rank reads too. They are served
+        last, so that Accelerate can drop them from the metrics."""
         self._urgent = 0
         """How many of the indices an abandoned pass left out. They are served first."""
         if isinstance(previous, AnyPass) and not previous.is_complete:

@@ -2,8 +2,12 @@
 
 It waits for the script to import torch. To import torch or NumPy here would slow down every
 interpreter, and would come before the variables that a script sets for them in its first lines.
+When the script ends, this prints the last lines, even if Potluck was never imported.
 """
 
+import _socket
+import atexit
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -42,6 +46,43 @@ class _PatchingLoader(importlib.machinery.SourceFileLoader):
             loaders.patch(module)
 
 
+class _LastLines:
+    def __init__(self) -> None:
+        self._pid, self._listener = os.getpid(), None
+        name = os.environ.get("POTLUCK_RUN_COMMANDS", "").rpartition(" ")[2]
+        if name.endswith(f"-{self._pid}"):
+            # The command has become this process. If it is a launcher, then it is its descendants
+            # that read loaders, and they say so here.
+            with contextlib.suppress(OSError):
+                listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+                listener.bind(f"\0{name}")
+                self._listener = listener
+
+    def print(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        module = sys.modules.get("potluck._commands.run.last_lines")
+        lines = module.lines() if module else []
+        if self._has_heard_of_no_loader() and not lines:
+            lines = ["the script built no loader of torch's, or read none, so nothing was changed"]
+        # The script may have closed either stream, or have set it to None.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write("".join(f"potluck: {line}.\n" for line in lines))
+
+    def _has_heard_of_no_loader(self) -> bool:
+        if self._listener:
+            try:
+                self._listener.recv(1, _socket.MSG_PEEK | _socket.MSG_DONTWAIT)
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+            finally:
+                with contextlib.suppress(OSError):
+                    self._listener.close()
+        return False
+
+
 def _run_hidden_sitecustomize() -> None:
     """Python imports only the first module of this name, and the installation may have its own."""
     folder = os.path.dirname(__file__)
@@ -52,5 +93,7 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+# What is registered first runs last.
+atexit.register(_LastLines().print)
 sys.meta_path.insert(0, _TorchImportHook())
 _run_hidden_sitecustomize()
