@@ -18,7 +18,7 @@ QUICK_AMONG_SLOW := \
 	tests/images/test_vision.py::test_the_usual_recipes_are_native_throughout \
 	tests/ray_actors/test_ray.py::test_without_ray
 
-.PHONY: build wheel demo test-tools test quick test-versions lint chaos bench
+.PHONY: build wheel local-wheel demo test-tools test quick test-versions test-ultralytics lint chaos bench
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -63,10 +63,21 @@ quick: lint build
 	$(BIN)/pytest --quiet $(QUICK_AMONG_SLOW)
 
 # This wheel is for this machine alone, so it reuses what `make build` has compiled.
-test-versions: .venv/build.installed
+local-wheel: .venv/build.installed
 	rm -rf target/wheels
 	$(BIN)/maturin build --quiet --release --compatibility linux
+
+test-versions: local-wheel
 	tests/versions.sh target/wheels/*.whl
+
+# Ultralytics is under the AGPL, so it has an environment of its own and no other target needs it.
+ULTRALYTICS := target/ultralytics
+test-ultralytics: local-wheel
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(ULTRALYTICS)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(ULTRALYTICS) \
+		--excludes tests/with_ultralytics/excluded.txt --group ultralytics \
+		--reinstall-package potluck target/wheels/*.whl
+	$(ULTRALYTICS)/bin/pytest tests/with_ultralytics/check_training.py
 
 lint: .venv/test.installed
 	cargo fmt --all --check

@@ -5,13 +5,15 @@ import os
 
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from as_run import under_run
 from torch.utils import data
 
 from forked import noted, one_after_another
-from jobs.common import Numbers, pairs
+from jobs.common import Numbers, loss_of, pairs
+from jobs.launch import LOCAL_ONLY
 from potluck._frameworks.accelerate_samplers import RankShuffle
 
 pytestmark = pytest.mark.slow
@@ -50,16 +52,24 @@ def prepared(seed, batch_size=8, is_seedable=True, **options):
     return accelerator, accelerator.prepare(loader)
 
 
-@pytest.mark.parametrize(("ranks", "is_seedable"), [(1, True), (2, True), (2, False)])
-def test_jobs_with_other_seeds_share_and_have_exact_epochs(tmp_path, ranks, is_seedable):
+def join_ranks(folder, number, ranks):
+    """Makes this process a rank, and returns the number of its job."""
+    job, rank = divmod(number, ranks)
+    if ranks > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        os.environ.update({name: str(value) for name, value in place.items()})
+        os.environ.update(LOCAL_ONLY, MASTER_ADDR="127.0.0.1")
+        store = f"file://{folder}/store-{job}"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    return job
+
+
+@pytest.mark.parametrize("is_seedable", [True, False])
+def test_jobs_with_other_seeds_share_and_have_exact_epochs(tmp_path, is_seedable):
+    ranks = 2
+
     def job(number, meet):
-        job, rank = divmod(number, ranks)
-        if ranks > 1:
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-            local = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
-            os.environ.update({name: str(value) for name, value in (place | local).items()})
-            store = f"file://{tmp_path}/store-{job}"
-            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
+        job = join_ranks(tmp_path, number, ranks)
         accelerator, loader = prepared(job, 8 << job, is_seedable, persistent_workers=bool(job))
         assert accelerator.num_processes == ranks
         epochs = [[], []]
@@ -89,3 +99,46 @@ def test_skipping_batches_warns_where_the_order_was_free(is_seedable, order):
 
     [warnings] = under_run(job, share="s", order=order)
     assert len(warnings) == bool(order)
+
+
+class Noting(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        self.epochs.setdefault(int(self.state.epoch), []).extend(pairs(inputs))
+        if self.state.global_step == 0:
+            self.meet()
+        return loss_of(model, inputs)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_hugging_face_trainer(tmp_path, ranks):
+    rows = 256
+
+    def job(number, meet):
+        job = join_ranks(tmp_path, number, ranks)
+        arguments = transformers.TrainingArguments(
+            tmp_path / str(job),
+            seed=job,
+            num_train_epochs=2,
+            per_device_train_batch_size=16 << job,
+            dataloader_num_workers=1,
+            remove_unused_columns=False,
+            save_strategy="no",
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        collate = data.default_collate
+        trainer = Noting(torch.nn.Linear(1, 1), arguments, collate, Numbers(rows))
+        trainer.epochs, trainer.meet = {}, meet
+        trainer.train()
+        meet()
+        return trainer.epochs
+
+    reports = under_run(job, 2 * ranks, share="s", order="any")
+    copies = []
+    for of_job in reports[:ranks], reports[ranks:]:
+        epochs = [[pair for report in of_job for pair in report[epoch]] for epoch in range(2)]
+        for epoch in epochs:
+            assert sorted(index for index, _ in epoch) == list(range(rows))
+        copies.append({*epochs[0], *epochs[1]})
+    assert len(copies[0]) == len(copies[1]) == 2 * rows and len(copies[0] & copies[1]) > rows / 2

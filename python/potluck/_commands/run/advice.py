@@ -43,7 +43,7 @@ def _on_waiting(tally: Tally, seconds: float, cache_hits: int) -> str:
     total, workers = tally.total(), tally.workers
     assert workers
     if total.waited_seconds < max(_INPUT_BOUND * seconds, _LEAST_SECONDS):
-        return "The loop hardly waits, so no change would gain much"
+        return "That is too little for any change to gain much"
     starting = tally.starting_seconds if workers.count else 0
     if 2 * starting > total.waited_seconds:
         if tally.passes > 1 and not workers.persistent:
