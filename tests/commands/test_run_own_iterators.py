@@ -78,6 +78,18 @@ class Eager(FromSuper):
         self.iterator = self._get_iterator()
 
 
+class ByProperty(FromSuper):
+    """torch's iterator reads this property, and the sampler's own attribute stays as it was."""
+
+    def __init__(self, *arguments, **options):
+        data.DataLoader.__init__(self, *arguments, **options)
+        self.steps = len(super()._index_sampler)
+
+    @property
+    def _index_sampler(self):
+        return Forever(super()._index_sampler)
+
+
 def epoch(loader):
     columns = ([torch.as_tensor(it).view(-1).tolist() for it in batch[:2]] for batch in loader)
     return [pair for indices, copies in columns for pair in zip(indices, copies, strict=True)]
@@ -89,7 +101,7 @@ def shuffling(kind, batch_size=8, workers=2):
     return kind(Drawing(), batch_size, True, **options)
 
 
-@pytest.mark.parametrize("kind", [Endless, FromSuper, Eager])
+@pytest.mark.parametrize("kind", [Endless, FromSuper, Eager, ByProperty])
 @pytest.mark.parametrize(("batch_size", "workers"), [(7, 2), (None, 1), (7, 0)])
 def test_they_are_served_and_give_torchs_batches(kind, batch_size, workers):
     def job(*_):

@@ -26,7 +26,7 @@ _WITHOUT_WORKERS = {
     "prefetch_factor": None,
 }
 # A subclass that overrides one of these changes how torch's own iterator reads.
-_ITERATOR_HOOKS = ("_index_sampler", "_auto_collation")
+_HOOKS = ("_index_sampler", "_auto_collation")
 
 
 class Delegation:
@@ -63,7 +63,9 @@ class Delegation:
     ) -> Iterator[Any] | None:
         """The delegate's next iterator, or None if torch has to read."""
         kind = type(loader)
-        if any(getattr(kind, it) is not getattr(data.DataLoader, it) for it in _ITERATOR_HOOKS):
+        has_hook = any(getattr(kind, it) is not getattr(data.DataLoader, it) for it in _HOOKS)
+        if has_hook and isinstance(loader.dataset, data.IterableDataset):
+            self._refusal = "its class changes how a stream is batched"
             return None
         if makes_threads(loader.multiprocessing_context or multiprocessing):
             self._refusal = "its workers are threads"
@@ -77,7 +79,7 @@ class Delegation:
             delegate.order = "fixed"
             if delegate.share:
                 delegate.window = options.window
-                delegate.fingerprint = self._vouch and self._vouch.text_for(loader.dataset)
+                delegate.fingerprint = self._vouch.text_for(loader.dataset) if self._vouch else None
                 choice = set_order(delegate, name, options.order, first_seed)
             delegate._plan()
         except (ValueError, NotImplementedError) as refusal:
@@ -108,6 +110,14 @@ class Delegation:
                 # The script has had the constructor's warnings already.
                 warnings.simplefilter("ignore")
                 self._delegate = DataLoader(**arguments)
+        if not isinstance(loader.dataset, data.IterableDataset):
+            # torch's iterator takes the sampler from these properties, which a class may override.
+            keys = loader._index_sampler
+            attributes |= (
+                {"batch_sampler": keys}
+                if loader._auto_collation
+                else {"batch_sampler": None, "sampler": keys}
+            )
         for name, value in attributes.items():
             # torch's `__setattr__` forbids assigning a sampler or a dataset.
             object.__setattr__(self._delegate, name, value)
