@@ -1,6 +1,5 @@
 """Loader classes that keep one endless iterator, as those of YOLOv5, Ultralytics and timm do."""
 
-import os
 import random
 
 import psutil
@@ -22,7 +21,7 @@ class Drawing(data.Dataset):
         return ROWS
 
     def __getitem__(self, index):
-        return index + self.offset, random.getrandbits(62), os.getpid()
+        return index + self.offset, random.getrandbits(62)
 
 
 class Forever:
@@ -91,7 +90,7 @@ class ByProperty(FromSuper):
 
 
 def epoch(loader):
-    columns = ([torch.as_tensor(it).view(-1).tolist() for it in batch[:2]] for batch in loader)
+    columns = ([torch.as_tensor(it).view(-1).tolist() for it in batch] for batch in loader)
     return [pair for indices, copies in columns for pair in zip(indices, copies, strict=True)]
 
 
@@ -119,8 +118,9 @@ def test_they_are_served_and_give_torchs_batches(kind, batch_size, workers):
 def test_closing_one_ends_its_workers_and_leaves_one_without_workers_readable():
     def job(*_):
         loader, inline = shuffling(Endless), shuffling(Endless, workers=0)
-        workers = [psutil.Process(pid) for pid in {int(batch[2][0]) for batch in loader}]
-        epoch(inline), loader.close(), inline.close()
+        epoch(loader), epoch(inline)
+        workers = psutil.Process().children()
+        loader.close(), inline.close()
         wait_until(lambda: not any(map(is_live, workers)))
         return len(workers), len(epoch(inline))
 
