@@ -146,6 +146,19 @@ def test_the_advice_of_any_order():
     assert "--order" not in line and hits > 200
 
 
+def test_the_advice_of_any_order_to_potlucks_own_class():
+    def with_order(order):
+        def make_loader(number):
+            options = {"generator": torch.Generator().manual_seed(number), "order": order}
+            return potluck.DataLoader(Rows(), 10, True, num_workers=1, share="own", **options)
+
+        return second_jobs_line(make_loader)
+
+    line, hits = with_order(None)
+    assert line.endswith('use order="any"') and hits < 30
+    assert with_order("any")[1] > 200
+
+
 def test_jobs_that_share_one_order_are_not_told_to_give_it_up():
     def job(_, meet):
         torch.manual_seed(0)

@@ -43,7 +43,7 @@ def tally_of(dataset: object) -> Tally:
     held = getattr(dataset, "__dict__", {}).values()
     looks = repr([identity, [it for it in held if isinstance(it, str | os.PathLike)]])
     name = printable(identity["class"])
-    name += "" if identity["length"] is None else f" of {identity['length']:,}"
+    name += "" if identity["length"] is None else f" of {identity['length']}"
     if looks not in tallies and len(tallies) >= _MAX_LINES:
         looks = name = "all further datasets"
     tally = tallies.setdefault(looks, Tally(len(tallies) + 1, name))

@@ -4,6 +4,7 @@ torch's class stays where it is, and only the method that makes its iterator is 
 not matter how a script imports the class or derives from it, and frameworks inspect, rebuild and
 wrap the loader as they always do. Whichever loader is iterated in the end gets a
 `potluck.DataLoader` with the same attributes as its delegate, which `delegation.py` looks after.
+The constructor is watched too, since `--fingerprint` must know where a loader was built.
 """
 
 import functools

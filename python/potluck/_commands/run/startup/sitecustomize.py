@@ -42,6 +42,7 @@ class _PatchingLoader(importlib.machinery.SourceFileLoader):
             # The script has started an interpreter of another environment.
             message = f"potluck run leaves the loaders of {sys.executable} to torch: {error}"
             warnings.warn(message, stacklevel=1)
+            atexit.unregister(_print_last_lines)
         else:
             loaders.patch(module)
 
@@ -94,6 +95,6 @@ def _run_hidden_sitecustomize() -> None:
 
 
 # What is registered first runs last.
-atexit.register(_LastLines().print)
+_print_last_lines = atexit.register(_LastLines().print)
 sys.meta_path.insert(0, _TorchImportHook())
 _run_hidden_sitecustomize()
