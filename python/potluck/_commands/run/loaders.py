@@ -30,11 +30,14 @@ def patch(module: ModuleType) -> None:
     @functools.wraps(torch_init)
     def init(loader: Any, *args: Any, **kwargs: Any) -> None:
         torch_init(loader, *args, **kwargs)
-        if (delegation := _delegation_of(loader)) and options.fingerprint:
+        _keep_tallies()
+        if options.fingerprint and (delegation := _delegation_of(loader)):
             delegation.vouch(options.fingerprint, loader.dataset)
 
     @functools.wraps(torch_get_iterator)
     def get_iterator(loader: Any) -> Iterator[Any]:
+        # A loader that comes from a pickle has not been through the constructor.
+        _keep_tallies()
         delegation = _delegation_of(loader)
         ours = delegation.iterator(loader, options, first_seed) if delegation else None
         batches: Iterator[Any] = torch_get_iterator(loader) if ours is None else ours
@@ -52,11 +55,17 @@ def patch(module: ModuleType) -> None:
     module._BaseDataLoaderIter.__init__ = init_iterator
 
 
-def _delegation_of(loader: Any) -> "Delegation | None":
-    # These imports need all of torch, so they must wait until the script has a loader.
-    from potluck._commands.run.delegation import Delegation
+# The imports below need all of torch, so they must wait until the script has a loader.
+
+
+def _keep_tallies() -> None:
     from potluck._commands.run.last_lines import tally_of
     from potluck._loader.tally import Tally
 
     Tally.of = tally_of
+
+
+def _delegation_of(loader: Any) -> "Delegation | None":
+    from potluck._commands.run.delegation import Delegation
+
     return Delegation.of(loader)
