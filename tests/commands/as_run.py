@@ -14,6 +14,8 @@ def under_run(job, count=1, **options):
     def patched(number, meet):
         for name, value in ({"share": ""} | options).items():
             os.environ[f"POTLUCK_RUN_{name.upper()}"] = value
+        # The command notices a seed by comparing it with the random one that torch starts with.
+        torch.seed()
         loaders.patch(torch.utils.data.dataloader)
         return job(number, meet)
 

@@ -141,22 +141,9 @@ def test_the_advice_of_any_order():
         return data.DataLoader(Rows(), 10, True, num_workers=1, generator=generator)
 
     line, hits = second_jobs_line(make_loader)
-    assert line.endswith("use --order any") and hits < 30
+    assert "--order any" in line and hits < 30
     line, hits = second_jobs_line(make_loader, order="any")
     assert "--order" not in line and hits > 200
-
-
-def test_the_advice_of_any_order_to_potlucks_own_class():
-    def with_order(order):
-        def make_loader(number):
-            options = {"generator": torch.Generator().manual_seed(number), "order": order}
-            return potluck.DataLoader(Rows(), 10, True, num_workers=1, share="own", **options)
-
-        return second_jobs_line(make_loader)
-
-    line, hits = with_order(None)
-    assert line.endswith('use order="any"') and hits < 30
-    assert with_order("any")[1] > 200
 
 
 def test_jobs_that_share_one_order_are_not_told_to_give_it_up():
@@ -165,7 +152,9 @@ def test_jobs_that_share_one_order_are_not_told_to_give_it_up():
         in_step(data.DataLoader(Rows(), 10, True, num_workers=1), meet)
         return lines()[0]
 
-    assert not any("--order" in line for line in under_run(job, 2, share="s"))
+    both = under_run(job, 2, share="s")
+    assert sum(number_before("from other jobs", line) for line in both) > 200
+    assert not any("--order" in line for line in both)
 
 
 def test_the_advice_of_a_warning_is_repeated():

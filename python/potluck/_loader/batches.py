@@ -99,8 +99,6 @@ class Batches:
             current.lanes = None
             if why := current.why_order_is_kept():
                 membership.notices.kept_order(why)
-                if self._tally:
-                    self._tally.order_option = 'order="any"'
             if not (plan.workers.count or current.is_endless):
                 batch_seconds = membership.sample_seconds * plan.keys.batch_size
                 self._live = LiveDataset(connection, batch_seconds)
@@ -257,8 +255,8 @@ class Batches:
         engine, notices = self._engine, self._membership.notices
         self._count += 1
         notices.foreign_rows += delivery.foreign
-        if self._tally:
-            self._tally.delivered(engine.loop_stats, self._count == 1, self._connection)
+        if self._tally and self._count == 1:
+            self._tally.delivered_first(engine.loop_stats)
         if not self._connection:
             engine.show_inline_loop()
         elif self._connection.sharing and has_few_hits(engine.counts):

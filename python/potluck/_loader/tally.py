@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from potluck import _native
-from potluck._loader.connection import FeedConnection
 from potluck._loader.notices import Notices
 from potluck._loader.plan import Plan, Workers
 from potluck._loader.stats import Stats
@@ -22,9 +21,7 @@ class Tally:
         self.starting_seconds = 0.0
         """How long the loop has waited for the first batches of passes."""
         self.workers: Workers | None = None
-        self.is_stream = self.has_had_company = False
-        self.order_option: str | None = None
-        """How the user would give up an order that is kept by default."""
+        self.is_stream = False
         self.wants_workers_to_share = False
         self.left_to_torch: str | None = None
         """Why torch's own code has read the dataset, if it has."""
@@ -37,13 +34,8 @@ class Tally:
         self._loaders[notices] = counts, loop
         self._waited_before = loop.waited_seconds
 
-    def delivered(
-        self, loop: _native.LoopStats, is_first: bool, connection: FeedConnection | None
-    ) -> None:
-        if is_first:
-            self.starting_seconds += loop.waited_seconds - self._waited_before
-        if connection and connection.sharing:
-            self.has_had_company |= connection.session.has_had_company
+    def delivered_first(self, loop: _native.LoopStats) -> None:
+        self.starting_seconds += loop.waited_seconds - self._waited_before
 
     @property
     def loaders(self) -> int:
@@ -59,7 +51,5 @@ class Tally:
         for counts, loop in self._loaders.values():
             total.delivered += counts.delivered
             total.hits += counts.hits
-            # Each loader in a feed counts all that the feed has prepared.
-            total.prepared = max(total.prepared, counts.prepared)
             total.waited_seconds += loop.waited_seconds
         return total

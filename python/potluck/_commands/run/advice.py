@@ -1,7 +1,7 @@
 """The one change that would help a dataset's loaders most.
 
 `potluck doctor` measures running workers through their hub. When a script has ended there are
-neither, so this judges by the totals alone, with the same limits.
+neither, so this judges by the totals alone, with the same limit for waiting.
 """
 
 import os
@@ -13,30 +13,19 @@ from potluck._loader.tally import Tally
 _INPUT_BOUND, _LEAST_SECONDS = 0.1, 0.5
 # Sending a sample from a worker can take as long as preparing one this cheap.
 _CHEAP_SAMPLE_SECONDS = 1e-4
-# A feed that prepares this many times what one job reads could share better. The audit may add
-# about so many samples in any case.
-_WASTEFUL, _AUDITED = 1.5, 100
 _WORKERS = "num_workers (dataloader_num_workers for the Hugging Face Trainer)"
 
 
-def advice(tally: Tally, seconds: float, cache_hits: int, ranks: int) -> str:
+def advice(tally: Tally, seconds: float, cache_hits: int) -> str:
     """`seconds` is how long the script has run since it first read a loader."""
-    return _on_sharing(tally, ranks) or _on_waiting(tally, seconds, cache_hits)
+    return _on_sharing(tally) or _on_waiting(tally, seconds, cache_hits)
 
 
-def _on_sharing(tally: Tally, ranks: int) -> str | None:
+def _on_sharing(tally: Tally) -> str | None:
     total = tally.total()
     if tally.wants_workers_to_share and not tally.is_stream:
         return f"A loader without workers is not shared: set {_WORKERS}"
-    if 2 * total.hits >= total.delivered:
-        return None
-    if tally.complaint:
-        return tally.complaint
-    needed = total.delivered * ranks
-    is_wasteful = tally.has_had_company and total.prepared >= _WASTEFUL * needed + _AUDITED
-    if is_wasteful and tally.order_option:
-        return f"Other jobs read it in another order or at another time: use {tally.order_option}"
-    return None
+    return tally.complaint if 2 * total.hits < total.delivered else None
 
 
 def _on_waiting(tally: Tally, seconds: float, cache_hits: int) -> str:

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from potluck._commands.run import Options
 from potluck._commands.run.last_lines import tally_of
-from potluck._commands.run.orders import Choice, set_order
+from potluck._commands.run.orders import set_order
 from potluck._commands.run.vouching import Vouch
 from potluck._loader.loader import TORCH_ARGUMENTS, DataLoader
 from potluck._support import values
@@ -71,7 +71,7 @@ class Delegation:
             self._refusal = "its workers are threads"
             return None
         name = _describe(loader)
-        choice = Choice(f"{name} has no workers, so it is read in this process and not shared")
+        line = f"{name} has no workers, so it is read in this process and not shared"
         try:
             delegate = self._updated(loader)
             # Without workers the script reads its own dataset, and may rely on that.
@@ -80,18 +80,15 @@ class Delegation:
             if delegate.share:
                 delegate.window = options.window
                 delegate.fingerprint = self._vouch.text_for(loader.dataset) if self._vouch else None
-                choice = set_order(delegate, name, options.order, first_seed)
+                line = set_order(delegate, name, options.order, first_seed)
             delegate._plan()
         except (ValueError, NotImplementedError) as refusal:
             self._refusal = str(refusal)
             return None
-        if options.share and choice.line != self._logged:
-            self._logged = choice.line
-            say(choice.line)
-        tally = tally_of(loader.dataset)
-        tally.wants_workers_to_share = bool(options.share) and not delegate.share
-        if choice.could_be_freed:
-            tally.order_option = "--order any"
+        if options.share and line != self._logged:
+            self._logged = line
+            say(line)
+        tally_of(loader.dataset).wants_workers_to_share = bool(options.share) and not delegate.share
         return delegate._get_iterator()
 
     def _updated(self, loader: TorchLoader) -> DataLoader[Any]:

@@ -73,9 +73,8 @@ def _line(tally: Tally) -> str:
     total, seconds = tally.total(), time.monotonic() - _process.first_read
     cache_hits = Counters.of_tally(tally.number).get(HITS)
     loaders = f" through {tally.loaders} loaders" if tally.loaders > 1 else ""
-    change = advice(tally, seconds, cache_hits, _process.rank.world_size)
     return (
         f"{tally.name}: delivered {count(total.delivered, 'sample')}{loaders}, {total.hits} from "
         f"other jobs, with {count(cache_hits, 'result')} from the cache; the loop waited "
-        f"{total.waited_seconds:.1f} of {seconds:.1f} s. {change}"
+        f"{total.waited_seconds:.1f} of {seconds:.1f} s. {advice(tally, seconds, cache_hits)}"
     )

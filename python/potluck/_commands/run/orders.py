@@ -1,6 +1,6 @@
 """Chooses the order of a delegate that shares."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils import data
@@ -14,16 +14,10 @@ from potluck._support.log import count, warn
 _SKIPPING = "may repeat some of that epoch's samples and miss others"
 
 
-class Choice(NamedTuple):
-    line: str
-    """Explains it to the user."""
-    could_be_freed: bool = False
-    """Whether the order is kept only because the command has no `--order`."""
+def set_order(delegate: DataLoader[Any], name: str, asked: str | None, first_seed: int) -> str:
+    """Returns a line that explains the order to the user.
 
-
-def set_order(delegate: DataLoader[Any], name: str, asked: str | None, first_seed: int) -> Choice:
-    """The loader judges its sampler. This adds the reasons that lie in the rest of the script.
-
+    The loader judges its sampler. This adds the reasons that lie in the rest of the script.
     `first_seed` is the seed that torch gave its generator, before the script could set one.
     """
     batches, skipped = without_skipping(delegate.batch_sampler)
@@ -39,7 +33,7 @@ def set_order(delegate: DataLoader[Any], name: str, asked: str | None, first_see
         )
     if skipped or not may_reorder:
         why = "its sampler is not one that Potluck may reorder"
-        return Choice(f"{name} keeps its sampler's order (order='fixed'), because {why}")
+        return f"{name} keeps its sampler's order (order='fixed'), because {why}"
     if asked:
         why_kept = None if asked == "any" else "--order says so"
     elif not why_kept and torch.initial_seed() != first_seed:
@@ -50,10 +44,10 @@ def set_order(delegate: DataLoader[Any], name: str, asked: str | None, first_see
         # The run that is interrupted must keep the order too, or the wrong batches are skipped.
         why_kept = "Accelerate resumes it by skipping batches"
     if why_kept:
-        return Choice(order_kept(name, why_kept, "--order any"), could_be_freed=not asked)
+        return order_kept(name, why_kept, "--order any")
     # torch's `__setattr__` forbids assigning a sampler.
     vars(delegate).update(order="any", batch_sampler=batches)
     line = f"{name} reads with order='any', which shares with jobs of any offset and speed"
     if is_read_by_accelerate():
         line += f". A run that Accelerate resumes from within an epoch {_SKIPPING}"
-    return Choice(line)
+    return line
