@@ -11,7 +11,7 @@ from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from as_run import under_run
 from torch.utils import data
 
-from forked import noted, one_after_another
+from forked import in_step, noted, one_after_another
 from jobs.common import Numbers, loss_of, pairs
 from jobs.launch import LOCAL_ONLY
 from potluck._frameworks.accelerate_samplers import RankShuffle
@@ -142,3 +142,17 @@ def test_the_hugging_face_trainer(tmp_path, ranks):
             assert sorted(index for index, _ in epoch) == list(range(rows))
         copies.append({*epochs[0], *epochs[1]})
     assert len(copies[0]) == len(copies[1]) == 2 * rows and len(copies[0] & copies[1]) > rows / 2
+
+
+def test_jobs_with_other_seeds_are_advised_the_option_that_makes_them_share():
+    def job(number, meet):
+        _, loader = prepared(number)
+        with noted() as warnings:
+            copies = {pair for _ in range(3) for it in in_step(loader, meet) for pair in pairs(it)}
+        return copies, warnings
+
+    (first, told), (second, also_told) = under_run(job, 2, share="s")
+    assert len(first & second) < ROWS // 4
+    assert told + also_told and all("--order any" in text for text in told + also_told)
+    (first, told), (second, also_told) = under_run(job, 2, share="s", order="any")
+    assert len(first & second) > ROWS and not told + also_told

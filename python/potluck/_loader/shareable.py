@@ -8,6 +8,7 @@ import secrets
 from typing import NamedTuple
 
 from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
+from potluck._frameworks.accelerate_samplers import RankShuffle
 from potluck._frameworks.ranks import own_rank
 from potluck._loader import base
 from potluck._loader.arguments import may_reorder
@@ -53,10 +54,11 @@ class Shareable(NamedTuple):
         of_source = source_of(plan).profile(plan)
         share, is_fixed = plan.share, source_of(plan).feed_order == "fixed"
         assert share
+        is_accelerates_shuffle = RankShuffle.of(plan.keys.source) is not None
         return of_source._replace(
             seeds_together=plan.recipe(True).seeds_together,
             repeats=self.findings.ignores_seed,
-            may_reorder=may_reorder(plan.keys, plan.dataset),
+            may_reorder=may_reorder(plan.keys, plan.dataset) or is_accelerates_shuffle,
             timeout=plan.workers.timeout,
             window_limit=share.window_limit,
             # In any other order, a job can use the window's rows however far behind it is.

@@ -8,7 +8,6 @@ interpreter that the script starts inherits those, which is how further ranks ge
 import argparse
 import errno
 import os
-import secrets
 import shutil
 import sys
 from pathlib import Path
@@ -19,8 +18,6 @@ from potluck._native import parse_size
 from potluck._support import values
 from potluck.errors import InvalidArgument
 
-COMMANDS_VARIABLE = "POTLUCK_RUN_COMMANDS"
-"""A name for each `potluck run` above this process. It ends with that command's process id."""
 # A smaller size has most likely lost its unit, and would empty the cache.
 _LEAST_CACHE_BYTES = 1_000_000
 
@@ -60,9 +57,8 @@ def main(argv: list[str]) -> NoReturn:
         parser.error("Python's options -E, -I and -S would keep Potluck out of the script")
 
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    name = f"potluck-run-{secrets.token_hex(8)}-{os.getpid()}"
     variables = {
-        COMMANDS_VARIABLE: f"{os.environ.get(COMMANDS_VARIABLE, '')} {name}".strip(),
+        _variable("pid"): str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         **{_variable(name): getattr(options, name) or "" for name in Options._fields},
         CACHE_VARIABLE: f"{options.cache}B" if options.cache else "",

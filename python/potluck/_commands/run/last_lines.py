@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import socket
+import stat
 import time
 import weakref
 
 from potluck._cache.job import HITS, Counters
-from potluck._commands.run import COMMANDS_VARIABLE
 from potluck._commands.run.advice import advice
 from potluck._frameworks.ranks import Rank, own_rank
 from potluck._loader.identity import identify
@@ -55,9 +54,14 @@ def tally_of(dataset: object) -> Tally:
 
 def _tell_commands() -> None:
     """Lets the process that a command has started know of a loader. See `sitecustomize.py`."""
-    for name in os.environ.get(COMMANDS_VARIABLE, "").split():
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
-            link.sendto(b"read", socket.MSG_DONTWAIT, f"\0{name}")
+    for pipe in os.environ.get("POTLUCK_RUN_PIPES", "").split():
+        path, _, inode = pipe.partition(":")
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            # The script may have closed the pipe, and opened something else under its number.
+            if stat.S_ISFIFO(status.st_mode) and str(status.st_ino) == inode:
+                with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as link:
+                    link.write(b".")
 
 
 def lines() -> list[str]:

@@ -5,7 +5,6 @@ interpreter, and would come before the variables that a script sets for them in 
 When the script ends, this prints the last lines, even if Potluck was never imported.
 """
 
-import _socket
 import atexit
 import contextlib
 import importlib.machinery
@@ -49,15 +48,17 @@ class _PatchingLoader(importlib.machinery.SourceFileLoader):
 
 class _LastLines:
     def __init__(self) -> None:
-        self._pid, self._listener = os.getpid(), None
-        name = os.environ.get("POTLUCK_RUN_COMMANDS", "").rpartition(" ")[2]
-        if name.endswith(f"-{self._pid}"):
+        self._pid = os.getpid()
+        self._pipe: tuple[int, int] | None = None
+        """Its descriptor and its inode."""
+        if os.environ.get("POTLUCK_RUN_PID") == str(self._pid):
             # The command has become this process. If it is a launcher, then it is its descendants
-            # that read loaders, and they say so here.
-            with contextlib.suppress(OSError):
-                listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-                listener.bind(f"\0{name}")
-                self._listener = listener
+            # that read loaders. They say so through this pipe, which only this user can open.
+            reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+            os.close(writer)
+            self._pipe = reader, os.fstat(reader).st_ino
+            address = f"/proc/{self._pid}/fd/{reader}:{self._pipe[1]}"
+            os.environ["POTLUCK_RUN_PIPES"] = f"{os.environ.get('POTLUCK_RUN_PIPES', '')} {address}"
 
     def print(self) -> None:
         if os.getpid() != self._pid:
@@ -73,14 +74,9 @@ class _LastLines:
             sys.stderr.write("".join(f"potluck: {line}.\n" for line in lines))
 
     def _has_heard_of_no_loader(self) -> bool:
-        if self._listener:
-            try:
-                self._listener.recv(1, _socket.MSG_PEEK | _socket.MSG_DONTWAIT)
-            except OSError as error:
-                return isinstance(error, BlockingIOError)
-            finally:
-                with contextlib.suppress(OSError):
-                    self._listener.close()
+        with contextlib.suppress(OSError):
+            if self._pipe and os.fstat(self._pipe[0]).st_ino == self._pipe[1]:
+                return not os.read(self._pipe[0], 1)
         return False
 
 
