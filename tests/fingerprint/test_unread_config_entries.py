@@ -214,7 +214,7 @@ def test_a_config_behaves_as_ever_while_it_is_watched_and_afterwards(make, use):
     dataset = build(make, "return index", crop=1, lr=2)
     config, expected = dataset.args, use(dataset.args)
     found = watched_fingerprint(dataset, audited=True)
-    assert [it.value for it in found.configs] == [config]
+    assert [it.value for it in found.configs if not isinstance(it.value, type)] == [config]
     with ConfigWatch(found.configs), ConfigWatch(found.configs):
         assert isinstance(config, make)
         assert watched_fingerprint(dataset, audited=True) == found

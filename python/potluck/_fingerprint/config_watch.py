@@ -3,27 +3,33 @@
 For the length of a `with` block, each config's class is replaced by a subclass that reports what
 is looked up. The object stays the same, so it does not matter how the code has got hold of it.
 Any use but a lookup by name counts as reading all entries, and gives the config its class back.
+A config that is itself a class gets a subclass of its metaclass in the same way.
 """
 
 import contextlib
 import functools
-import inspect
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Container, Iterable
-from types import FunctionType
+from types import FrameType
 from typing import Any, TypeVar
 
-from potluck._fingerprint.configs import LOOKUPS, ConfigReads, PartialConfig, is_wrapper
+from potluck._fingerprint import config_kinds
+from potluck._fingerprint.config_kinds import ACCOUNTED_READERS, LOOKUPS, is_plain_class, is_wrapper
+from potluck._fingerprint.configs import ConfigReads, PartialConfig
 from potluck._native import set_class
-from potluck._objects import classes, origins
+from potluck._objects import classes
 from potluck._objects.classes import class_of, member_of
 
 # Python calls these without looking them up on the instance, and each shows every entry.
 _OPERATORS = ["__eq__", "__ne__", "__iter__", "__reversed__", "__len__", "__or__", "__ror__"]
 _OPERATORS += ["__repr__", "__str__", "__format__", "__ior__", "__dir__"]
 _COPYING = ("__copy__", "__deepcopy__", "__getstate__", "__reduce__", "__reduce_ex__")
+# These show no entry of a class. Its bases are watched too, or count in full.
+_ABOUT_A_CLASS = {"__base__", "__bases__", "__flags__", "__module__", "__mro__", "__name__"}
+_ABOUT_A_CLASS |= {"__qualname__", "_abc_impl"}
 
 T = TypeVar("T")
 
@@ -41,18 +47,23 @@ class ConfigWatch:
     def run(self, call: Callable[[], T], count_errors: Callable[[T], int] = lambda _: 0) -> T:
         """Calls the user's code under the watch. It may raise, or have errors in its result.
 
-        Some libraries refuse a subclass of `dict`. So code that fails is run again unwatched, and
-        if it then does better, the dicts count in full and are not watched again.
+        Some libraries refuse a subclass of `dict`, and Python refuses to mix some metaclasses. So
+        code that fails is run again unwatched, and if it then does better, the dicts and classes
+        count in full and are not watched again.
         """
-        dicts = {config.mark for config in self._configs if class_of(config.value) is dict}
+        marks = {
+            config.mark
+            for config in self._configs
+            if class_of(config.value) is dict or issubclass(type(config.value), type)
+        }
         errors = math.inf
-        with contextlib.suppress(*[Exception] if dicts else []), self:
+        with contextlib.suppress(*[Exception] if marks else []), self:
             result = call()
-            if not (dicts and (errors := count_errors(result))):
+            if not (marks and (errors := count_errors(result))):
                 return result
         result = call()
         if count_errors(result) < errors:
-            self.reads |= dicts
+            self.reads |= marks
         return result
 
     def __enter__(self) -> "ConfigWatch":
@@ -103,53 +114,67 @@ def _note_other_use(config: object) -> None:
         _set_class(config, class_of(config))
 
 
-def _set_class(config: object, cls: type) -> None:
-    if type(config) is not cls and class_of(config).__flags__ & classes.HEAP_TYPE:
+def _set_class(config: Any, cls: type) -> None:
+    if type(config) is cls:
+        return
+    if issubclass(cls, type):
+        set_class(config, cls)
+        # The interpreter remembers what it has looked up in a class until something is assigned.
+        type.__setattr__(config, "__doc__", type.__getattribute__(config, "__dict__")["__doc__"])
+    elif class_of(config).__flags__ & classes.HEAP_TYPE:
         object.__setattr__(config, "__class__", cls)
-    elif type(config) is not cls:
+    else:
         set_class(config, cls)
 
 
 @functools.cache
 def _observing_subclass(cls: Any) -> type:
-    namespace = {
-        "__slots__": (),
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
+    with classes.unobserved():
+        metaclass = class_of(cls)
+        namespace = {"__slots__": (), "__module__": cls.__module__}
+        namespace["__qualname__"] = cls.__qualname__
+        namespace |= _methods_for_classes(cls) if issubclass(cls, type) else _methods(cls)
+        # Code may look an entry up in `type(config)`.
+        kind = _observing_subclass(metaclass) if is_plain_class(cls) else metaclass
+        subclass: type = metaclass.__new__(kind, cls.__name__, (cls,), namespace)
+    classes.observing_subclasses[id(subclass)] = subclass
+    return subclass
+
+
+def _methods(cls: Any) -> dict[str, object]:
+    methods = {
         "__hash__": cls.__hash__,
         "__getattribute__": _observed_attributes(cls),
         # Code may make another config of the same kind, as in `type(config)(size=1)`.
         "__new__": lambda _, *arguments, **options: cls(*arguments, **options),
     }
-    for name in filter(functools.partial(member_of, cls), (*LOOKUPS, *_OPERATORS)):
-        namespace[name] = _observed_method(cls, name)
+    # A plain class's own lookups go through its attributes. What a sample assigns must count, or
+    # nobody would see that making one changes the dataset.
+    by_name = ("__setattr__", "__delattr__") if is_plain_class(cls) else LOOKUPS
+    for name in filter(functools.partial(member_of, cls), (*by_name, *_OPERATORS)):
+        methods[name] = _observed_method(cls, name)
     if member_of(cls, "__len__") and not member_of(cls, "__bool__"):
         # The fingerprint covers whether a config is empty, so testing for that reads no entry.
-        namespace["__bool__"] = lambda config: cls.__len__(config) > 0
-    subclass: type = type(cls)(cls.__name__, (cls,), namespace)
-    classes.observing_subclasses[id(subclass)] = subclass
-    return subclass
+        methods["__bool__"] = lambda config: cls.__len__(config) > 0
+    return methods
 
 
 def _observed_method(cls: type, name: str) -> Callable[..., Any]:
-    def method(config: object, *arguments: Any, **options: Any) -> Any:
-        if name not in LOOKUPS:
+    def method(config: object, /, *arguments: Any, **options: Any) -> Any:
+        if name in _OPERATORS:
             _note_other_use(config)
         elif name != "__getattr__":  # `__getattribute__` has been asked for the name before.
             _note_lookup(config, next(iter([*arguments, *options.values()]), None))
-        return getattr(cls, name)(config, *arguments, **options)
+        return type.__getattribute__(cls, name)(config, *arguments, **options)
 
     return method
 
 
 def _observed_attributes(cls: Any) -> Callable[[object, str], Any]:
-    members = {name: it for base in reversed(cls.__mro__) for name, it in vars(base).items()}
-    methods = {name for name, it in members.items() if hasattr(type(it), "__get__")}
-    methods -= {slot.__name__ for slot in classes.slots(cls)}
-    # A method of the user's gets the config as `self`, so what it reads is seen in turn.
-    harmless = {*LOOKUPS, "__setattr__", "__setitem__"}
-    harmless |= {name for name in methods if _is_users(members[name])}
-    has_private_state = is_wrapper(cls)
+    shows_all = config_kinds.shows_all(cls)
+    has_readers = any(name.partition(".")[0] in ACCOUNTED_READERS for name in classes.lineage(cls))
+    harmless = () if is_plain_class(cls) else (*LOOKUPS, "__setattr__", "__setitem__")
+    has_private_state, get = is_wrapper(cls), cls.__getattribute__
 
     def get_attribute(config: object, name: str) -> Any:
         if name == "__class__":
@@ -157,19 +182,59 @@ def _observed_attributes(cls: Any) -> Callable[[object, str], Any]:
         # OmegaConf and wandb go through these for a lookup, or to resolve an interpolation.
         is_private = name.startswith(("_", "resolve_")) and name not in _COPYING
         is_internal = has_private_state and is_private
+        is_internal = is_internal or (has_readers and _is_accounted(sys._getframe(1)))
         if not (is_internal or name in harmless):
-            if name in methods or name.startswith("__"):
+            if name in shows_all or name.startswith("__"):
                 _note_other_use(config)
             else:
                 _note_lookup(config, name)
-        return cls.__getattribute__(config, name)
+        return get(config, name)
 
     return get_attribute
 
 
-def _is_users(member: Any) -> bool:
-    function = member.fget if type(member) is property else inspect.unwrap(member)
-    return type(function) is FunctionType and origins.is_users_function(function)
+def _is_accounted(caller: FrameType) -> bool:
+    package = str(caller.f_globals.get("__name__")).partition(".")[0]
+    return caller.f_code.co_name in ACCOUNTED_READERS.get(package, ())
+
+
+def _methods_for_classes(metaclass: Any) -> dict[str, object]:
+    """These get a class that is a config, or the subclass that one of its instances has."""
+
+    def real(cls: Any) -> Any:
+        is_subclass = id(cls) in classes.observing_subclasses
+        return type.__getattribute__(cls, "__base__") if is_subclass else cls
+
+    def get_attribute(cls: Any, name: str) -> Any:
+        if name == "__class__":
+            return metaclass
+        if name in _ABOUT_A_CLASS:
+            return type.__getattribute__(cls, name)
+        config = real(cls)
+        if name.startswith("__"):
+            _note_other_use(config)
+        else:
+            _note_lookup(config, name)
+        return type.__getattribute__(cls if name in _OPERATORS else config, name)
+
+    def change(name: str) -> Callable[..., None]:
+        def method(cls: Any, entry: str, *value: object) -> None:
+            _note_lookup(real(cls), entry)
+            getattr(metaclass, name)(real(cls), entry, *value)
+
+        return method
+
+    def call(cls: Any, /, *arguments: Any, **options: Any) -> Any:
+        _note_other_use(real(cls))
+        return metaclass.__call__(real(cls), *arguments, **options)
+
+    def derive(_: type, name: str, bases: tuple[type, ...], *rest: Any, **options: Any) -> Any:
+        for base in (bases := tuple(map(real, bases))):
+            _note_other_use(base)
+        return metaclass(name, bases, *rest, **options)
+
+    changes = {name: change(name) for name in ("__setattr__", "__delattr__")}
+    return {"__getattribute__": get_attribute, "__call__": call, "__new__": derive, **changes}
 
 
 def _after_fork() -> None:

@@ -1,19 +1,19 @@
-"""Which entries of a config count. A *config* holds a program's settings by name, as an
-`argparse.Namespace` does, and a sweep's jobs differ in entries that the dataset never reads.
+"""Which entries of a config count. A sweep's jobs differ in entries that the dataset never reads.
 
 An entry is left out for as long as the dataset has not been seen to read it. `config_watch.py`
 sees every read. To spare it work, an entry counts from the start if the dataset's code names it.
 """
 
-import abc
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, SimpleNamespace
+from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
-from potluck._objects import bytecode, data, libraries, origins
-from potluck._objects.classes import class_of, lineage, member_of
+from potluck._fingerprint import config_kinds
+from potluck._fingerprint.config_kinds import LOOKUPS
+from potluck._objects import bytecode, data, origins
+from potluck._objects.classes import class_of
 
 ConfigReads: TypeAlias = frozenset[str]
 """What a dataset has been seen to read, beyond what its code names. That is the name of an entry,
@@ -24,21 +24,20 @@ RARELY_RUN = frozenset(
     | {".__str__", ".__eq__", ".__lt__", ".__le__", ".__gt__", ".__ge__", ".__hash__"}
 )
 """These methods name many settings, but seldom run while a sample is prepared."""
-LOOKUPS = ("__contains__", "__getattr__", "__getitem__", "get")
 DICT_READING_MODULES = ("pyarrow", "pydantic", "safetensors", "tokenizers.models")
 """Their compiled code takes dicts and reads the memory, which no watch can see."""
 
-_MAX_ENTRIES = 1024
 _WORD = re.compile(r"\w+")
-_CONFIG_NAME = re.compile(
-    r"(^|_)(args|cfg|conf|config|flags|hparams|hyp|opts?|options|settings)$", re.IGNORECASE
-)
-# An object with one of these methods is a dataset or a transform, and not a config.
-_BEHAVIOUR = ("__call__", "__getitem__", "__iter__", "__potluck_fingerprint__")
-_MORE_THAN_ENTRIES = ("__missing__", "__potluck_fingerprint__", "__slots__")
-# The lookups of these packages' classes read no entry but the one that they are asked for.
-_PLAIN_PACKAGES = {"argparse", "builtins", "collections", "munch", "omegaconf", "types", "typing"}
-_PLAIN_PACKAGES |= {"wandb", "yacs"}
+# A class cannot be called, and its instance cannot be printed, without the watch seeing that.
+_SEEN_IN_USE = {".__init__", ".__post_init__", ".__dataclass_fields__", ".__repr__", ".__str__"}
+# These find an attribute without asking its owner, or make an instance that nothing watches.
+_RAW_ACCESS = {
+    "__getattribute__",
+    "__new__",
+    "get_referents",
+    "getattr_static",
+    "getmembers_static",
+}
 # OmegaConf and wandb give all entries to code that uses these, without a call that can be seen.
 _BACK_DOORS = {"_content", "_items", "_parent", "__dict__", "select", "vars"}
 # These ask for a dict's exact class, as pickle and YAML do in `dump`, or read its memory.
@@ -57,7 +56,7 @@ class Names:
     def add(self, code: CodeType, is_likely_to_run: bool) -> None:
         usage = bytecode.usage(code)
         words = usage.loaded.union(usage.strings, *map(_WORD.findall, usage.strings))
-        self.anywhere |= words
+        self.anywhere |= words | usage.names
         if is_likely_to_run:
             self.counted |= words
             self.likely_code.append(usage)
@@ -72,6 +71,8 @@ class PartialConfig:
     value: Any
     names: Names
     path: str = ""
+    number: int = 0
+    """Its place among the configs. A path may fit several, and a config may have several paths."""
     digested: set[str] = dataclasses.field(default_factory=set)
 
     @property
@@ -80,7 +81,7 @@ class PartialConfig:
 
     def new_entries(self) -> Iterator[tuple[str, str, object]]:
         """The path, name and value of each entry that counts and has not been given before."""
-        found = entries(self.value)
+        found = config_kinds.entries(self.value)
         for name in sorted(self.names.counted.intersection(found) - self.digested):
             self.digested.add(name)
             is_attribute = name.isidentifier() and class_of(self.value) is not dict
@@ -92,62 +93,27 @@ class PartialConfig:
 
     def must_count_whole(self, has_unknown_library: bool) -> bool:
         """Asked once all the code has been reached."""
-        cls = class_of(self.value)
-        may_be_data = issubclass(cls, dict) or dataclasses.is_dataclass(cls)
-        is_data = may_be_data and not (self.digested or _CONFIG_NAME.search(self.holder))
-        return is_data or _evades_watch(cls, self.holder, self.names, has_unknown_library)
+        is_class = issubclass(type(self.value), type)
+        cls = self.value if is_class else class_of(self.value)
+        is_plain = config_kinds.is_plain_class(cls)
+        may_be_data = issubclass(cls, dict) or dataclasses.is_dataclass(cls) or is_plain
+        is_named = self.digested or (is_plain and not self.names.counted.isdisjoint(dir(cls)))
+        is_config = is_class or is_named or config_kinds.is_meant_as_config(self.holder, cls)
+        if may_be_data and not is_config:
+            return True
+        return _evades_watch(cls, self.holder, self.names, has_unknown_library)
 
 
-def is_config(value: Any) -> bool:
-    cls = class_of(value)
-    if not is_config_class(cls) or not _can_be_watched(cls):
-        return False
-    if not issubclass(cls, dict):
-        return True
-    if dict.__len__(value) > _MAX_ENTRIES or any(hasattr(cls, it) for it in _MORE_THAN_ENTRIES):
-        return False
-    # A subclass such as EasyDict gives its entries as attributes too.
-    agrees = all(dict.get(value, name, it) is it for name, it in data.attributes(value).items())
-    return agrees and all(type(key) is str for key in dict.keys(value))
-
-
-def is_config_class(cls: type) -> bool:
-    names = lineage(cls)
-    if issubclass(cls, dict) or "omegaconf.DictConfig" in names or "wandb.Config" in names:
-        return True
-    is_namespace = issubclass(cls, SimpleNamespace) or "argparse.Namespace" in names
-    if not (is_namespace or member_of(cls, "__dataclass_fields__") is not None):
-        return False
-    return not any(member_of(cls, name) for name in _BEHAVIOUR)
-
-
-def is_wrapper(cls: type) -> bool:
-    return not libraries.CONFIG_WRAPPERS.isdisjoint(lineage(cls))
-
-
-def entries(config: Any) -> Mapping[Any, object]:
-    if is_wrapper(type(config)):
-        return libraries.wrapped_entries(config)
-    return data.attributes(config) | dict(dict.items(config) if isinstance(config, dict) else ())
-
-
-def _can_be_watched(cls: type) -> bool:
-    """The watch makes a subclass, which must run none of the user's code, and sees lookups by the
-    name that they are given."""
-    return type(cls) in (type, abc.ABCMeta) and all(
-        base.__module__.partition(".")[0] in _PLAIN_PACKAGES
-        or not (
-            "__init_subclass__" in vars(base)
-            or "__getattribute__" in vars(base)
-            or (origins.is_library(base.__module__) and vars(base).keys() & LOOKUPS)
-        )
-        for base in cls.__mro__
-    )
+def is_entry_of_class(label: str) -> bool:
+    """Whether this part of a class may be left out. Python calls its special methods unseen."""
+    return label in _SEEN_IN_USE or (label.startswith(".") and not label.startswith(".__"))
 
 
 def _evades_watch(cls: type, holder: str, names: Names, has_unknown_library: bool) -> bool:
     """Whether the code may read such a config past the watch's subclass, or notice that class."""
-    if is_wrapper(cls) and names.counted & _BACK_DOORS:
+    if config_kinds.is_wrapper(cls) and names.counted & _BACK_DOORS:
+        return True
+    if not issubclass(cls, dict) and names.counted & _RAW_ACCESS:
         return True
     # Code that only looks entries up, as in `self.config["size"]`, is always seen.
     is_handed_on = any(holder in usage.used_whole for usage in names.likely_code)
@@ -157,6 +123,11 @@ def _evades_watch(cls: type, holder: str, names: Names, has_unknown_library: boo
         words = usage.loaded.union(usage.strings)
         # `type(config) is dict` asks for the exact class.
         asks_for_class = {"type", cls.__name__} <= words
+        if not issubclass(cls, dict) and origins.is_users_class(cls):
+            builtins = {it.name for it in usage.reads}
+            asks_for_class |= "type" in builtins and holder in usage.used_whole
+            if {"getattr", "super"} <= builtins:
+                return True  # `super()` finds the members of a base class unseen.
         may_read_memory = issubclass(cls, dict) and _DICT_READERS & (words | usage.names)
         if asks_for_class or (is_handed_on and may_read_memory):
             return True

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from potluck._files import reaches_unknown_library
-from potluck._fingerprint import configs, environment
+from potluck._fingerprint import config_kinds, configs, environment
 from potluck._fingerprint.arrays import Arrays
 from potluck._fingerprint.configs import ConfigReads, PartialConfig
 from potluck._fingerprint.outline import Outline
@@ -40,6 +40,8 @@ class Digest(Tracer):
         self.opaque: str | None = None
         self._configs: list[PartialConfig] = []
         self._inner_configs: list[PartialConfig] = []
+        self._known_configs: dict[tuple[int, str | None], PartialConfig] = {}
+        """By id and holder. A class has one for all its holders."""
         self._tables, self._config_reads = tables, config_reads
         self._names = configs.Names(config_reads or frozenset())
         self._code: list[CodeType] = []
@@ -92,29 +94,33 @@ class Digest(Tracer):
         entries: list[bytes] = []
         with unobserved():
             while parts := self._newly_named_entries() or self._newly_whole_configs():
-                for path, value in parts:
-                    entries.append(_entry(path.removeprefix(root_name), self._of(value, path)))
+                for config, path, value in parts:
+                    # Under a version, a method has no digest.
+                    if any(digest := self._of(value, path)):
+                        label = f"{config.number} {path.removeprefix(root_name)}"
+                        entries.append(_entry(label, digest))
         return entries
 
-    def _newly_named_entries(self) -> list[tuple[str, object]]:
+    def _newly_named_entries(self) -> list[tuple[PartialConfig, str, object]]:
         parts = []
         for config in self._configs:
             for path, name, value in config.new_entries():
                 # One that OmegaConf makes anew for each lookup could not be watched.
-                is_stable = value is configs.entries(config.value)[name]
-                parts.append((path, self.named(name, value) if is_stable else value))
+                is_stable = value is config_kinds.entries(config.value)[name]
+                parts.append((config, path, self.named(name, value) if is_stable else value))
         return parts
 
-    def _newly_whole_configs(self) -> list[tuple[str, object]]:
+    def _newly_whole_configs(self) -> list[tuple[PartialConfig, str, object]]:
         has_unknown_library = bool(self._configs) and reaches_unknown_library(
             self.trace, distrusted=configs.DICT_READING_MODULES
         )
         whole = [it for it in self._configs if it.must_count_whole(has_unknown_library)]
         # The configs within those count in full with them, and must not be watched either.
-        inner = tuple(config.path + step for config in whole for step in ".[")
+        outer = (it for it in whole if config_kinds.is_config_class(class_of(it.value)))
+        inner = tuple(config.path + step for config in outer for step in ".[")
         whole += [it for it in self._configs if it.path.startswith(inner) and it not in whole]
         self._configs = [config for config in self._configs if config not in whole]
-        return [(config.path, config.value) for config in whole]
+        return [(config, config.path, config.value) for config in whole]
 
     def enter(self, label: str, value: Any) -> Parts | None:
         if finished := self._finished.get(id(value)):
@@ -166,21 +172,40 @@ class Digest(Tracer):
 
     def _parts(self, value: Any) -> Parts:
         if type(value) is PartialConfig:
-            # Its entries are digested later, once it is known which of them the code names.
-            value.path = "".join(self.labels())
-            self._configs.append(value)
-            yield "is empty", not configs.entries(value.value)
-            yield ".__class__", class_of(value.value)
+            yield from self._config_parts(value)
         elif type(value) is Versioned:
             yield from self._versioned_parts(value)
         elif is_table(value):
             yield from self._table_parts(value)
         elif issubclass(type(value), type):
-            # A helper that several methods call is met first through one that is likely to run.
-            parts: Any = self._describer.parts(value)
-            yield from sorted(parts, key=lambda part: part[0] in configs.RARELY_RUN)
+            yield from self._class_parts(value)
         else:
             yield from self._describer.parts(value)
+
+    def _class_parts(self, cls: type) -> list[Any]:
+        # A helper that several methods call is met first through one that is likely to run.
+        parts: Any = self._describer.parts(cls)
+        return sorted(parts, key=lambda part: part[0] in configs.RARELY_RUN)
+
+    def _config_parts(self, config: PartialConfig) -> Parts:
+        """Its entries are digested later, once it is known which of them the code names."""
+        config.path = "".join(self.labels())
+        self._configs.append(config)
+        yield "number", config.number
+        if issubclass(cls := class_of(config.value), type):
+            for label, part in self._class_parts(config.value):
+                if label == ".__bases__":
+                    yield label, self._class_of_config(config.holder, part)
+                elif not configs.is_entry_of_class(label):
+                    yield label, part
+            return
+        if config_kinds.is_plain_class(cls):
+            self.trace.partly_read.add(id(config.value))
+        yield from config_kinds.fixed_parts(config.value)
+        yield ".__class__", self._class_of_config(config.holder, cls)
+
+    def _class_of_config(self, holder: str, cls: type) -> object:
+        return self._partial(holder, cls) if config_kinds.is_plain_class(cls) else cls
 
     def _versioned_parts(self, value: Versioned) -> Parts:
         """Its subject gets a digest of its own, since the same code may count elsewhere."""
@@ -240,15 +265,27 @@ class Digest(Tracer):
         self._plain.saw_local_path |= not self._local_extensions.isdisjoint(map(_extension, texts))
 
     def named(self, name: str, value: object) -> object:
-        if self._config_reads is None or not configs.is_config(value):
+        if self._config_reads is None or type(value) in data.SCALARS:
             return value
-        config = PartialConfig(name, value, self._names)
-        has_room = len(self._configs) < _MAX_CONFIGS and len(self.path) < _MAX_CONFIG_DEPTH
+        if known := self._known_configs.get((id(value), None)):
+            return known
         # What lies in a config that counts in full does so too.
         owner = class_of(self.path[-1].value if self.path else None)
-        is_in_whole = origins.is_users_class(owner) and configs.is_config_class(owner)
-        is_whole = is_in_whole or not has_room or config.mark in self._config_reads
-        return value if is_whole else config
+        is_in_whole = origins.is_users_class(owner) and config_kinds.is_config_class(owner)
+        is_config = not is_in_whole and config_kinds.is_config(name, value)
+        return self._partial(name, value) if is_config else value
+
+    def _partial(self, holder: str, value: object) -> object:
+        """What to visit for a config, which is the config itself if it counts in full."""
+        known = self._known_configs
+        config = PartialConfig(holder, value, self._names, number=len(known))
+        has_room = len(known) < _MAX_CONFIGS and len(self.path) < _MAX_CONFIG_DEPTH
+        is_digested = id(value) in self._depths or id(value) in self._finished
+        if is_digested or not has_room or config.mark in (self._config_reads or ()):
+            return value
+        return known.setdefault(
+            (id(value), None if issubclass(type(value), type) else holder), config
+        )
 
     def left_out(self, cls: type) -> set[str]:
         if self._config_reads is None:

@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from potluck._fingerprint import configs, environment
+from potluck._fingerprint import config_kinds, environment
 from potluck._native import Watch, digest_array
 from potluck._objects import data, libraries, origins
 from potluck._objects.classes import (
@@ -97,13 +97,20 @@ class _Sources(Visitor):
         self.found: list[Any] = [vars(os.environ)["_data"], environment.process_state]
         self.is_complete = True
         self._max_cost, self._frozen = max_cost, trace.frozen_tables
+        self._partly_read = trace.partly_read
         self._file_holders = {id(it.holder) for it in trace.files}
         self._cost = self._sampled = self._sampled_tensors = 0
         for owner, key in {(id(owner), key): (owner, key) for owner, key in trace.lookups}.values():
             self.found += _lookups(owner, key)
         self._large = collections.deque[Any]()
+        inside = []
         # What the digest has met itself is most likely a setting, and so comes before its inside.
-        inside = [part for value in trace.values for _, part in self.enter("", value) or ()]
+        for value in trace.values:
+            if id(value) in self._partly_read:
+                # Its other attributes may lead to a model, which changes all the time.
+                self._attributes(value)
+            else:
+                inside += [part for _, part in self.enter("", value) or ()]
         self.visit(*inside)
         while self._large:
             self.visit(self._large.popleft(), label="large")
@@ -291,7 +298,8 @@ class _Sources(Visitor):
         if kind.__dictoffset__:
             # Native code compares the class and the `__dict__` behind a weak reference. But a
             # config has another class for as long as a `ConfigWatch` is open.
-            if kind.__weakrefoffset__ and not configs.is_config_class(kind):
+            is_config = id(value) in self._partly_read or config_kinds.is_config_class(kind)
+            if kind.__weakrefoffset__ and not is_config:
                 self._add(weakref.ref(value))
             else:
                 self._add(_reading(value, lambda it: (class_of(it), _state(it))))

@@ -7,7 +7,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from potluck._objects import bytecode, imports, origins, variables
-from potluck._objects.classes import HEAP_TYPE
+from potluck._objects.classes import HEAP_TYPE, class_of
+from potluck._objects.data import key_label
 from potluck._objects.trace import Tracer
 from potluck._objects.traversal import Parts
 from potluck._objects.variables import Found
@@ -57,8 +58,7 @@ def function_parts(tracer: Tracer, function: FunctionType) -> Parts:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             cells[name] = cell.cell_contents
-    if function.__defaults__ or function.__kwdefaults__:
-        yield ".__defaults__", (function.__defaults__, function.__kwdefaults__)
+    yield from _defaults(tracer, function)
     for name, value in list(vars(function).items()):
         yield f".{name}", value
     if code.co_name == "<lambda>":
@@ -76,6 +76,15 @@ def function_parts(tracer: Tracer, function: FunctionType) -> Parts:
     yield from imports.outside_parts(tracer, code, function.__globals__)
 
 
+def partial_parts(tracer: Tracer, call: Any) -> Parts:
+    tracer.trace.values += call.args, call.keywords
+    yield ".func", call.func
+    for at, value in enumerate(call.args):
+        yield f".args[{at}]", _argument(tracer, "", value)
+    for name, value in list(call.keywords.items()):
+        yield f".keywords{key_label(name)}", _argument(tracer, name, value)
+
+
 def class_parts(tracer: Tracer, cls: type) -> Parts:
     is_compiled = not cls.__flags__ & HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
     if is_compiled or origins.has_library_name(cls):
@@ -87,7 +96,7 @@ def class_parts(tracer: Tracer, cls: type) -> Parts:
     for name, value in list(vars(cls).items()):
         if name not in _CLASS_NOISE:
             yield f".{name}", value
-    for base in (type(cls), *cls.__bases__):
+    for base in (class_of(cls), *cls.__bases__):
         yield ".__bases__", base
 
 
@@ -107,6 +116,21 @@ def builtin_parts(tracer: Tracer, function: Any) -> Parts:
     # pybind11 binds a plain function to a record of its own.
     if not any(mark in type(owner).__name__ for mark in ("PyCapsule", "pybind11")):
         yield ".__self__", owner
+
+
+def _defaults(tracer: Tracer, function: FunctionType) -> Parts:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    defaults, by_name = function.__defaults__ or (), function.__kwdefaults__ or {}
+    tracer.trace.values += filter(None, (defaults, by_name))
+    for at, (name, value) in enumerate(zip(reversed(names), reversed(defaults), strict=False), 1):
+        yield f".__defaults__[-{at}]", _argument(tracer, name, value)
+    for name, value in list(by_name.items()):
+        yield f".__kwdefaults__{key_label(name)}", _argument(tracer, name, value)
+
+
+def _argument(tracer: Tracer, name: str, value: object) -> object:
+    """The function may be a library's, and hand a dict to compiled code that reads its memory."""
+    return value if issubclass(type(value), dict) else tracer.named(name, value)
 
 
 def _release(tracer: Tracer, label: str, module_name: str) -> Parts:

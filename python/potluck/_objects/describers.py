@@ -169,6 +169,8 @@ def _versioned(_: Tracer, value: Versioned) -> Parts:
 
 _BY_EXACT_CLASS: dict[type, Callable[[Tracer, Any], Parts]] = {
     types.FunctionType: code.function_parts,
+    types.MethodType: methods.bound_parts,
+    partial: code.partial_parts,
     types.CodeType: code.code_parts,
     type(os.environ): _environment,
     caches.LRU_CACHE: caches.lru_cache_parts,

@@ -132,7 +132,7 @@ def _release(name: str, spec: ModuleSpec | None) -> object:
     package = name.partition(".")[0]
     if package in sys.stdlib_module_names:
         return None
-    return origins.installed_version(package), origins.source_digest(spec.origin if spec else None)
+    return origins.installed_version(package), origins.library_source(spec.origin if spec else None)
 
 
 def _library_settings(tracer: Tracer, name: str, used: frozenset[str]) -> Parts:

@@ -200,7 +200,6 @@ _DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "_thread._local": _attributes("__dict__"),
     "_regex.Pattern": _regex_pattern,
     "_struct.Struct": _attributes("format"),
-    "builtins.method": _attributes("__func__", "__self__"),
     "builtins.method-wrapper": _attributes("__name__", "__self__"),
     "builtins.staticmethod": _attributes("__func__"),
     "builtins.classmethod": _attributes("__func__"),

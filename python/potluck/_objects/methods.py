@@ -35,6 +35,11 @@ def narrowed(function: Any) -> object:
     return MethodCall(function.__func__, function.__self__) if is_method else function
 
 
+def bound_parts(tracer: Tracer, method: MethodType) -> Parts:
+    yield ".__func__", method.__func__
+    yield ".__self__", tracer.named("self", method.__self__)
+
+
 def call_parts(tracer: Tracer, call: MethodCall) -> Parts:
     instance = call.instance
     tracer.trace.lookups.append((instance, "__class__"))

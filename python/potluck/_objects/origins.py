@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from potluck._native import digest_bytes
+from potluck._objects.installations import installation_of
 from potluck._support.interception import original_of
 
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
@@ -41,6 +42,10 @@ def is_library_namespace(namespace: Mapping[str, Any]) -> bool:
 
 @functools.cache
 def is_installed(file: str) -> bool:
+    return _is_in_library_folder(file) or installation_of(file) is not None
+
+
+def _is_in_library_folder(file: str) -> bool:
     if {"site-packages", "dist-packages"}.intersection(file.split(os.sep)):
         return True
     return os.path.realpath(file).startswith((_STANDARD_LIBRARY, _POTLUCK))
@@ -74,7 +79,13 @@ def release(module_name: str) -> tuple[object, ...]:
     if package in sys.stdlib_module_names:
         return module_name, _PYTHON
     file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
-    return module_name, _version(package), source_digest(file)
+    return module_name, _version(package), library_source(file)
+
+
+def library_source(file: object) -> bytes | None:
+    """Its package's digest if that is known anyway, or else the file's own."""
+    is_elsewhere = isinstance(file, str) and not _is_in_library_folder(file)
+    return (is_elsewhere and installation_of(str(file))) or source_digest(file)
 
 
 def source_digest(file: object) -> bytes | None:

@@ -19,6 +19,8 @@ class Trace:
     """Each dict or object of which only one entry or attribute was read, with that key or name."""
     frozen_tables: set[int] = field(default_factory=set)
     """The ids of the tables whose rows cannot change in place."""
+    partly_read: set[int] = field(default_factory=set)
+    """The ids of the instances of which only some attributes count. Those are among the values."""
     files: list[HeldFile] = field(default_factory=list)
     strings: list[str] = field(default_factory=list)
     """The strings that are written in the user's code."""
