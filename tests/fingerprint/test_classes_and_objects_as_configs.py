@@ -152,7 +152,7 @@ BESIDE = {
     "super by a computed name": "class B(CFG):\n def f(self): return getattr(super(), NAME)\n"
     "read = B().f",
     # Python has optimised the lookup by the time that the watch begins.
-    "a hot constructor": "class B:\n def __init__(self, it): self.x = it.lr + it.step()\n"
+    "a hot constructor": "class B:\n def __init__(self, it): self.x = it.lr\n"
     "for _ in range(5000): B(CFG)\nread = lambda: B(CFG).x",
 }
 
