@@ -1,4 +1,4 @@
-"""Real jobs whose configs or data modules differ: they share unless a sample reads the difference."""
+"""Real jobs whose configs or data modules differ share, unless a sample reads the difference."""
 
 import ml_collections
 import pytest

@@ -12,7 +12,7 @@ import pytest
 PACKAGE = {
     "toolkit/__init__.py": "from toolkit.steps import scale\n",
     # As the user's own code this could not be compared, since it may read any variable.
-    "toolkit/steps.py": "from toolkit import inner\ndef scale(x): return globals()['inner'].by(x)\n",
+    "toolkit/steps.py": "from . import inner\ndef scale(x): return globals()['inner'].by(x)\n",
     "toolkit/inner.py": "def by(x): return 2 * x\n",
     "single.py": "def same(x): return eval('x')\n",
 }

@@ -12,13 +12,11 @@ import os
 import re
 import sys
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
 
 from potluck._files.named import NOT_DATA, open_files, paths_in
 from potluck._files.readers import READERS, Noting
 from potluck._files.reads import Reads
-from potluck._objects.imports import Imported, is_users_source
+from potluck._objects.imports import is_users_source, module_of
 from potluck._objects.search import aliases_in
 from potluck._objects.trace import Trace
 from potluck._support.lazy import lazy
@@ -31,7 +29,7 @@ _KNOWN_LIBRARIES = (sys.stdlib_module_names - {"ctypes", "_ctypes"}) | {
     *("pandas", "potluck", "pyarrow", "regex", "safetensors", "scipy", "skimage", "soundfile"),
     *("timm", "tokenizers", "torch", "torchvision", "tqdm", "transformers"),
     *("datasets", "gymnasium", "lightning", "pytorch_lightning", "sklearn", "webdataset"),
-    "lightning_fabric",
+    *("easydict", "lightning_fabric", "munch", "yacs"),
     *("attr", "ml_collections", "omegaconf", "pydantic", "typing_extensions", "wandb", "yaml"),
 }
 _MAX_SHORT_LIST, _MAX_FIRST_NAMED = 64, 16
@@ -88,25 +86,13 @@ class FileTracker:
         return sorted(filter(os.path.isfile, paths))[:_MAX_FIRST_NAMED]
 
 
-def reaches_unknown_library(trace: Trace, distrusted: tuple[str, ...] = ()) -> bool:
-    """Modules whose names begin with one of `distrusted` count as unknown too."""
+def reaches_unknown_library(trace: Trace) -> bool:
     # Shared counters are ctypes objects too, and they call nothing.
     counters = ctypes._SimpleCData, ctypes.Array
-    modules = {_module_of(it) for it in trace.values if not issubclass(type(it), counters)}
-    return any(it.startswith(distrusted) for it in modules) or not all(
+    modules = {module_of(it) for it in trace.values if not issubclass(type(it), counters)}
+    return not all(
         it.partition(".")[0] in _KNOWN_LIBRARIES or is_users_source(it) for it in modules
     )
-
-
-def _module_of(value: Any) -> str:
-    kind = type(value)
-    if kind is Imported:
-        return str(value.module)
-    if issubclass(kind, ModuleType):
-        return str(vars(value).get("__name__"))
-    is_cython = str(kind.__module__).startswith("_cython")
-    has_own = is_cython or kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type)
-    return str(getattr(value if has_own else kind, "__module__", None) or "builtins")
 
 
 def _is_data(value: object) -> bool:

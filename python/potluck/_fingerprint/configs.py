@@ -6,14 +6,14 @@ sees every read. To spare it work, an entry counts from the start if the dataset
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
 from potluck._fingerprint import config_kinds
 from potluck._fingerprint.config_kinds import LOOKUPS
-from potluck._objects import bytecode, data, origins
-from potluck._objects.classes import class_of
+from potluck._objects import bytecode, data, imports, origins
+from potluck._objects.classes import class_of, lineage
 
 ConfigReads: TypeAlias = frozenset[str]
 """What a dataset has been seen to read, beyond what its code names. That is the name of an entry,
@@ -24,8 +24,6 @@ RARELY_RUN = frozenset(
     | {".__str__", ".__eq__", ".__lt__", ".__le__", ".__gt__", ".__ge__", ".__hash__"}
 )
 """These methods name many settings, but seldom run while a sample is prepared."""
-DICT_READING_MODULES = ("pyarrow", "pydantic", "safetensors", "tokenizers.models")
-"""Their compiled code takes dicts and reads the memory, which no watch can see."""
 
 _WORD = re.compile(r"\w+")
 # A class cannot be called, and its instance cannot be printed, without the watch seeing that.
@@ -42,6 +40,13 @@ _RAW_ACCESS = {
 _BACK_DOORS = {"_content", "_items", "_parent", "__dict__", "select", "vars"}
 # These ask for a dict's exact class, as pickle and YAML do in `dump`, or read its memory.
 _DICT_READERS = {"FlannBasedMatcher", "OrderedDict", "__dict__", "dump", "dumps", "to_json"}
+# These make Arrow data of it.
+_DICT_READERS |= {"add_column", "add_item", "append_column", "from_dict", "from_list"}
+_DICT_READERS |= {"from_pydict", "from_pylist", "set_column", "to_feather", "to_parquet"}
+# The compiled code of these modules takes dicts and reads the memory, which no watch can see.
+_DICT_READING_MODULES = ("pyarrow", "pydantic", "safetensors", "tokenizers.models")
+# These only keep their data in PyArrow. A dict gets there through one of the `_DICT_READERS`.
+_ARROW_STORES = frozenset({"datasets.DatasetInfo", "datasets.Table", "pandas.ArrowStringArray"})
 
 
 class Names:
@@ -91,7 +96,7 @@ class PartialConfig:
                 found[name],
             )
 
-    def must_count_whole(self, has_unknown_library: bool) -> bool:
+    def must_count_whole(self, has_dict_reader: bool) -> bool:
         """Asked once all the code has been reached."""
         is_class = issubclass(type(self.value), type)
         cls = self.value if is_class else class_of(self.value)
@@ -101,7 +106,7 @@ class PartialConfig:
         is_config = is_class or is_named or config_kinds.is_meant_as_config(self.holder, cls)
         if may_be_data and not is_config:
             return True
-        return _evades_watch(cls, self.holder, self.names, has_unknown_library)
+        return _evades_watch(self, has_dict_reader)
 
 
 def is_entry_of_class(label: str) -> bool:
@@ -109,33 +114,42 @@ def is_entry_of_class(label: str) -> bool:
     return label in _SEEN_IN_USE or (label.startswith(".") and not label.startswith(".__"))
 
 
-def _evades_watch(cls: type, holder: str, names: Names, has_unknown_library: bool) -> bool:
-    """Whether the code may read such a config past the watch's subclass, or notice that class."""
+def may_read_dicts(value: object, holders: Iterable[object]) -> bool:
+    """Whether the value gives the code a way to compiled code that reads a dict's memory."""
+    return imports.module_of(value).startswith(_DICT_READING_MODULES) and all(
+        _ARROW_STORES.isdisjoint(lineage(class_of(holder))) for holder in holders
+    )
+
+
+def _evades_watch(config: PartialConfig, has_dict_reader: bool) -> bool:
+    """Whether the code may read the config past the watch's subclass, or notice that class."""
+    cls, names = class_of(config.value), config.names
     if config_kinds.is_wrapper(cls) and names.counted & _BACK_DOORS:
         return True
-    if not issubclass(cls, dict) and names.counted & _RAW_ACCESS:
-        return True
     # Code that only looks entries up, as in `self.config["size"]`, is always seen.
-    is_handed_on = any(holder in usage.used_whole for usage in names.likely_code)
-    if is_handed_on and has_unknown_library and issubclass(cls, dict):
-        return True  # Compiled code can read a dict's memory.
-    for usage in names.likely_code if is_handed_on or origins.is_users_class(cls) else ():
-        words = usage.loaded.union(usage.strings)
+    is_handed_on = any(config.holder in usage.used_whole for usage in names.likely_code)
+    code = names.likely_code if is_handed_on or origins.is_users_class(cls) else []
+    for usage in code:
         # `type(config) is dict` asks for the exact class.
-        asks_for_class = {"type", cls.__name__} <= words
-        if not issubclass(cls, dict) and origins.is_users_class(cls):
-            builtins = {it.name for it in usage.reads}
-            asks_for_class |= "type" in builtins and holder in usage.used_whole
-            if {"getattr", "super"} <= builtins:
-                return True  # `super()` finds the members of a base class unseen.
-        may_read_memory = issubclass(cls, dict) and _DICT_READERS & (words | usage.names)
-        if asks_for_class or (is_handed_on and may_read_memory):
+        names_class = cls is not type and cls.__name__ in usage.loaded.union(usage.strings)
+        if config.holder in usage.asked_for_class or (usage.asked_for_class and names_class):
             return True
-        # `dict.items(config)` goes around the subclass's methods, as `super().items()` does.
-        methods = (it.steps[0][1] for it in usage.reads if it.name == "dict" and it.steps)
-        if issubclass(cls, dict) and set(methods) - {"fromkeys"}:
-            return True
-    return issubclass(cls, dict) and any(
+    if issubclass(cls, dict):
+        may_read_memory = has_dict_reader or any(
+            _DICT_READERS & it.names.union(it.strings) for it in code
+        )
+        return (is_handed_on and may_read_memory) or _goes_around_methods(cls, code, names)
+    # `super()` finds the members of a base class unseen, so their names must be written.
+    hands_on_super = any(usage.hands_on_super for usage in names.likely_code)
+    return hands_on_super or not names.counted.isdisjoint(_RAW_ACCESS)
+
+
+def _goes_around_methods(cls: type, code: list[bytecode.Usage], names: Names) -> bool:
+    """`dict.items(config)` does not call the subclass's method, and nor does `super().items()`."""
+    reads = (read for usage in code for read in usage.reads)
+    if {it.steps[0][1] for it in reads if it.name == "dict" and it.steps} - {"fromkeys"}:
+        return True
+    return any(
         type(method) is FunctionType
         and (name in LOOKUPS or name in names.counted)
         and f".{name}" not in RARELY_RUN

@@ -111,10 +111,10 @@ class Digest(Tracer):
         return parts
 
     def _newly_whole_configs(self) -> list[tuple[PartialConfig, str, object]]:
-        has_unknown_library = bool(self._configs) and reaches_unknown_library(
-            self.trace, distrusted=configs.DICT_READING_MODULES
+        has_dict_reader = bool(self._configs) and (
+            self.trace.has_dict_reader or reaches_unknown_library(self.trace)
         )
-        whole = [it for it in self._configs if it.must_count_whole(has_unknown_library)]
+        whole = [it for it in self._configs if it.must_count_whole(has_dict_reader)]
         # The configs within those count in full with them, and must not be watched either.
         outer = (it for it in whole if config_kinds.is_config_class(class_of(it.value)))
         inner = tuple(config.path + step for config in outer for step in ".[")
@@ -123,6 +123,9 @@ class Digest(Tracer):
         return [(config, config.path, config.value) for config in whole]
 
     def enter(self, label: str, value: Any) -> Parts | None:
+        if self._config_reads is not None and type(value) not in data.SCALARS:
+            holders = (step.value for step in self.path)
+            self.trace.has_dict_reader |= configs.may_read_dicts(value, holders)
         if finished := self._finished.get(id(value)):
             self._add(label, value, finished[1])
         elif depth := self._depths.get(id(value)):

@@ -47,6 +47,8 @@ class Usage:
     """The names of the global variables and the attributes that it reads."""
     used_whole: frozenset[str]
     """The variables, attributes and keys whose value is used for more than a lookup in it."""
+    asked_for_class: frozenset[str]
+    """The variables and attributes that it gives to `type`."""
     strings: tuple[str, ...]
     command_line_words: tuple[int, ...] | None
     """The places in `sys.argv` that it reads by number, or None if it may read any."""
@@ -54,6 +56,8 @@ class Usage:
     """Whether it may read an environment variable whose name is not written in the lookup."""
     computes_module_name: bool
     """Whether it may find a module whose name is not written in the lookup."""
+    hands_on_super: bool
+    """Whether it uses `super()` for more than a lookup whose name is written."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,7 +66,8 @@ def usage(code: CodeType) -> Usage:
     reads, imports, names, strings = [], list[Import](), set[str](), []
     loaded, used_whole, words = set[str](), set[str](), list[Any]()
     copies: list[tuple[str, str]] = []
-    computes_environment_name = computes_module_name = False
+    asked_for_class = set[str]()
+    computes_environment_name = computes_module_name = hands_on_super = False
     for block in blocks(code):
         names.update(block.co_names)
         strings += [os.fsdecode(it) for it in constants(block) if isinstance(it, str | bytes)]
@@ -76,6 +81,11 @@ def usage(code: CodeType) -> Usage:
                 used_whole.add(name)
             if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
                 reads.append(Read(op.name == "LOAD_GLOBAL", op.argument, steps(ops, at + 1)))
+            if op == ("LOAD_GLOBAL", "super"):
+                hands_on_super |= not _looks_up_in_super(ops, at)
+            if op == ("LOAD_GLOBAL", "type"):
+                *_, (_, last) = ops[at + 1], *steps(ops, at + 2)
+                asked_for_class.add(str(last))
             if op.name in _NAMED_LOADS and op.argument == "argv":
                 is_of_sys = op.name == "LOAD_ATTR" and ops[at - 1].argument == "sys"
                 words.append(next(iter(steps(ops, at + 1)), (".", None))[1] if is_of_sys else None)
@@ -101,11 +111,13 @@ def usage(code: CodeType) -> Usage:
         frozenset(names),
         frozenset(loaded),
         frozenset(used_whole),
+        frozenset(asked_for_class),
         # Python 3.10 keeps the name of an inner function among the constants.
         tuple(text for text in strings if ".<locals>." not in text),
         tuple(words) if by_number else None,
         computes_environment_name or "expandvars" in names,
         computes_module_name,
+        hands_on_super,
     )
 
 
@@ -147,6 +159,14 @@ def _name_used_whole(ops: tuple[Operation, ...], at: int) -> str | None:
     is_test = any(it.name in _TESTS or it.name.startswith("POP_JUMP") for it in after[:1])
     is_test |= [it.name for it in after] == ["LOAD_CONST", "IS_OP"]
     return None if is_test or steps(ops, at + 1 + is_key) else str(op.argument)
+
+
+def _looks_up_in_super(ops: tuple[Operation, ...], at: int) -> bool:
+    """From Python 3.12 on, one instruction does both the call of `super` and the lookup."""
+    while ops[at].name in VARIABLE_LOADS:
+        at += 1
+    lookup = ops[at + (ops[at].name == "CALL")]
+    return lookup.name == "LOAD_ATTR" and lookup.argument != "__dict__"
 
 
 def _imports(level: int, name: str, members: tuple[str, ...] | None) -> Iterator[Import]:

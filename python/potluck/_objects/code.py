@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import os
+from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -79,10 +80,11 @@ def function_parts(tracer: Tracer, function: FunctionType) -> Parts:
 def partial_parts(tracer: Tracer, call: Any) -> Parts:
     tracer.trace.values += call.args, call.keywords
     yield ".func", call.func
+    names = _parameters(call.func)
     for at, value in enumerate(call.args):
-        yield f".args[{at}]", _argument(tracer, "", value)
+        yield f".args[{at}]", _argument(tracer, call.func, next(names, ""), value)
     for name, value in list(call.keywords.items()):
-        yield f".keywords{key_label(name)}", _argument(tracer, name, value)
+        yield f".keywords{key_label(name)}", _argument(tracer, call.func, name, value)
 
 
 def class_parts(tracer: Tracer, cls: type) -> Parts:
@@ -119,18 +121,28 @@ def builtin_parts(tracer: Tracer, function: Any) -> Parts:
 
 
 def _defaults(tracer: Tracer, function: FunctionType) -> Parts:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
     defaults, by_name = function.__defaults__ or (), function.__kwdefaults__ or {}
     tracer.trace.values += filter(None, (defaults, by_name))
-    for at, (name, value) in enumerate(zip(reversed(names), reversed(defaults), strict=False), 1):
-        yield f".__defaults__[-{at}]", _argument(tracer, name, value)
+    names = reversed(list(_parameters(function)))
+    for at, value in enumerate(reversed(defaults), 1):
+        yield f".__defaults__[-{at}]", _argument(tracer, function, next(names, ""), value)
     for name, value in list(by_name.items()):
-        yield f".__kwdefaults__{key_label(name)}", _argument(tracer, name, value)
+        yield f".__kwdefaults__{key_label(name)}", _argument(tracer, function, name, value)
 
 
-def _argument(tracer: Tracer, name: str, value: object) -> object:
-    """The function may be a library's, and hand a dict to compiled code that reads its memory."""
-    return value if issubclass(type(value), dict) else tracer.named(name, value)
+def _parameters(function: object) -> Iterator[str]:
+    """The names of those that can be given by position."""
+    if type(function) is FunctionType:
+        yield from function.__code__.co_varnames[: function.__code__.co_argcount]
+
+
+def _argument(tracer: Tracer, function: Any, name: str, value: object) -> object:
+    """An argument is like a variable only if the user's code gets it under that very name."""
+    if type(function) is not FunctionType or not origins.is_users_function(function):
+        return value
+    code = function.__code__
+    has_name = name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return tracer.named(name, value) if has_name else value
 
 
 def _release(tracer: Tracer, label: str, module_name: str) -> Parts:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from potluck._native import digest_bytes
@@ -92,6 +92,18 @@ def is_users_source(name: str) -> bool:
         return not (origins.is_library(name) or str(vars(module).get("__file__")).endswith(".so"))
     spec = _find(name)
     return spec is None or not (_is_library(spec) or str(spec.origin).endswith(".so"))
+
+
+def module_of(value: Any) -> str:
+    """The name of the module that a value is, stands for or comes from."""
+    kind = type(value)
+    if kind is Imported:
+        return str(value.module)
+    if issubclass(kind, ModuleType):
+        return str(vars(value).get("__name__"))
+    is_cython = str(kind.__module__).startswith("_cython")
+    has_own = is_cython or kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type)
+    return str(getattr(value if has_own else kind, "__module__", None) or "builtins")
 
 
 def public_names(namespace: Mapping[str, object]) -> list[str]:

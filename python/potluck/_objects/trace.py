@@ -27,6 +27,8 @@ class Trace:
     generators: list[Any] = field(default_factory=list)
     has_source_file: bool = False
     """Whether the code imports a module that is not imported yet, and so was read as a file."""
+    has_dict_reader: bool = False
+    """Whether the code reaches a known library whose compiled code reads the memory of dicts."""
     has_hidden_memory: bool = False
     """Whether some object has state that was passed over, in which it may keep what it reads."""
 
