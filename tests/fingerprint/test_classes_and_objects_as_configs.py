@@ -146,6 +146,17 @@ def test_an_entry_counts_however_it_is_read(read):
 
 BESIDE = {
     "an instance in a list": "others = [CFG()]\nread = lambda: getattr(others[0], NAME)",
+    "an instance in a table": "others = [CFG() for _ in range(300)]\n"
+    "read = lambda: getattr(others[-1], NAME)",
+    "a base's constructor": "class A:\n def __init__(self): self.x = RATE\n"
+    "class Options(A):\n def __init__(self): pass\n"
+    " def again(self): super().__init__(); return self.x\n"
+    "options = Options(); read = lambda: options.again()",
+    "a ConfigDict's base": "class A(ml_collections.ConfigDict):\n"
+    " def __getitem__(self, key): return super().__getitem__(key.lower())\n"
+    "options = A({'lr': RATE}); read = lambda: options['LR']",
+    "a ConfigDict's class": "options = ml_collections.ConfigDict({'lr': RATE})\n"
+    "read = lambda: ml_collections.ConfigDict.__getitem__(options, NAME)",
     "a subclass": "class B(CFG): pass\nread = lambda: getattr(B, NAME)",
     "a subclass in a list": "class B(CFG): pass\nall = [B]\nread = lambda: getattr(all[0], NAME)",
     "super": "class B(CFG):\n lr = 0\n @classmethod\n def f(cls): return super().lr\nread = B.f",
@@ -158,7 +169,7 @@ BESIDE = {
 
 
 @pytest.mark.parametrize("source", BESIDE.values(), ids=BESIDE)
-def test_an_entry_of_a_class_counts_if_it_is_read_through(source):
+def test_an_entry_counts_if_it_is_read_through(source):
     source = f"{CLASSES['class with a method']}\n{source}{DATASET.format(read='read()')}"
     first, second = trial(source), trial(source, rate=2)
     assert first[0] != second[0] and first[1] != second[1]

@@ -88,6 +88,23 @@ def test_the_cache_sees_an_entry_change(make):
     assert (cached[0], cached.stats().hits) == (3, 1)
 
 
+def test_a_cached_method_that_hits_tells_its_caller_what_it_reads_of_its_owner():
+    class Module:
+        def __init__(self, size):
+            self.size = size
+
+        @potluck.cache(version="1")
+        def load(self, _):
+            return self.size
+
+        def transform(self, index):
+            return self.load(index)
+
+    for size in (1, 2):
+        dataset = Rows(Module(size).transform)
+        assert [dataset[0], dataset[0], potluck.cache(dataset, version="1")[0]] == [size] * 3
+
+
 @pytest.mark.slow
 def test_a_data_modules_method_shares_under_a_trainer():
     import lightning

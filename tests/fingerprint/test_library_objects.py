@@ -292,3 +292,39 @@ def test_a_regex_pattern_has_one_fingerprint_in_every_process():
     command = [sys.executable, "-c", source]
     environments = [os.environ | {"PYTHONHASHSEED": seed} for seed in "123"]
     assert len({subprocess.check_output(command, env=each) for each in environments}) == 1
+
+
+ARROW_DATA = {
+    "frame": "pandas.DataFrame({'text': pandas.array(['a'], 'string[pyarrow]')})",
+    "Hugging Face": "datasets.Dataset.from_dict({'text': ['a']})",
+}
+BESIDE_ARROW = """
+import functools, datasets, pandas, pyarrow
+rows, others = {rows}, {others}
+def size_of(cfg): return cfg["size"]
+def helper(index, cfg): return rows["text"][index] * size_of(cfg), {read}
+dataset = functools.partial(helper, cfg={{"size": 2, "rate": RATE}})
+"""
+
+
+def counts_an_unnamed_entry(rows, read, others="None"):
+    source = BESIDE_ARROW.format(rows=rows, read=read, others=others)
+    datasets = [script(source, RATE=it) for it in (1, 2)]
+    first, second = (digest(it, audited=True, read=lambda it: str(it(0))) for it in datasets)
+    assert (first != second) == (str(datasets[0](0)) != str(datasets[1](0)))
+    return first != second
+
+
+@pytest.mark.parametrize("rows", ARROW_DATA.values(), ids=ARROW_DATA)
+def test_a_dict_counts_in_full_only_if_the_code_can_give_it_to_pyarrow(rows):
+    assert not counts_an_unnamed_entry(rows, "0")
+    assert counts_an_unnamed_entry(rows, "others[0](cfg)", "[pyarrow.scalar]")
+    assert counts_an_unnamed_entry(rows, "datasets.Dataset.from_list([{'a': cfg}])[0]")
+
+
+def test_a_dict_counts_in_full_if_it_may_go_into_data_that_lies_in_pyarrow():
+    assert counts_an_unnamed_entry(ARROW_DATA["Hugging Face"], "rows.add_column('a', [cfg])[0]")
+    records = "pandas.Series(pandas.arrays.ArrowExtensionArray(pyarrow.array([{'rate': 0}, None])))"
+    assert counts_an_unnamed_entry(
+        ARROW_DATA["frame"], "others.array.fillna([cfg] * 2)[1]", records
+    )

@@ -30,7 +30,7 @@ def digest(arguments: tuple[Any, ...]) -> tuple[bytes, list[Any]]:
     found = fingerprint(arguments, "its arguments", trace=(trace := Trace()))
     if found.opaque:
         raise Uncacheable(found.opaque)
-    report_dependence(set(map(id, trace.values)))
+    report_dependence(set(map(id, trace.values)), {}, frozenset())
     files = [(stamp.path, stamp.state) for stamp in stamps_of(trace.files)]
     return digest_bytes(marshal.dumps([found.digest, files], _MARSHAL_VERSION)), trace.generators
 

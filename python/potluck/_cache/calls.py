@@ -87,7 +87,7 @@ class Cache:
             value = self._cached(call) if call else _NOT_FOUND
         if call and outer:
             settings = call.settings
-            report_dependence(settings.whole, settings.fingerprint.configs, identity.config_reads)
+            report_dependence(settings.whole, settings.counted_names, identity.config_reads)
         if value is _NOT_FOUND:
             self._counters.add(job.MISSES)
             return run()

@@ -40,6 +40,11 @@ class Settings:
         self.expects_unseen_reads = unseen_reads is not None
         self.whole = set(map(id, trace.values)) - {id(config.value) for config in found.configs}
         """The ids of the objects that count in full."""
+        self.counted_names: dict[int, set[str]] = {}
+        """For the ids of other objects, the entries or attributes that count."""
+        counted = ((config.value, name) for config in found.configs for name in config.digested)
+        for owner, name in (*trace.lookups, *counted):
+            self.counted_names.setdefault(id(owner), set()).add(str(name))
         self.named: list[FileStamp] = []
         """If compiled code reads files unseen, these are all that the function's strings name."""
         self._named_folders: list[FileStamp] = []

@@ -24,11 +24,13 @@ ACCOUNTED_READERS = {
 """These methods, by package, read a config's private state. They show only the entry that they are
 asked for, and what `fixed_parts` gives."""
 
+# A class cannot be called, and its instance cannot be printed, without the watch seeing that.
+_SEEN_IN_USE = {"__dataclass_fields__", "__init__", "__post_init__", "__repr__", "__str__"}
 _CONFIG_DICT_STORES = {"_fields", "_configdict"}
 _MAX_ENTRIES = 1024
 _CONFIG_NAME = re.compile(
-    r"(^|_)(args|arguments|cfg|conf|config|configs|configuration|flags|hparams|hyp|hyperparameters"
-    r"|opts?|options|params|settings)\d*$",
+    r"(^|_)(args|cfg|conf|config|configuration|flags|hparams|hyp|hyperparameters|opts?|options"
+    r"|settings)\d*$",
     re.IGNORECASE,
 )
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -106,15 +108,20 @@ def is_wrapper(cls: type) -> bool:
 def entries(config: Any) -> Mapping[Any, object]:
     cls = class_of(config)
     if issubclass(cls, type):
-        return {name: it for name, it in vars(config).items() if not str(name).startswith("__")}
+        return {name: it for name, it in vars(config).items() if is_entry_of_class(str(name))}
     if is_wrapper(cls):
         return libraries.wrapped_entries(config)
     found = data.attributes(config)
     if _is_config_dict(cls):
-        return dict(found["_fields"])
+        return dict(found.get("_fields", {}))
     if _has_hparams(cls) and "_hparams" in found:
         found["hparams"] = found["_hparams"]
     return found | dict(dict.items(config) if issubclass(cls, dict) else ())
+
+
+def is_entry_of_class(name: str) -> bool:
+    """Python calls most special methods unseen, so those always count."""
+    return name in _SEEN_IN_USE or not name.startswith("__")
 
 
 def fixed_parts(config: Any) -> Iterator[tuple[str, object]]:
@@ -150,14 +157,17 @@ def _is_users(member: Any) -> bool:
 def _is_class_of_settings(holder: str, cls: type) -> bool:
     """Other classes are there to be called, which shows all their members."""
     has_constructor = any(vars(base).keys() & {"__init__", "__new__"} for base in cls.__mro__[:-1])
-    has_entries = any(map(entries, cls.__mro__))
-    is_record = has_entries and not has_constructor and _has_no_methods(cls)
+    is_record = bool(_ordinary_members(cls)) and not has_constructor and _has_no_methods(cls)
     return is_record or is_meant_as_config(holder, cls)
 
 
 def _has_no_methods(cls: type) -> bool:
-    members = (member for base in cls.__mro__ for member in entries(base).values())
-    return FunctionType not in map(type, members) and not _has_behaviour(cls)
+    return FunctionType not in map(type, _ordinary_members(cls)) and not _has_behaviour(cls)
+
+
+def _ordinary_members(cls: type) -> list[object]:
+    members = (member for base in cls.__mro__ for member in vars(base).items())
+    return [value for name, value in members if not str(name).startswith("__")]
 
 
 def _has_behaviour(cls: type) -> bool:

@@ -12,7 +12,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -84,14 +84,14 @@ class ConfigWatch:
 
 
 def report_dependence(
-    whole: Container[int], partial: Iterable[PartialConfig] = (), reads: ConfigReads = frozenset()
+    whole: Container[int], names: Mapping[int, set[str]], reads: ConfigReads
 ) -> None:
     """A cached call that hits reads nothing, but the code around it depends on all that its key
-    does: the objects whose ids are in `whole`, the entries that count of `partial`, and `reads`."""
+    does: the objects whose ids are in `whole`, the `names` in others, and `reads`."""
     for key, pairs in list(_watches.items()):
-        names = reads.union(*(it.digested for it in partial if id(it.value) == key))
+        read = reads.union(names.get(key, ()))
         for watch, config in pairs:
-            watch.reads |= {config.mark} if key in whole else names - config.names.counted
+            watch.reads |= {config.mark} if key in whole else read - config.names.counted
 
 
 def _note_lookup(config: object, name: object) -> None:
@@ -193,9 +193,15 @@ def _observed_attributes(cls: Any) -> Callable[[object, str], Any]:
     return get_attribute
 
 
-def _is_accounted(caller: FrameType) -> bool:
+def _is_accounted(caller: FrameType | None) -> bool:
+    """Whether it is one of the `ACCOUNTED_READERS`, and was called by way of the watch."""
+    if caller is None:
+        return False
     package = str(caller.f_globals.get("__name__")).partition(".")[0]
-    return caller.f_code.co_name in ACCOUNTED_READERS.get(package, ())
+    if caller.f_code.co_name not in ACCOUNTED_READERS.get(package, ()):
+        return False
+    above = caller.f_back
+    return (above is not None and above.f_globals is globals()) or _is_accounted(above)
 
 
 def _methods_for_classes(metaclass: Any) -> dict[str, object]:

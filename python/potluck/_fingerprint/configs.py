@@ -26,16 +26,9 @@ RARELY_RUN = frozenset(
 """These methods name many settings, but seldom run while a sample is prepared."""
 
 _WORD = re.compile(r"\w+")
-# A class cannot be called, and its instance cannot be printed, without the watch seeing that.
-_SEEN_IN_USE = {".__init__", ".__post_init__", ".__dataclass_fields__", ".__repr__", ".__str__"}
 # These find an attribute without asking its owner, or make an instance that nothing watches.
-_RAW_ACCESS = {
-    "__getattribute__",
-    "__new__",
-    "get_referents",
-    "getattr_static",
-    "getmembers_static",
-}
+_RAW_ACCESS = {"__getattribute__", "__new__", "get_referents", "getattr_static"}
+_RAW_ACCESS |= {"getmembers_static"}
 # OmegaConf and wandb give all entries to code that uses these, without a call that can be seen.
 _BACK_DOORS = {"_content", "_items", "_parent", "__dict__", "select", "vars"}
 # These ask for a dict's exact class, as pickle and YAML do in `dump`, or read its memory.
@@ -107,11 +100,6 @@ class PartialConfig:
         if may_be_data and not is_config:
             return True
         return _evades_watch(self, has_dict_reader)
-
-
-def is_entry_of_class(label: str) -> bool:
-    """Whether this part of a class may be left out. Python calls its special methods unseen."""
-    return label in _SEEN_IN_USE or (label.startswith(".") and not label.startswith(".__"))
 
 
 def may_read_dicts(value: object, holders: Iterable[object]) -> bool:

@@ -199,7 +199,7 @@ class Digest(Tracer):
             for label, part in self._class_parts(config.value):
                 if label == ".__bases__":
                     yield label, self._class_of_config(config.holder, part)
-                elif not configs.is_entry_of_class(label):
+                elif not (label.startswith(".") and config_kinds.is_entry_of_class(label[1:])):
                     yield label, part
             return
         if config_kinds.is_plain_class(cls):
