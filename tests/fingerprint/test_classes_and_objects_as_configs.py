@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 from fingerprints import digest, script, watched_fingerprint
 
-from potluck._fingerprint import ConfigWatch
+from potluck._fingerprint import ConfigWatch, first_difference
 
 IMPORTS = """
 import abc, copy, dataclasses, functools, inspect, operator, pickle, types, typing
@@ -271,3 +271,18 @@ def test_code_that_fails_only_under_the_watch_is_run_without_it():
     dataset = script(IMPORTS + CLASSES["class"] + DATASET.format(read=read), SIZE=1, RATE=2)
     watch = ConfigWatch(watched_fingerprint(dataset, audited=True).configs)
     assert (watch.run(dataset), watch.reads) == (1, {"cfg.*"})
+
+
+def test_a_class_method_gets_the_real_class_under_the_watch():
+    config = "class CFG:\n @classmethod\n def is_real(cls): return cls is CFG\ncfg = CFG()"
+    dataset = script(IMPORTS + config + DATASET.format(read="self.cfg.is_real()"))
+    with ConfigWatch(watched_fingerprint(dataset, audited=True).configs) as watch:
+        assert type(dataset.cfg) is not dataset.cfg.__class__
+        assert dataset() and not watch.reads
+
+
+@pytest.mark.parametrize("kind", ["class", "instance with the class's values", "ConfigDict"])
+def test_a_difference_is_named_as_the_user_would_write_it(kind):
+    source = IMPORTS + CONFIGS[kind] + DATASET.format(read="self.cfg.size")
+    found = [watched_fingerprint(script(source, SIZE=it, RATE=it), audited=True) for it in (1, 2)]
+    assert first_difference(*(it.outline for it in found)) == "dataset.cfg.size: 1 against 2"

@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container, Mapping
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, TypeVar
 
 from potluck._fingerprint import config_kinds
@@ -188,7 +188,10 @@ def _observed_attributes(cls: Any) -> Callable[[object, str], Any]:
                 _note_other_use(config)
             else:
                 _note_lookup(config, name)
-        return get(config, name)
+        found = get(config, name)
+        # A class method gets the real class, which it may compare with another.
+        is_of_class = type(found) is MethodType and found.__self__ is type(config)
+        return MethodType(found.__func__, cls) if is_of_class else found
 
     return get_attribute
 

@@ -37,7 +37,8 @@ def _installation(folder: str, top: str) -> bytes | None:
         # Compiled bytecode is listed without a hash.
         hashes = {path: it for path, it, _ in rows if it and path.partition("/")[0] == top}
         root = os.path.join(folder, top)
-        files = [os.path.join(it, name) for it, _, names in os.walk(root) for name in names]
+        walk = os.walk(root, followlinks=True)
+        files = [os.path.join(it, name) for it, _, names in walk for name in names]
         for file in files or [root]:
             if file.endswith(".py") and not _has_hash(file, hashes[os.path.relpath(file, folder)]):
                 return None

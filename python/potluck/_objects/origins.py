@@ -83,7 +83,7 @@ def release(module_name: str) -> tuple[object, ...]:
 
 
 def library_source(file: object) -> bytes | None:
-    """Its package's digest if that is known anyway, or else the file's own."""
+    """The digest of a library's file. Outside `site-packages`, that of its whole package."""
     is_elsewhere = isinstance(file, str) and not _is_in_library_folder(file)
     return (is_elsewhere and installation_of(str(file))) or source_digest(file)
 
