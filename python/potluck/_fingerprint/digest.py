@@ -42,6 +42,8 @@ class Digest(Tracer):
         self._inner_configs: list[PartialConfig] = []
         self._known_configs: dict[tuple[int, str | None], PartialConfig] = {}
         """By id and holder. A class has one for all its holders."""
+        self._no_configs: set[tuple[str, int]] = set()
+        """Each holder and id of a class that have turned out to be no config."""
         self._tables, self._config_reads = tables, config_reads
         self._names = configs.Names(config_reads or frozenset())
         self._code: list[CodeType] = []
@@ -123,10 +125,8 @@ class Digest(Tracer):
         return [(config, config.path, config.value) for config in whole]
 
     def enter(self, label: str, value: Any) -> Parts | None:
-        if self._config_reads is not None and type(value) not in data.SCALARS:
-            holders = (step.value for step in self.path)
-            self.trace.has_dict_reader |= configs.may_read_dicts(value, holders)
         if finished := self._finished.get(id(value)):
+            self._note_dict_reader(value)
             self._add(label, value, finished[1])
         elif depth := self._depths.get(id(value)):
             self._add(label, value, digest_bytes(b"cycle %d" % (len(self.path) - depth)))
@@ -134,6 +134,7 @@ class Digest(Tracer):
             self.trace.values.append(value)
             self._add(label, value, digest, is_plain=True)
         else:
+            self._note_dict_reader(value)
             self.add_to_trace(value.value if type(value) is PartialConfig else value)
             self._depths[id(value)] = len(self.path)
             self._entries.append([])
@@ -160,6 +161,11 @@ class Digest(Tracer):
             kind = "module" if type(value) is Imported else type_name(class_of(value))
             path = printable("".join(self.labels()))
             self.opaque = f"{path} is a {printable(kind)}, {remark.cause}"
+
+    def _note_dict_reader(self, value: object) -> None:
+        if self._config_reads is not None:
+            holders = (step.value for step in self.path)
+            self.trace.has_dict_reader |= configs.may_read_dicts(value, holders)
 
     def _add(self, label: str, value: object, digest: bytes, is_plain: bool = False) -> None:
         if self._versions and (name := _name_of_code(value)) is not None:
@@ -268,15 +274,20 @@ class Digest(Tracer):
         self._plain.saw_local_path |= not self._local_extensions.isdisjoint(map(_extension, texts))
 
     def named(self, name: str, value: object) -> object:
-        if self._config_reads is None or type(value) in data.SCALARS:
+        if self._config_reads is None:
             return value
         if known := self._known_configs.get((id(value), None)):
             return known
+        kind = name, id(cls := class_of(value))
+        if kind in self._no_configs or not config_kinds.is_config(name, value):
+            # Only of a dict or a class does the answer depend on the value itself.
+            if not issubclass(cls, (dict, type)):
+                self._no_configs.add(kind)
+            return value
         # What lies in a config that counts in full does so too.
         owner = class_of(self.path[-1].value if self.path else None)
         is_in_whole = origins.is_users_class(owner) and config_kinds.is_config_class(owner)
-        is_config = not is_in_whole and config_kinds.is_config(name, value)
-        return self._partial(name, value) if is_config else value
+        return value if is_in_whole else self._partial(name, value)
 
     def _partial(self, holder: str, value: object) -> object:
         """What to visit for a config, which is the config itself if it counts in full."""

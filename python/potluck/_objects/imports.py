@@ -102,7 +102,7 @@ def module_of(value: Any) -> str:
     if issubclass(kind, ModuleType):
         return str(vars(value).get("__name__"))
     is_cython = str(kind.__module__).startswith("_cython")
-    has_own = is_cython or kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type)
+    has_own = is_cython or issubclass(kind, (FunctionType, BuiltinFunctionType, type))
     return str(getattr(value if has_own else kind, "__module__", None) or "builtins")
 
 
