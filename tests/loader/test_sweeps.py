@@ -1,5 +1,6 @@
 """What the jobs of a sweep cost together, counted by the dataset's calls."""
 
+import argparse
 import random
 
 import numpy as np
@@ -156,3 +157,27 @@ def test_the_window_grows_only_in_fixed_order_and_if_no_size_was_chosen(monkeypa
             one_pass(loader)
             (feed,) = (feed for feed in feeds() if feed["name"] == str(limit))
             assert feed["window_limit"] == limit
+
+
+def test_a_rebuilt_loader_is_probed_again_if_its_worker_init_fn_reads_an_uncounted_setting():
+    class Shifted(Samples):
+        shift = 0
+
+        def __getitem__(self, index):
+            return index + self.shift
+
+    def shift(_):
+        dataset = torch.utils.data.get_worker_info().dataset
+        if dataset.args.is_shifted:
+            dataset.shift = 1000
+
+    loaders = []
+    for is_shifted in (False, True):
+        dataset = Shifted()
+        dataset.args = argparse.Namespace(is_shifted=is_shifted)
+        loaders.append(DataLoader(dataset, 8, True, num_workers=1, worker_init_fn=shift, share="s"))
+        with noted() as warnings:
+            assert (next(iter(loaders[-1])) >= 1000).tolist() == [is_shifted] * 8
+        # The audit would warn, so it is the fingerprint that has kept the two apart.
+        assert not warnings
+    assert len(feeds()) == 2

@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from potluck._support.lazy import lazy
 from potluck._support.loaded import loaded
 
 _SLAB_BYTES = 1 << 24
+# A line of /proc/self/maps that has an inode and is no private copy: its start, end, permissions,
+# offset and path.
+_NOT_OWN_MEMORY = re.compile(r"(\w+)-(\w+) (?!rw-p)(\S+) (\w+) \S+ [1-9]\d* *(.*)")
 
 
 class TensorLayout(NamedTuple):
@@ -98,7 +102,8 @@ class Arrays:
         exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         doubtful = [(0, sys.maxsize)]
         if is_long_table:
-            doubtful = [(it.start, it.end) for it in map(_mapping_in, self._maps) if it]
+            found = filter(None, map(_NOT_OWN_MEMORY.match, self._maps))
+            doubtful = [(int(line[1], 16), int(line[2], 16)) for line in found]
         return TensorLayout(exchange, torch.utils.dlpack.to_dlpack, doubtful, self._is_private)
 
     def _is_private(self, tensor: Any) -> bool:
@@ -121,23 +126,16 @@ class Arrays:
         """The file or the shared memory that an address lies in."""
         lines = self._maps
         index = bisect.bisect(lines, address, key=lambda line: int(line.partition("-")[0], 16)) - 1
-        mapping = _mapping_in(lines[max(index, 0)])
-        return mapping if mapping and mapping.start <= address < mapping.end else None
+        line = _NOT_OWN_MEMORY.match(lines[max(index, 0)])
+        if not line or not int(line[1], 16) <= address < int(line[2], 16):
+            return None
+        return _Mapping(int(line[1], 16), int(line[2], 16), line[3], int(line[4], 16), line[5])
 
     @lazy
     def _maps(self) -> list[str]:
         """The kernel knows which file a view reads; `np.memmap.offset` is wrong after slicing."""
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             return maps.read().rstrip("\n").split("\n")
-
-
-def _mapping_in(line: str) -> _Mapping | None:
-    """What a line of `/proc/self/maps` describes, unless that is the process's own memory."""
-    span, permissions, offset, _, inode, *path = line.split(None, 5)
-    if inode == "0" or permissions == "rw-p":
-        return None
-    start, end = (int(bound, 16) for bound in span.split("-"))
-    return _Mapping(start, end, permissions, int(offset, 16), *path)
 
 
 @cache

@@ -12,8 +12,9 @@ from potluck._loader.sources import source_of
 from potluck._native import SharingState
 from potluck._support.messages import Listing, Mismatch, Profile, Sharing
 from potluck._workers.pool import Processes, WorkerPool
-from potluck._workers.probe import Findings, Probe
+from potluck._workers.probe import Probe
 from potluck._workers.setup import WorkerConfig
+from potluck._workers.trial import Findings
 from potluck.errors import InvalidArgument
 
 # A finished loader stays in its feed, but a framework may keep any number of finished loaders.

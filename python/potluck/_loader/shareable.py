@@ -18,8 +18,9 @@ from potluck._loader.sources import source_of
 from potluck._objects.methods import narrowed
 from potluck._support.log import VOUCH
 from potluck._support.messages import Listing, Profile, Sharing
-from potluck._workers.probe import Findings, Probe
+from potluck._workers.probe import Probe
 from potluck._workers.recipe import PartialConfigs, Recipe
+from potluck._workers.trial import Findings
 
 _VOUCH = f". If it is the same in every trainer, {VOUCH}"
 _HISTORY_KEYS = 32
@@ -115,13 +116,16 @@ class Pipeline:
     def judge(self, plan: Plan, probe: Probe) -> tuple[Fingerprint, Shareable | str]:
         """The fingerprint, and how the pipeline may be shared or why it may not. The second is
         the same object for as long as the pipeline stays the same."""
-        own, source = self.fingerprint(plan), source_of(plan)
-        others = _of_init(plan).digest, fingerprint(plan.collate_fn).digest
+        own, init, source = self.fingerprint(plan), _of_init(plan), source_of(plan)
+        others = init.digest, fingerprint(plan.collate_fn).digest
         subject = own.digest, others, source, source.feed_parts(plan)
         if self._judged[0] == subject:
             return own, self._judged[1]
         why_not = _why_not_probed(plan, own)
-        identity = self._identity(plan, own)
+        # A rebuilt loader takes over the findings and the admission. But what a fingerprint cannot
+        # read, or what runs on Ray, may be different in the next loader.
+        is_certain = not (own.opaque or init.opaque or plan.workers.executor)
+        identity = own.digest + init.digest + (b"" if is_certain else self._own_name)
         if why_not or source.is_endless:
             findings = Findings([])
         else:
@@ -134,19 +138,11 @@ class Pipeline:
         if findings.init_has_effect and not self._init_has_effect:
             self._init_has_effect = True
             return self.judge(plan, probe)
+        identity += self._own_name if findings.init_reads_config else b""
         self._first_digest = self._first_digest or own.digest
         why_not = why_not or _why_not_shared(plan, findings)
         self._judged = subject, why_not or self._shareable(plan, own, findings, identity)
         return own, self._judged[1]
-
-    def _identity(self, plan: Plan, own: Fingerprint) -> bytes:
-        """A rebuilt loader takes over the findings and the admission, so every setting counts here.
-        A dataset that cannot be read in full, or runs on Ray, may differ in the next loader."""
-        whole = fingerprint(plan.dataset, tables=self._tables) if own.configs else own
-        init = _of_init(plan)
-        if whole.opaque or init.opaque or plan.workers.executor:
-            return self._own_name + whole.digest + init.digest
-        return whole.digest + init.digest
 
     def recipe(self, plan: Plan, own: Fingerprint, shareable: Shareable) -> Recipe:
         return dataclasses.replace(

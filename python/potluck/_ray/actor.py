@@ -15,10 +15,11 @@ import numpy as np
 from potluck._ray.pickled_recipe import unpack
 from potluck._support.messages import Cause, Check, Collate, Notes, Reserved, Task, TaskError
 from potluck._workers.failure import Failure
-from potluck._workers.probe import Findings, Probe
+from potluck._workers.probe import Probe
 from potluck._workers.recipe import Recipe, describe
 from potluck._workers.setup import WorkerConfig
 from potluck._workers.tasks import Link, Tasks
+from potluck._workers.trial import Findings
 from potluck.errors import InvalidArgument
 
 _ALIGNMENT = 64

@@ -14,9 +14,9 @@ from potluck._ray import cluster
 from potluck._ray.actor import PotluckWorker
 from potluck._ray.pickled_recipe import pack
 from potluck._ray.proxy import ActorProxy
-from potluck._workers.probe import Findings
 from potluck._workers.recipe import Recipe
 from potluck._workers.setup import WorkerConfig
+from potluck._workers.trial import Findings
 
 _END_SECONDS = 5.0
 # An actor reserves no CPU, like a worker process. Trials that hold every CPU of the cluster
