@@ -1,51 +1,23 @@
 """The advice of `potluck doctor`, `status`, `cluster` and `launch`, and under `potluck run`."""
 
-import contextlib
 import itertools
 import json
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 from advice_tools import MANY_HITS, Told, loader, sweep
 from torch.utils import data
 
+from doctor import being_read, doctor_says
 from forked import in_step, together
-from harness import feeds, potluck, wait_until
+from harness import SUPPORT, feeds, hubs, potluck, wait_until
 from potluck import DataLoader, cache
 from samples import Samples, calls
 
 pytestmark = pytest.mark.lengthy
-
-
-def doctor_says(words):
-    """The first report that has these words. A busy machine may show the doctor no work at all."""
-    return wait_until(
-        lambda: words in (text := " ".join(potluck("doctor", "--seconds", "1").split())) and text
-    )
-
-
-@contextlib.contextmanager
-def being_read(*loaders):
-    """Each loader is read slowly, in a thread of its own."""
-    stop = threading.Event()
-
-    def read(batches):
-        while not stop.wait(0.02):
-            next(batches)
-
-    threads = [threading.Thread(target=read, args=[iter(it)]) for it in loaders]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
 
 
 def comparisons(make_loaders, jobs, command=("status",)):
@@ -119,6 +91,12 @@ def test_doctor_on_jobs_that_are_more_than_a_window_apart(start, window):
     assert feeds()[0]["hits"] < 600
 
 
+def test_doctor_on_steps_that_are_longer_than_it_watches(start):
+    start({"length": 10**5}).read_in_background(10**9, 2.5)
+    doctor_says("Longer --seconds may catch one")
+    wait_until(lambda: "nput-bound" in potluck("doctor", "--seconds", "3"))
+
+
 class Plain:
     def __init__(self, log):
         self.log = str(log)
@@ -169,6 +147,16 @@ def test_a_task_type_that_names_no_job(task_type):
 def test_the_task_types_that_are_advised():
     assert "leader, this host" in command("cluster", **tf_config("worker")).stdout
     assert "This host is not among them" in command("cluster", **tf_config("evaluator")).stdout
+
+
+@pytest.mark.parametrize(
+    ("pod", "size"),
+    [("job-0", {"POTLUCK_NUM_HOSTS": "2"}), ("set-job-0-0", {"POTLUCK_JOBSET_JOBS": "job=1x2"})],
+)
+def test_a_pod_that_does_not_know_the_size_of_its_job(pod, size):
+    variables = {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": pod}
+    assert next(iter(size)) in command("cluster", **variables).stderr
+    assert "leader, this host" in command("cluster", **variables, **size).stdout
 
 
 SLURM = {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NODEID": "0"}
@@ -235,3 +223,42 @@ def test_a_script_under_potluck_run_is_told_options(tmp_path, monkeypatch):
     assert hits < MANY_HITS and "`potluck run --order any`" in told
     assert opaque_hits == 0 and "`potluck run --fingerprint`" in opaque_told
     assert all(hits > MANY_HITS for hits, _ in run("--order", "any", "--fingerprint", "v1"))
+
+
+WITH_SIZES = """
+import glob, resource, numpy, torch
+from PIL import Image, ImageFile
+from samples import Samples
+
+class Photos(list):
+    def __getitem__(self, index):
+        return numpy.array(Image.open(super().__getitem__(index)).convert("RGB"))
+
+photos = torch.utils.data.DataLoader(Photos(glob.glob("*.jpg")))
+list(photos)
+ImageFile.ImageFile.load_end = lambda image: print("decoded again")
+list(photos)
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (48 << 20, 48 << 20))
+print(len(list(torch.utils.data.DataLoader(Samples(400, 1 << 15), 8, num_workers=1))), "batches")
+"""
+
+
+@pytest.mark.slow
+def test_the_sizes_of_the_window_and_the_cache_under_potluck_run(tmp_path, monkeypatch):
+    from PIL import Image
+
+    def run(*options):
+        line = [sys.executable, "-m", "potluck", "run", "--share", "s", *options, "train.py"]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+
+    for number in range(40):
+        Image.new("RGB", (200, 200), 6 * number).save(tmp_path / f"{number}.jpg")
+    (tmp_path / "train.py").write_text(WITH_SIZES)
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
+    before = run("--cache", "2MB")
+    assert "`potluck run --cache`" in before.stderr and before.stdout.count("decoded again") > 20
+    assert "Lower window= (`potluck run --window`)" in before.stderr and before.returncode
+    wait_until(lambda: not hubs())
+    after = run("--cache", "1GB", "--window", "4MiB")
+    assert after.stdout.count("decoded again") < 4 and "50 batches" in after.stdout, after.stderr

@@ -205,18 +205,6 @@ def test_a_task_of_an_unknown_kind():
     assert list(pool.completed()) == [("worker", "task")]
 
 
-@pytest.mark.lengthy
-def test_too_few_descriptors(start):
-    def read(limit, workers):
-        prefix = ["prlimit", f"--nofile={limit}"]
-        return start({}, prefix, num_workers=workers, share=None).finish()
-
-    with pytest.raises(TrainerError, match=r"(?=.*ulimit -n).*ower num_workers"):
-        read(40, 8)
-    assert_exact(read(1024, 8), 200)
-    assert_exact(read(40, 1), 200)
-
-
 class Stuck(data.IterableDataset):
     def __iter__(self):
         yield time.sleep(3600)
@@ -240,21 +228,19 @@ def test_a_stream_that_hangs(caplog):
         count(Stuck(), num_workers=1, timeout=0.2)
 
 
-@pytest.mark.lengthy
-def test_a_window_that_is_too_large_for_a_limit(start):
-    def read(**options):
-        # With a seed the window fills, though the trainer is alone.
-        dataset, limited = {"length": 400, "width": 1 << 15}, ["prlimit", f"--fsize={48 << 20}"]
-        return start(dataset, limited, seed=0, **options).finish()
-
-    with pytest.raises(TrainerError, match=r"Lower window= \(`potluck run --window`\)"):
-        read(share="large")
-    assert_exact(read(window="4MiB"), 400)
-
-
-def test_a_runtime_directory_that_others_may_write_to(potluck_dir):
+def test_a_runtime_directory_that_others_may_write_to(potluck_dir, monkeypatch):
     os.chmod(potluck_dir, 0o777)
     hits, told = sweep(lambda n: loader())
     assert hits == 0 and "(chmod 700). Set POTLUCK_DIR to a local directory of your own" in told
+    with monkeypatch.context() as changed:
+        changed.setenv("POTLUCK_DIR", f"{potluck_dir}/own")
+        assert sweep(lambda n: loader(), passes=1)[0] > MANY_HITS
     os.chmod(potluck_dir, 0o700)
     assert sweep(lambda n: loader(), passes=1)[0] > MANY_HITS
+
+
+def test_a_generator_without_torch(start):
+    with pytest.raises(TrainerError, match="torch is not installed; use seed"):
+        start(has_torch=False, generator=0).answer()
+    first, second = (start(has_torch=False, share=None, seed=0).finish() for _ in range(2))
+    assert first == second

@@ -4,8 +4,7 @@ import itertools
 import multiprocessing
 import random
 import socket
-import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ import torch
 from advice_tools import ANY, MANY_HITS, VOUCH, Buckets, Told, loader, sweep
 from torch.utils import data
 
-from forked import in_step, together
+from forked import together
 from potluck import cache
-from samples import Samples, assert_exact, calls, one_pass, rows_of
+from samples import Samples, calls, one_pass
 
 pytestmark = pytest.mark.lengthy
 
@@ -111,8 +110,8 @@ def split(number, **options):
     return loader(data.Subset(Samples(250), fold(number)), **options)
 
 
-def weighted(**options):
-    return loader(sampler=data.WeightedRandomSampler([1] * 200, 200), **options)
+def weighted(weight=1, **options):
+    return loader(sampler=data.WeightedRandomSampler([1, weight] * 100, 200), **options)
 
 
 def generator(number):
@@ -155,6 +154,11 @@ CASES = {
         f"Give every job that sampler, and {ANY}",
         lambda n: weighted(order="any") if n else loader(),
         lambda n: weighted(order="any"),
+    ),
+    "draws with other weights": (
+        "Draws with replacement need equal datasets and weights. Make that the same",
+        lambda n: weighted(1 + n, order="any"),
+        lambda n: weighted(2, order="any"),
     ),
     "folds with a generator": (
         f"only if their order is free. If it is, {ANY}",
@@ -316,32 +320,6 @@ def test_a_stream_that_ends_under_latest():
         list(loader(Finite(), shuffle=False, order="latest"))
     with Told():
         assert torch.cat(list(loader(Finite(), shuffle=False))).tolist() == list(range(200))
-
-
-def test_trials_in_threads_share_once_each_has_a_process():
-    def trial(number, meet):
-        with loader() as made:
-            rows = [row for batch in in_step(made, meet) for row in rows_of(batch)]
-            return made.stats().hits, rows
-
-    def in_threads(number, meet):
-        barrier = threading.Barrier(2, timeout=60)
-        with Told() as told, ThreadPoolExecutor(2) as threads:
-            trials = list(threads.map(trial, range(2), [barrier.wait] * 2))
-        return trials, told.text
-
-    [(trials, told)] = together(in_threads, 1)
-    assert [hits for hits, _ in trials] == [0, 0]
-    assert_exact([rows for _, rows in trials], 200)
-    assert "run each trial in a process of its own" in told and "sharing with" not in told
-    assert sum(hits for hits, _ in together(trial)) > MANY_HITS
-
-
-def test_two_loaders_in_one_thread_are_neither_said_to_share_nor_warned():
-    with Told() as told, loader() as first, loader() as second:
-        list(zip(first, second, strict=True))
-    assert "with 1 other loader of this job and no other job yet" in told.text
-    assert "thread" not in told.text.replace("multi-threaded", "")
 
 
 def read_a_pass():

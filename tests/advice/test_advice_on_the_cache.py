@@ -57,6 +57,19 @@ class DeclaredVisited(Declared, Visited):
     pass
 
 
+class OnDevice(torch.Tensor):
+    """Stands in for a GPU's tensor. One on the device "meta" has no values to bring to the CPU."""
+
+    is_cpu, device = False, torch.device("cuda:0")
+
+    def cpu(self):
+        return torch.tensor(self.tolist())
+
+
+def on_device(number):
+    return torch.tensor([number]).as_subclass(OnDevice)
+
+
 def hits_of(function, arguments=range(40), **options):
     """The hits of a second round of calls, and all that the cache said."""
     with Told() as told:
@@ -74,6 +87,7 @@ def follow(advice, before, after):
 
 UNCACHED = {
     "Use torch.no_grad()": (lambda n: WEIGHT * n, torch.no_grad()(lambda n: WEIGHT * n)),
+    "Return it with .cpu()": (on_device, lambda n: on_device(n).cpu()),
     "give it a generator with a seed": (
         lambda n: n + 0 * random.random(),
         lambda n: n + 0 * random.Random(n).random(),

@@ -192,6 +192,19 @@ def test_the_models_output_goes_to_the_log(bench, monkeypatch):
     assert (bench.folder / "log").read_text() == "loading\n"
 
 
+def test_the_log_that_is_advised_shows_why_a_model_died(bench, monkeypatch):
+    def load():
+        os.write(2, b"no room for the weights\n")
+        os._exit(1)
+
+    with pytest.raises(Internal, match="set POTLUCK_MODEL_LOG to a file"):
+        bench.model(load)(rows(1))
+    monkeypatch.setenv("POTLUCK_MODEL_LOG", str(bench.folder / "log"))
+    with pytest.raises(Internal):
+        bench.model(load)(rows(1))
+    assert "no room for the weights" in (bench.folder / "log").read_text()
+
+
 class Doubled:
     def __init__(self, model):
         self.model = model

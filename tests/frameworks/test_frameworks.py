@@ -85,3 +85,5 @@ def test_hugging_face_trainer(tmp_path, world_size):
     assert_resumes(reports, "fixed")
     assert all(report["adapted"] == report["unadapted"] for report in reports)
     assert all("potluck.transformers.Trainer" in report["stock"] for report in reports)
+    assert all("Set ignore_data_skip=True" in report["foreign"] for report in reports)
+    assert_exact([report["begun again"][0] for report in reports])

@@ -26,6 +26,7 @@ import pytest  # noqa: E402
 import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
+from doctor import being_read, doctor_says, on_one_cpu  # noqa: E402
 from harness import is_live, stretched, wait_until  # noqa: E402
 from potluck import DataLoader, get_worker_info  # noqa: E402
 from potluck.errors import Cancelled, Unavailable  # noqa: E402
@@ -161,6 +162,49 @@ def other_files_on_a_node():
         next(iter(on_ray(FromAFile(), share="files")))
     with on_ray(FromAFile(), share="files", fingerprint="harmless") as loader:
         assert list(loader) == [list("abcd")]
+    Path("labels.txt").write_text("abcd")
+    with on_ray(FromAFile(), share="same files") as loader:
+        assert list(loader) == [list("abcd")]
+
+
+class Spinning:
+    """A sample names the parent of its worker. That of an actor is its node's raylet."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        began = time.thread_time()
+        while time.thread_time() - began < 0.05:
+            pass
+        return os.getppid()
+
+
+def the_doctors_advice_of_ray():
+    local = DataLoader(Spinning(), None, num_workers=1, persistent_workers=True)
+    with on_one_cpu(), local:
+        assert set(local) == {os.getpid()}
+        with being_read(local):
+            doctor_says("other hosts' cores with potluck.DataLoader's executor=\"ray\"")
+    with on_ray(Spinning(), None, num_workers=2) as loader:
+        makers = list(loader)
+    assert [makers.count(node) for node in set(makers) - {os.getpid()}] == [4, 4]
+
+
+class Labels(FromAFile):
+    def __init__(self, path, opens_early):
+        self.path, self.file = path, path.open("rb") if opens_early else None
+
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open("rb")
+        return os.pread(self.file.fileno(), 1, index).decode()
+
+
+def a_file_that_is_opened_on_first_use():
+    (path := Path("opened.txt").absolute()).write_text("abcd")
+    with pytest.raises(ValueError, match="Open files, locks and connections on first use"):
+        list(on_ray(Labels(path, opens_early=True)))
+    assert list(on_ray(Labels(path, opens_early=False))) == [list("abcd")]
 
 
 def idle_and_dropped():
@@ -283,9 +327,19 @@ def shutdown_under_a_loader():
     batches = iter(on_ray(Noise(stuck=(4,))))
     next(batches)
     ray.shutdown()
-    with pytest.raises(Cancelled, match="Ray was shut down"):
+    with pytest.raises(Cancelled, match=r"Ray was shut down.*close the loader first"):
         next(batches)
     assert not ray.is_initialized()
+
+
+def a_loader_that_is_closed_before_the_shutdown():
+    """It then reads again in a later connection to Ray."""
+    loader = on_ray(Noise(), persistent_workers=True)
+    for _ in range(2):
+        ray.init(address=cluster.address, ignore_reinit_error=True)
+        assert indices(loader) == list(range(48))
+        loader.close()
+        ray.shutdown()
 
 
 if __name__ == "__main__":

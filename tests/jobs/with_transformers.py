@@ -26,7 +26,7 @@ class Stock(Recording, transformers.Trainer):
         return self.accelerator.prepare(DataLoader(self.train_dataset, BATCH, shuffle=True))
 
 
-def train(kind, folder, resumes, **options):
+def train(kind, folder, resumes, ignore_data_skip=False, **options):
     """Two epochs, with a checkpoint after every two batches."""
     config = transformers.GPT2Config(vocab_size=64, n_positions=4, n_embd=8, n_layer=1, n_head=1)
     arguments = transformers.TrainingArguments(
@@ -37,6 +37,7 @@ def train(kind, folder, resumes, **options):
         save_steps=1,
         dataloader_num_workers=1,
         remove_unused_columns=False,
+        ignore_data_skip=ignore_data_skip,
         use_cpu=True,
         report_to=[],
         disable_tqdm=True,
@@ -56,3 +57,6 @@ with job() as (folder, report):
     for name, kind in {"adapted": Adapted, "unadapted": Unadapted}.items():
         report[name] = train(kind, folder / name, resumes=False)
     report["stock"] = refusal(lambda: train(Stock, folder / "any", resumes=True))
+    # A stock trainer's checkpoint holds no state of a loader.
+    report["foreign"] = refusal(lambda: train(Adapted, folder / "unadapted", resumes=True))
+    report["begun again"] = train(Adapted, folder / "unadapted", True, ignore_data_skip=True)

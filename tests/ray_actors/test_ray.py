@@ -16,18 +16,21 @@ from potluck import DataLoader
 pytestmark = pytest.mark.slow
 
 TESTS = Path(__file__).parents[1]
-# In this order, since the last two take the cluster apart.
+# In this order, since the last three take the cluster apart.
 SCENARIOS = [
     "same_bytes_as_processes",
     "streams_and_placement",
     "errors_and_timeout",
     "skipping_broken_and_deadly_samples",
     "other_files_on_a_node",
+    "the_doctors_advice_of_ray",
+    "a_file_that_is_opened_on_first_use",
     "idle_and_dropped",
     "killed_trainer",
     "tune_trials_share",
     "lost_actor_and_node",
     "shutdown_under_a_loader",
+    "a_loader_that_is_closed_before_the_shutdown",
 ]
 # The process namespace ends all of Ray's processes with the script, however that ends.
 ISOLATED = [

@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import assert_nothing_left, descendants, feeds, hubs, is_live, wait_until
+from harness import TrainerError, assert_nothing_left, descendants, feeds, hubs, is_live, wait_until
 from potluck._servers import daemon
 from samples import assert_exact
 
@@ -69,6 +70,13 @@ def test_without_pidfd_dead_workers_and_stopped_hubs_are_replaced(start):
     assert_nothing_left()
 
 
+def test_a_container_without_pidfd_works_once_it_has_mounted_proc(start):
+    without_proc = [word for word in CONTAINER if word != "--mount-proc"]
+    with pytest.raises(TrainerError, match="Mount /proc in the container"):
+        start({}, OLD_KERNEL + without_proc).finish()
+    assert_exact(start({}, OLD_KERNEL + CONTAINER).finish(), 200)
+
+
 def test_a_server_closes_only_the_descriptors_that_are_open(tmp_path):
     script = """if True:
         import os, runpy, sys
@@ -82,7 +90,7 @@ def test_a_server_closes_only_the_descriptors_that_are_open(tmp_path):
     assert wait_until(log.read_text).strip() == "[0, 1, 2]"
 
 
-def slurm_job(start, folder, job, private):
+def slurm_job(start, folder, job, private, directory=""):
     """A trainer whose `private` directories are mounted as by `job_container/tmpfs`."""
     sources = {"/var/tmp": folder / "common"}
     sources |= {place: folder / f"{job}/.{job}/{place.replace('/', '_')}" for place in private}
@@ -96,7 +104,7 @@ def slurm_job(start, folder, job, private):
                 script += f"mount --bind '{kept}' '{source / inner}' && "
         script += f"mount --rbind '{source}' {place} && "
     prefix = [*UNSHARE, "--mount", "sh", "-c", script + 'exec "$@"', "-"]
-    return start({}, prefix, {"POTLUCK_DIR": "", "SLURM_JOB_ID": str(job)})
+    return start({}, prefix, {"POTLUCK_DIR": directory, "SLURM_JOB_ID": str(job)})
 
 
 def test_slurm_jobs_with_a_private_tmp_find_each_other(start, tmp_path):
@@ -105,3 +113,16 @@ def test_slurm_jobs_with_a_private_tmp_find_each_other(start, tmp_path):
         assert_exact(trainer.finish(), 200)
     assert second.stats().hits == 200
     assert len(list(tmp_path.glob("common/potluck-*/feed-*"))) == 1
+    assert "POTLUCK_DIR" not in first.log()
+
+
+def test_slurm_jobs_with_nothing_in_common_share_once_they_name_a_directory(start, tmp_path):
+    def second_of_two(jobs, directory):
+        for job in jobs:
+            trainer = slurm_job(start, tmp_path, job, ["/tmp", "/var/tmp"], directory)
+            assert_exact(trainer.finish(), 200)
+        return trainer.stats().hits, trainer.log().count("Set POTLUCK_DIR in each to one directory")
+
+    assert second_of_two((41, 42), "") == (0, 1)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        assert second_of_two((43, 44), directory) == (200, 0)

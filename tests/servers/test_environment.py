@@ -8,7 +8,6 @@ import socket
 import struct
 from pathlib import Path
 
-import psutil
 import pytest
 
 from harness import (
@@ -104,17 +103,6 @@ def test_running_out_of_descriptors_says_what_to_change(start, share, limit):
         trainer.finish()
     trainer.quit()
     assert_nothing_left()
-
-
-def test_running_out_of_memory_says_what_to_change(start):
-    # With a seed the window fills, though the trainer is alone.
-    trainer = start({"length": 4000, "width": 1 << 16}, seed=0)
-    trainer.answer()
-    process = psutil.Process(trainer.pid)
-    size = process.memory_info().vms + (400 << 20)
-    process.rlimit(psutil.RLIMIT_AS, (size, size))
-    with pytest.raises(TrainerError, match="Lower window"):
-        trainer.finish()
 
 
 def connect(path):

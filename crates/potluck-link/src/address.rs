@@ -135,6 +135,7 @@ impl Listener {
         // Each peer takes up to four descriptors, so a server asks for as many as it may have.
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        potluck_shm::advise_as_server();
         tracing::info!(socket = claim.file, "listening");
         Ok((Self { socket, claim }, own))
     }

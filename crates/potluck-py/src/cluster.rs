@@ -91,6 +91,11 @@ fn cpus() -> usize {
 }
 
 #[pyfunction]
+fn why_isolated() -> Option<String> {
+    potluck_link::Location::find().isolation
+}
+
+#[pyfunction]
 fn memory_bytes() -> u64 {
     limits::memory_bytes()
 }
@@ -100,6 +105,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ClusterCore>()?;
     module.add_function(wrap_pyfunction!(check_jobs, module)?)?;
     module.add_function(wrap_pyfunction!(cpus, module)?)?;
+    module.add_function(wrap_pyfunction!(why_isolated, module)?)?;
     module.add_function(wrap_pyfunction!(memory_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(detect_source, module)?)?;
     module.add_function(wrap_pyfunction!(read_tf_config, module)?)?;

@@ -317,6 +317,10 @@ impl Session {
         py.detach(|| self.sharing.as_ref()?.why_alone(ranks))
     }
 
+    fn why_loaders_have_no_hits(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| self.sharing.as_ref()?.why_loaders_have_no_hits())
+    }
+
     #[getter]
     fn prepared(&self) -> PyResult<u64> {
         Ok(self.inner.get()?.prepared())

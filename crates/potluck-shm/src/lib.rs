@@ -28,6 +28,6 @@ pub use bulk::{BULK_BYTES, copy_part};
 pub use credentials::peer_uid;
 pub use fork::{Uninherited, generation, no_fork};
 pub use gather::{Gathered, Part, Piece, gather, take};
-pub use os_error::{Doing, spawn};
+pub use os_error::{Doing, advise_as_server, spawn};
 pub use owned_arena::OwnedArena;
 pub use region::Region;

@@ -1,6 +1,15 @@
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use potluck_core::{Error, Result};
+
+static IS_SERVER: AtomicBool = AtomicBool::new(false);
+
+/// From now on, advice to raise a limit says whose limit this process has. A server's errors reach
+/// other jobs than the one that started it, and those would raise their own limits in vain.
+pub fn advise_as_server() {
+    IS_SERVER.store(true, Ordering::Relaxed);
+}
 
 /// Turns a failed system call into an error that says what to change.
 pub trait Doing<T> {
@@ -25,7 +34,14 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
                 }
                 _ => "",
             };
-            Error::internal(format!("Potluck could not {action}: {cause}{advice}"))
+            let whose = match !advice.is_empty() && IS_SERVER.load(Ordering::Relaxed) {
+                true => {
+                    ". The limit is that of the first job, which started the process that the jobs \
+                     share. To raise it, end them all and start each with the higher limit"
+                }
+                false => "",
+            };
+            Error::internal(format!("Potluck could not {action}: {cause}{advice}{whose}"))
         })
     }
 }

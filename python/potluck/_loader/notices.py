@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 
+from potluck import _native
 from potluck._frameworks.ranks import own_rank
 from potluck._loader.connection import FeedConnection
 from potluck._loader.plan import Plan
@@ -34,6 +35,7 @@ class Notices:
         self._has_left = False
         self._said: set[str] = set()
         self._next_look, self._pause = 0.0, _FIRST_PAUSE
+        self._has_met_thread = False
 
     def refused(self, plan: Plan, why: str) -> None:
         if self._is_news(why):
@@ -86,15 +88,13 @@ class Notices:
         self._next_look, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
         if not connection.sharing or connection.sharing.endpoint:
             return
-        # In a fixed order, two loaders of one job do share if torch would give them the same draws.
-        if plan.order != "fixed" and _is_read_in_another_thread(connection):
-            # Threads may also prefetch for one training run, which must not get a sample twice.
-            self._warn(
-                plan,
-                "shares no sample with the loader in another thread, because the loaders of one "
-                "process count as one job. If the threads are trials, as with Optuna's n_jobs, "
-                "run each trial in a process of its own",
-            )
+        if self._is_news("isolation") and (why := _native.why_isolated()):
+            # The processes of this Slurm job may still share, so the loader goes on looking.
+            name = connection.sharing.name
+            warn(f"share={name!r} has only a limited effect: {why}", NotSharingWarning)
+        self._has_met_thread |= _is_read_in_another_thread(connection)
+        if self._has_met_thread and (why := _why_threads_share_nothing(plan, connection)):
+            self._warn(plan, f"shares no sample with the loader in another thread, because {why}")
         elif why := connection.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
             self._warn(plan, f"shares nothing with its neighbours, because {why}")
 
@@ -120,6 +120,19 @@ def _is_read_in_another_thread(connection: FeedConnection) -> bool:
     if not other or other is connection or thread == own[1]:
         return False
     return other.is_open and not other.state.is_resting
+
+
+def _why_threads_share_nothing(plan: Plan, connection: FeedConnection) -> str | None:
+    # Threads may also prefetch for one training run, which must not get a sample twice.
+    why = (
+        "the loaders of one process count as one job. If the threads are trials, as with Optuna's "
+        "n_jobs, run each trial in a process of its own"
+    )
+    if plan.order != "fixed":
+        return why
+    # In a fixed order, two loaders of one job do share if torch would give them the same draws.
+    condition = connection.session.why_loaders_have_no_hits()
+    return condition and f"{why}. Even then, {condition}"
 
 
 def order_kept(loader: str, why: str, option: str) -> str:

@@ -75,6 +75,10 @@ impl Sharing {
         all.push(status(&own)?);
         neighbours::why_alone(ranks, all.last()?, &all)
     }
+
+    pub fn why_loaders_have_no_hits(&self) -> Option<String> {
+        neighbours::why_loaders_have_no_hits(&status_at(&self.address(), NEIGHBOUR_PATIENCE)?.ok()?)
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -37,9 +37,10 @@ impl Losses {
         self.claim.take().iter().for_each(SocketClaim::release);
         let explanation = match self.output.borrow().as_deref() {
             None => "Another job started it, and that job's error has what it wrote".into(),
-            Some("") => "It wrote nothing, so it was probably killed or stopped from outside, for \
-                         example for lack of memory. See `dmesg`, and lower window= \
-                         (`potluck run --window`)"
+            // A smaller window would not help, since a new hub begins with an empty one.
+            Some("") => "It wrote nothing, so it was probably killed or stopped from outside. If \
+                         `dmesg` shows a lack of memory, lower batch_size or give the job more \
+                         memory"
                 .into(),
             Some(output) => format!("It wrote:\n{output}"),
         };

@@ -152,8 +152,20 @@ pub fn why_no_hits(feed: &FeedStatus) -> Option<String> {
     for trainer in feed.trainers.iter().filter(|trainer| trainer.delivered >= TELLING_ROWS) {
         *jobs.entry(trainer.job).or_default() += trainer.delivered;
     }
-    // Every job but the one that is furthest ahead could have had only hits.
-    let possible = jobs.values().sum::<u64>() - jobs.values().max()?;
+    why_no_hits_among(feed, jobs.into_values())
+}
+
+/// Like [`why_no_hits`], but the loaders of one job count apart, as trials in threads should.
+pub fn why_loaders_have_no_hits(feed: &FeedStatus) -> Option<String> {
+    let delivered = feed.trainers.iter().map(|trainer| trainer.delivered);
+    why_no_hits_among(feed, delivered.filter(|rows| *rows >= TELLING_ROWS))
+}
+
+/// `delivered` has the number of rows that each reader got.
+fn why_no_hits_among(feed: &FeedStatus, delivered: impl Iterator<Item = u64>) -> Option<String> {
+    let delivered: Vec<_> = delivered.collect();
+    // Every reader but the one that is furthest ahead could have had only hits.
+    let possible = delivered.iter().sum::<u64>() - delivered.iter().max()?;
     let is_settled = feed.trainers.iter().all(|trainer| trainer.is_admitted);
     (feed.order == "fixed" && feed.hits < possible / CHANCE && is_settled).then(|| {
         format!(
