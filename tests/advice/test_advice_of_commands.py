@@ -13,7 +13,7 @@ from torch.utils import data
 
 from doctor import being_read, doctor_says
 from forked import in_step, together
-from harness import SUPPORT, feeds, hubs, potluck, wait_until
+from harness import SUPPORT, feeds, hubs, potluck, require_namespaces, wait_until
 from potluck import DataLoader, cache
 from samples import Samples, calls
 
@@ -125,10 +125,10 @@ def test_doctor_on_a_dataset_that_repeats(tmp_path):
     assert calls_of_four_passes(dataset) >= 800 > 2 * calls_of_four_passes(cache(dataset))
 
 
-def command(*arguments, **variables):
+def command(*arguments, prefix=(), **variables):
     """The command, outside whatever cluster the tests run in."""
     kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
-    line = [sys.executable, "-m", "potluck", *arguments]
+    line = [*prefix, sys.executable, "-m", "potluck", *arguments]
     return subprocess.run(line, env=kept | variables, capture_output=True, text=True)
 
 
@@ -154,9 +154,11 @@ def test_the_task_types_that_are_advised():
     [("job-0", {"POTLUCK_NUM_HOSTS": "2"}), ("set-job-0-0", {"POTLUCK_JOBSET_JOBS": "job=1x2"})],
 )
 def test_a_pod_that_does_not_know_the_size_of_its_job(pod, size):
-    variables = {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": pod}
-    assert next(iter(size)) in command("cluster", **variables).stderr
-    assert "leader, this host" in command("cluster", **variables, **size).stdout
+    require_namespaces("-ru")
+    named = ["unshare", "-ru", "sh", "-c", 'hostname "$0" && exec "$@"', pod]
+    options = {"prefix": named, "JOB_COMPLETION_INDEX": "0"}
+    assert next(iter(size)) in command("cluster", **options).stderr
+    assert "leader, this host" in command("cluster", **options, **size).stdout
 
 
 SLURM = {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NODEID": "0"}
