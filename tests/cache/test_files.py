@@ -321,6 +321,8 @@ def test_too_many_files_that_may_be_read_are_not_cached_and_the_advice_mends_tha
 
 def test_a_large_folder_is_not_searched_for_each_of_its_files(tmp_path, monkeypatch):
     monkeypatch.setattr("potluck._cache.bookkeeping._ALLOWED_NANOSECONDS", 0)
+    # The allowance is a multiple of the longest check, which one pause of the process can stretch.
+    monkeypatch.setattr("potluck._cache.bookkeeping._ALLOWED_CHECKS", 1)
     for index in range(1000):
         (tmp_path / f"{index}.txt").write_text("1")
     cached = potluck.cache(lambda root, index: map_in_c(root / f"{index}.txt"), version="1")
