@@ -3,7 +3,8 @@
 //! A *check* is a task in which a trainer's own worker makes another trainer's rows again, from the
 //! same keys and seeds, and compares. Until a trainer has passed enough of them it is not
 //! *admitted*: it takes no row of others, and its workers serve only itself. The first trainer is
-//! admitted at once, and so is one whose process has agreed with the feed's trainers before. Checks go on afterwards, at a small share of the feed's work.
+//! admitted at once, and so is one whose process has agreed with the feed's trainers before. Checks
+//! go on afterwards, at a small share of the feed's work.
 
 use std::rc::Rc;
 
