@@ -181,3 +181,22 @@ def test_a_rebuilt_loader_is_probed_again_if_its_worker_init_fn_reads_an_uncount
         # The audit would warn, so it is the fingerprint that has kept the two apart.
         assert not warnings
     assert len(feeds()) == 2
+
+
+def test_jobs_with_different_orders_pay_for_nothing_but_their_admission():
+    def job(number, meet):
+        # The second job's workers have time to spare, and make rows for the first.
+        dataset = Samples(1000, delay=0.0002)
+        with noted(), DataLoader(dataset, 20, True, num_workers=1, share="s", seed=number) as made:
+            batches = iter(made)
+            next(batches)
+            meet()
+            if number == 0:
+                list(batches), list(made), list(made)
+            meet()
+            [feed] = feeds()
+            meet()
+        return feed
+
+    feed = together(job)[0]
+    assert feed["hits"] == 0 and feed["delivered"] > 3000 and feed["checked"] <= 64

@@ -310,10 +310,11 @@ impl Feed {
             self.count_own_failure(failed, block.lead);
         }
         let (samples, maker) = (block.items().len(), block.maker());
-        // Until sharing has saved more calls than the checks have cost, a row is worth a check only
-        // if one trainer's worker has made it for another.
+        // Sharing must not take more calls than working alone, so hits pay for the checks. A
+        // lender's rows are checked regardless, since a job with only lenders never has a hit.
+        let is_lent = maker.and_then(|id| self.trainers.get(&id)).is_some_and(|t| t.lends_only);
         let is_paid_for = self.counts.hits > self.budget.checked_rows;
-        if block.is_own_only() || samples == 0 || (maker == Some(block.lead) && !is_paid_for) {
+        if block.is_own_only() || samples == 0 || !(is_paid_for || is_lent) {
             return;
         }
         let can_check = |(id, trainer): &(&PeerId, &mut Trainer)| {
