@@ -1,6 +1,7 @@
 //! What trainers, workers and the hub say to each other. Samples never travel here.
 
 mod status;
+mod stream;
 
 use std::time::Duration;
 
@@ -12,9 +13,13 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub use self::status::*;
+pub use self::stream::*;
 
-pub const VERSION: ProtocolVersion =
-    ProtocolVersion::of(concat!(include_str!("protocol.rs"), include_str!("protocol/status.rs")));
+pub const VERSION: ProtocolVersion = ProtocolVersion::of(concat!(
+    include_str!("protocol.rs"),
+    include_str!("protocol/status.rs"),
+    include_str!("protocol/stream.rs")
+));
 /// The kind of a hub's socket in the runtime directory.
 pub const FEED: &str = "feed";
 /// The kind of socket at which the hub of a loader that shares nothing can be watched.
@@ -121,6 +126,8 @@ pub struct Profile {
     pub is_audited: bool,
     /// Whether the feed's rows are in random order.
     pub is_shuffled: bool,
+    /// Whether its passes consist of its own workers' streams.
+    pub reads_finite_stream: bool,
     /// Whether its dataset seems to draw no random number. This is only shown by `doctor`.
     pub repeats: bool,
     /// Whether `order="any"` would accept its sampler. This only decides what it is advised.
@@ -223,6 +230,8 @@ pub enum RequestKind {
     /// The next rows of the stream of the lane's worker. The worker calls `iter()` on the dataset
     /// again whenever `iteration` differs from that of its last task.
     Stream { rows: u32, iteration: u64 },
+    /// Like `Stream`, but the rows may come from another job's lane.
+    SharedStream(StreamBatch),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -284,6 +293,8 @@ pub struct Delivery {
     pub counts: RowCounts,
     /// See [`Notes::lane_state`].
     pub lane_state: ByteBuf,
+    /// See [`Notes::stream_state`].
+    pub stream_state: ByteBuf,
     pub cursor: Cursor,
     pub prepared: u64,
     /// What the window holds now. Another host need keep no more than that.
@@ -359,6 +370,8 @@ pub struct PendingTask {
     pub seconds: f32,
     /// The sample in hand if that is known, or else the task's first few.
     pub keys: Vec<Key>,
+    /// How long ago a lane of a shared stream last waited for another job or caught up.
+    pub since_detour: Option<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -398,6 +411,8 @@ pub enum TaskKind {
     Collate { seed: u64 },
     /// Reads the next batch of the worker's own finite stream. See [`RequestKind::Stream`].
     Stream { rows: u32, collate: bool, iteration: u64 },
+    /// Works on a batch of a stream that jobs share.
+    StreamStep(StreamStep),
     /// Reads the next rows of an endless stream. The feed numbers the rows of all its workers
     /// together, so that a trainer can count those that it misses.
     Endless { rows: u32, first_row: u64 },
@@ -425,7 +440,7 @@ pub struct Outcome {
     pub notes: Notes,
 }
 
-/// What a worker says of a task, in a form that only Python reads. Each part may be empty.
+/// What a worker says of a task. Each part may be empty, and only Python reads the bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Notes {
     /// The state of the worker's lane after the task, if the task has changed it.
@@ -434,6 +449,9 @@ pub struct Notes {
     pub files: ByteBuf,
     /// Files that the worker may keep in memory, so that its later rows are made from them too.
     pub kept_files: Vec<ByteBuf>,
+    /// For the trainer: where a finite stream is after the batch.
+    pub stream_state: ByteBuf,
+    pub step: Option<Box<StepReport>>,
 }
 
 /// What a task cost, in seconds. Time spent waiting for a free CPU is in neither.

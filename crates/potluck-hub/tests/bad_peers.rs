@@ -153,7 +153,8 @@ impl Babbler {
         };
         let bytes = if self.0.random() { room } else { self.number() };
         let (lane_state, files) = (self.bytes(), self.bytes());
-        let notes = Notes { lane_state, files, kept_files: self.list(Self::bytes) };
+        let notes =
+            Notes { lane_state, files, kept_files: self.list(Self::bytes), ..Notes::default() };
         let outcome = Outcome { bytes, rows: self.number() as u32, failure, notes };
         match self.below(8) {
             0 => ToHub::Ready(self.list(|this| this.number() as u16)),

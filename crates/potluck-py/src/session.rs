@@ -11,7 +11,7 @@ use potluck_flight::GatewaySupervisor;
 use potluck_hub::client::{self, Event, HubAddress, Received, Sharing};
 use potluck_hub::protocol::{
     BatchId, Collation, Failures, Lane, Loan, Mismatch, PassSeed, PassSettings, PendingTask,
-    Profile, Request, RequestKind, RowCounts,
+    Profile, Request, RequestKind, RowCounts, StreamBatch,
 };
 use potluck_hub::seeds;
 use potluck_link::RuntimeDir;
@@ -77,6 +77,7 @@ struct PyProfile<'py> {
     seeds_together: bool,
     is_audited: bool,
     is_shuffled: bool,
+    reads_finite_stream: bool,
     repeats: bool,
     may_reorder: bool,
     cannot_share: bool,
@@ -97,6 +98,7 @@ impl From<PyProfile<'_>> for Profile {
             seeds_together: given.seeds_together,
             is_audited: given.is_audited,
             is_shuffled: given.is_shuffled,
+            reads_finite_stream: given.reads_finite_stream,
             repeats: given.repeats,
             may_reorder: given.may_reorder,
             cannot_share: given.cannot_share,
@@ -238,6 +240,17 @@ impl Session {
         self.request_in(Some(lane), RequestKind::Stream { rows, iteration }, 0)
     }
 
+    fn request_shared_stream(
+        &self,
+        lane: PyLane<'_>,
+        iteration: u64,
+        first: u64,
+        rows: u32,
+    ) -> PyResult<BatchId> {
+        let kind = RequestKind::SharedStream(StreamBatch { iteration, first, rows });
+        self.request_in(Some(lane), kind, 0)
+    }
+
     fn request_fixed(
         &self,
         keys: Vec<Object<'_>>,
@@ -317,6 +330,10 @@ impl Session {
         py.detach(|| self.sharing.as_ref()?.why_alone(ranks))
     }
 
+    fn why_stream_has_no_hits(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| self.sharing.as_ref()?.why_stream_has_no_hits())
+    }
+
     fn why_loaders_have_no_hits(&self, py: Python<'_>) -> Option<String> {
         py.detach(|| self.sharing.as_ref()?.why_loaders_have_no_hits())
     }
@@ -342,23 +359,24 @@ impl Session {
 }
 
 fn from_task(py: Python<'_>, task: PendingTask) -> PyResult<Object<'_>> {
-    let PendingTask { worker_pid, own_worker, seconds, keys } = task;
-    named(py, "PendingTask", (worker_pid, own_worker, seconds, from_keys(py, &keys)?))
+    let PendingTask { worker_pid, own_worker, seconds, keys, since_detour } = task;
+    named(py, "PendingTask", (worker_pid, own_worker, seconds, from_keys(py, &keys)?, since_detour))
 }
 
 fn from_event(py: Python<'_>, event: Event) -> PyResult<Object<'_>> {
     match event {
-        Event::Batch(id, Received { pieces, indices, origins, counts, lane_state }) => {
+        Event::Batch(id, received) => {
+            let Received { pieces, indices, origins, counts, lane_state, stream_state } = received;
             let indices: Vec<u8> = indices.into_iter().flat_map(u32::to_ne_bytes).collect();
             let origins: PyResult<Vec<_>> =
                 origins.into_iter().map(|origin| from_origin(py, origin)).collect();
             let (pieces, origins) = (from_pieces(py, pieces)?, origins?);
             let RowCounts { hits, misses, skipped, foreign } = counts;
-            let state = &lane_state[..];
+            let (lane, stream) = (&lane_state[..], &stream_state[..]);
             named(
                 py,
                 "Received",
-                (id, pieces, indices, origins, hits, misses, skipped, foreign, state),
+                (id, pieces, indices, origins, hits, misses, skipped, foreign, lane, stream),
             )
         }
         Event::Failed(id, Failures { round, indices, cause, lane_state }) => {

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use potluck_core::{Error, Result};
 use potluck_hub::client::{self, Wake};
-use potluck_hub::protocol::{Cause, Notes, Origin, Task, TaskKind};
+use potluck_hub::protocol::{
+    Answer, Cause, LaneName, LaneStatus, Mark, Notes, Origin, StepReport, StreamStep, Task,
+    TaskKind,
+};
 use potluck_shm::block::{Column, Header, Layout};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -24,13 +27,53 @@ enum Width {
 
 /// `Notes` in `messages.py`.
 #[derive(FromPyObject)]
-struct PyNotes<'py>(Bound<'py, PyBytes>, Bound<'py, PyBytes>, Bound<'py, PyBytes>);
+struct PyNotes<'py> {
+    lane_state: Bound<'py, PyBytes>,
+    files: Bound<'py, PyBytes>,
+    kept_files: Bound<'py, PyBytes>,
+    stream_state: Bound<'py, PyBytes>,
+    step: Option<PyStepReport<'py>>,
+}
+
+/// `StepReport` in `messages.py`.
+#[derive(FromPyObject)]
+struct PyStepReport<'py> {
+    name: Option<(u64, u64, u64)>,
+    may_take: bool,
+    may_run_ahead: bool,
+    position: u64,
+    rows_read: u32,
+    mark: Option<(bool, Bound<'py, PyBytes>)>,
+    answer: Option<String>,
+}
 
 impl From<PyNotes<'_>> for Notes {
-    fn from(PyNotes(lane_state, files, kept): PyNotes<'_>) -> Self {
-        let [lane_state, files, kept] = [lane_state, files, kept].map(|it| it.as_bytes().to_vec());
-        let kept_files = if kept.is_empty() { Vec::new() } else { vec![kept.into()] };
-        Self { lane_state: lane_state.into(), files: files.into(), kept_files }
+    fn from(notes: PyNotes<'_>) -> Self {
+        let [lane_state, files, kept, stream_state] =
+            [notes.lane_state, notes.files, notes.kept_files, notes.stream_state]
+                .map(|it| it.as_bytes().to_vec());
+        Self {
+            lane_state: lane_state.into(),
+            files: files.into(),
+            kept_files: if kept.is_empty() { Vec::new() } else { vec![kept.into()] },
+            stream_state: stream_state.into(),
+            step: notes.step.map(|report| Box::new(report.into())),
+        }
+    }
+}
+
+impl From<PyStepReport<'_>> for StepReport {
+    fn from(report: PyStepReport<'_>) -> Self {
+        let PyStepReport { name, may_take, may_run_ahead, position, rows_read, mark, answer } =
+            report;
+        let name = name.map(|(worker, seeds, start)| LaneName { worker, seeds, start });
+        Self {
+            status: LaneStatus { name, may_take, may_run_ahead, position },
+            rows_read,
+            mark: mark
+                .map(|(is_last, note)| Mark { is_last, note: note.as_bytes().to_vec().into() }),
+            answer: answer.map(|it| if it == "offer" { Answer::Offer } else { Answer::Block }),
+        }
     }
 }
 
@@ -70,11 +113,10 @@ impl Worker {
                 Wake::Task(task) => task,
             };
         let mut pieces = Vec::new();
-        if !inputs.is_empty() {
-            let Some(gathered) = self.with(py, |worker| worker.gather(&inputs))? else {
-                return Ok(None);
-            };
-            pieces = from_pieces(py, gathered)?;
+        // A stream's step copies its inputs only if it has to collate them.
+        if !inputs.is_empty() && !matches!(kind, TaskKind::StreamStep(_)) {
+            let Some(gathered) = self.gather(py)? else { return Ok(None) };
+            pieces = gathered;
         }
         let lane_start = lane_start.map(|state| state.into_vec());
         let task = match kind {
@@ -87,12 +129,23 @@ impl Worker {
             TaskKind::Stream { rows, collate, iteration } => {
                 named(py, "ReadStream", (rows, collate, iteration, lane_start))
             }
+            TaskKind::StreamStep(StreamStep { batch, received, offer }) => {
+                let offer = Vec::from_iter(offer.iter().map(|note| &note[..]));
+                let fields =
+                    (batch.iteration, batch.first, batch.rows, received, offer, lane_start);
+                named(py, "StreamStep", fields)
+            }
             TaskKind::Endless { rows, .. } => named(py, "ReadEndless", (rows,)),
             TaskKind::CheckFiles(notes) => {
                 named(py, "CheckFiles", (Vec::from_iter(notes.iter().map(|note| &note[..])),))
             }
         };
         task.map(Some)
+    }
+
+    /// The current task's inputs, or `None` if the hub is gone.
+    fn gather<'py>(&self, py: Python<'py>) -> PyResult<Option<Vec<Object<'py>>>> {
+        self.with(py, client::Worker::gather)?.map(|pieces| from_pieces(py, pieces)).transpose()
     }
 
     fn progress(&self, py: Python<'_>) -> PyResult<Option<Memory>> {

@@ -44,6 +44,15 @@ class ConfigWatch:
         self.reads: set[str] = set()
         """What was read and does not count yet, in the form of `ConfigReads`."""
 
+    @property
+    def risky_marks(self) -> set[str]:
+        """The marks of the dicts and classes, which some code refuses while they are watched."""
+        return {
+            config.mark
+            for config in self._configs
+            if class_of(config.value) is dict or issubclass(type(config.value), type)
+        }
+
     def run(self, call: Callable[[], T], count_errors: Callable[[T], int] = lambda _: 0) -> T:
         """Calls the user's code under the watch. It may raise, or have errors in its result.
 
@@ -51,11 +60,7 @@ class ConfigWatch:
         code that fails is run again unwatched, and if it then does better, the dicts and classes
         count in full and are not watched again.
         """
-        marks = {
-            config.mark
-            for config in self._configs
-            if class_of(config.value) is dict or issubclass(type(config.value), type)
-        }
+        marks = self.risky_marks
         errors = math.inf
         with contextlib.suppress(*[Exception] if marks else []), self:
             result = call()

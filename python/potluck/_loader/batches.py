@@ -75,12 +75,12 @@ class Batches:
         plan, workers = current.plan, current.plan.workers
         self._pins = pinning.can_pin(plan)
         if kept and kept.sharing:
-            current.lanes = None
+            current.note_sharing()
         if kept and self._purpose != _purpose_of(current):
             self._release()
         if not self._connection:
             self._connect(current)
-        if self._connection and self._connection.sharing:
+        if self._connection and self._connection.sharing and not current.lanes:
             # Requests would have to wait for the feed's seed, and `iter()` must not block. So only
             # the sampler is read now, as far as torch would read it.
             current.read_ahead(workers.prefetch_factor * workers.count)
@@ -96,7 +96,7 @@ class Batches:
         connection = self._connection = membership.connect(plan, config)
         self._live = None
         if connection and connection.sharing:
-            current.lanes = None
+            current.note_sharing()
             if why := current.why_order_is_kept():
                 membership.notices.kept_order(why)
             if not (plan.workers.count or current.is_endless):
@@ -259,6 +259,8 @@ class Batches:
             self._tally.delivered_first(engine.loop_stats)
         if not self._connection:
             engine.show_inline_loop()
+        elif current.why_alone:
+            notices.reads_stream_alone(current.plan, current.why_alone)
         elif self._connection.sharing and has_few_hits(engine.counts):
             notices.look_for_neighbours(current.plan, self._connection, current.is_complete)
         elif current.lanes and (current.is_complete or self._count.bit_count() == 1):

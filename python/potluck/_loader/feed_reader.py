@@ -74,9 +74,10 @@ class FeedReader:
         # Batches beyond those that torch would have prefetched must not move the lanes on.
         counted = list(self._open)[: self._prefetch.least - 1]
         must_rewind = len(self._open) > len(counted)
-        for batch in counted:
+        workers = {batch: self._open[batch].worker for batch in counted}
+        for batch, worker in (workers | self._pass.last_requests(self._connection)).items():
             event = self._wait(batch, timeout, in_order=True)
-            if (worker := self._open[batch].worker) is not None:
+            if worker is not None:
                 lanes.leave(worker, event.lane_state)
         if must_rewind:
             lanes.rewind()
@@ -97,6 +98,8 @@ class FeedReader:
                 continue
             del self._open[event.batch]
             self._prefetch.note(event.pieces)
+            if event.stream_state:
+                current.note_stream_state(connection, ticket, event.stream_state)
             if current.accepts(ticket, is_empty=not event.pieces):
                 return self._deliver(ticket, event)
 
@@ -115,6 +118,11 @@ class FeedReader:
                 return event
             if event is None and left <= 0:
                 task, is_first = connection.session.refresh(), complaint is None
+                if task.since_detour is not None and task.since_detour < timeout:
+                    # Time that a shared stream's worker spends on waiting or catching up is not
+                    # the dataset's.
+                    deadline = time.monotonic() + timeout - task.since_detour
+                    continue
                 if is_first or task.worker_pid:
                     complaint = self._timeout_message(task, timeout)
                 is_stuck = task.own_worker is not None and task.seconds >= timeout / 2

@@ -1,5 +1,6 @@
 """Connects a loader to the right feed before each pass, and keeps the connection between passes."""
 
+import dataclasses
 import os
 import weakref
 
@@ -56,6 +57,7 @@ class Membership:
 
     def release(self, connection: FeedConnection) -> None:
         """End the workers of a pass. A shared feed is kept, with its window."""
+        self._pipeline.config_reads |= connection.config_reads
         connection.note("pass ended" if connection.sharing and connection.is_open else "closed")
         if not connection.state.is_resting:
             return
@@ -84,7 +86,8 @@ class Membership:
         if not connection and (plan.workers.count or plan.replay):
             recipe = plan.recipe(is_shared=False)
             profile = Profile(seeds_together=recipe.seeds_together, timeout=plan.workers.timeout)
-            profile = profile._replace(cannot_share=bool(plan.share) or plan.is_stream)
+            cannot_share = bool(plan.share or source_of(plan).why_not_shared(plan))
+            profile = profile._replace(cannot_share=cannot_share)
             workers = WorkerSetup(recipe, config, _pool(plan, None))
             connection = FeedConnection(workers, profile, bool(plan.record))
             self._connections[connection] = None
@@ -104,6 +107,11 @@ class Membership:
         if self._state.group not in SharingState.numbered_groups():
             # Nobody else can find this feed, so it need not be on another host.
             sharing = sharing._replace(endpoint=None)
+        if plan.is_finite_stream:
+            if sharing.endpoint:
+                self.notices.stays_on_host()
+            sharing = sharing._replace(endpoint=None)
+            config = dataclasses.replace(config, shares_stream=True)
         workers = self._workers(plan, config, shareable, own)
         purpose = _feed_key(sharing), sharing.job, rows_read(plan), plan.workers.timeout
         connection = self._resting

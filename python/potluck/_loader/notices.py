@@ -41,6 +41,14 @@ class Notices:
         if self._is_news(why):
             self._warn(plan, f"has no effect, and this loader works alone: {why}")
 
+    def reads_stream_alone(self, plan: Plan, why: str) -> None:
+        if self._is_news(why):
+            self._warn(plan, f"leaves this loader to read its stream alone: {why}")
+
+    def stays_on_host(self) -> None:
+        if self._is_news("endpoint"):
+            say("a finite stream is shared only on its own host, so endpoint= does not apply to it")
+
     def reads_here(self, plan: Plan, why: str) -> None:
         assert plan.share
         if self._is_news(why):
@@ -93,7 +101,12 @@ class Notices:
             name = connection.sharing.name
             warn(f"share={name!r} has only a limited effect: {why}", NotSharingWarning)
         self._has_met_thread |= _is_read_in_another_thread(connection)
-        if self._has_met_thread and (why := _why_threads_share_nothing(plan, connection)):
+        if plan.is_finite_stream and connection.has_had_company():
+            # A stream may have another fingerprint in each epoch, so the jobs that it shares with
+            # can be in another feed for now.
+            if why := connection.session.why_stream_has_no_hits():
+                self._warn(plan, f"shares nothing with its neighbours, because {why}")
+        elif self._has_met_thread and (why := _why_threads_share_nothing(plan, connection)):
             self._warn(plan, f"shares no sample with the loader in another thread, because {why}")
         elif why := connection.session.why_alone(max(plan.keys.shard[1], own_rank().world_size)):
             self._warn(plan, f"shares nothing with its neighbours, because {why}")

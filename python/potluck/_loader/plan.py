@@ -70,11 +70,17 @@ class Plan:
         """Whether each row has a seed that Potluck chooses, even in a loader that works alone."""
         return self.seed is not None or bool(self.record or self.replay)
 
+    @property
+    def is_finite_stream(self) -> bool:
+        """Whether each worker iterates over the dataset for this loader alone, as in torch."""
+        return self.is_stream and self.order != "latest"
+
     def recipe(self, is_shared: bool) -> Recipe:
         fetches_batches = self.keys.is_batched and has_getitems(self.dataset)
         # Seeding a batch once costs less, and will do if no row has to be made again alone.
         seeds_rows = is_shared or self.is_seeded_by_row
-        endpoint = self.share.endpoint if is_shared and self.share else None
+        may_leave_host = is_shared and not self.is_finite_stream
+        endpoint = self.share.endpoint if may_leave_host and self.share else None
         return Recipe(
             dataset=self.dataset,
             collate_fn=self.collate_fn,

@@ -7,7 +7,7 @@ import multiprocessing
 import secrets
 from typing import NamedTuple
 
-from potluck._fingerprint import ConfigReads, Fingerprint, Tables, fingerprint
+from potluck._fingerprint import ConfigReads, ConfigWatch, Fingerprint, Tables, fingerprint
 from potluck._frameworks.accelerate_samplers import RankShuffle
 from potluck._frameworks.ranks import own_rank
 from potluck._loader import base
@@ -53,7 +53,7 @@ class Shareable(NamedTuple):
 
     def profile(self, plan: Plan) -> Profile:
         of_source = source_of(plan).profile(plan)
-        share, is_fixed = plan.share, source_of(plan).feed_order == "fixed"
+        share, is_fixed = plan.share, source_of(plan).feed_order in ("fixed", "stream")
         assert share
         is_accelerates_shuffle = RankShuffle.of(plan.keys.source) is not None
         return of_source._replace(
@@ -86,13 +86,22 @@ class Pipeline:
         return pipeline
 
     def fingerprint(self, plan: Plan) -> Fingerprint:
+        if plan.is_finite_stream:
+            return self._of_finite_stream(plan)
         # An endless stream cannot be probed or audited, so nothing of it is left out.
         if not (self._init_has_effect or source_of(plan).is_endless):
             return fingerprint(plan.dataset, tables=self._tables, config_reads=self.config_reads)
         # Such a `worker_init_fn` may have read any setting that the dataset holds.
-        dataset, init = fingerprint(plan.dataset, tables=self._tables), _of_init(plan)
-        opaque = dataset.opaque or init.opaque
-        return Fingerprint(dataset.digest + init.digest, opaque, dataset.outline | init.outline)
+        return _with_init(fingerprint(plan.dataset, tables=self._tables), plan)
+
+    def _of_finite_stream(self, plan: Plan) -> Fingerprint:
+        """No probe reads a stream, so `worker_init_fn` always counts. And a batch cannot be read
+        again, so a config counts in full if watching it could make the stream fail."""
+        while True:
+            own = fingerprint(plan.dataset, tables=self._tables, config_reads=self.config_reads)
+            if not (marks := ConfigWatch(own.configs).risky_marks - self.config_reads):
+                return _with_init(own, plan)
+            self.config_reads |= marks
 
     def probe(self, plan: Plan) -> Probe:
         """The probe's process usually starts when its findings are asked for.
@@ -126,7 +135,7 @@ class Pipeline:
         # read, or what runs on Ray, may be different in the next loader.
         is_certain = not (own.opaque or init.opaque or plan.workers.executor)
         identity = own.digest + init.digest + (b"" if is_certain else self._own_name)
-        if why_not or source.is_endless:
+        if why_not or plan.is_stream:
             findings = Findings([])
         else:
             findings = probe.findings_for((identity, others))
@@ -177,9 +186,15 @@ def _of_init(plan: Plan) -> Fingerprint:
     return fingerprint(narrowed(plan.worker_init_fn), "worker_init_fn")
 
 
+def _with_init(dataset: Fingerprint, plan: Plan) -> Fingerprint:
+    init = _of_init(plan)
+    opaque, outline = dataset.opaque or init.opaque, dataset.outline | init.outline
+    return Fingerprint(dataset.digest + init.digest, opaque, outline, dataset.configs)
+
+
 def _why_not_probed(plan: Plan, own: Fingerprint) -> str | None:
-    if why := source_of(plan).why_not_shared:
-        return why + _advice_for_stream(plan) * plan.is_stream
+    if why := source_of(plan).why_not_shared(plan):
+        return why
     if own.opaque and not plan.vouched:
         return own.opaque + _VOUCH
     if multiprocessing.current_process().daemon and not plan.workers.executor:
@@ -188,17 +203,6 @@ def _why_not_probed(plan: Plan, own: Fingerprint) -> str | None:
             "a multiprocessing.Pool, use a concurrent.futures.ProcessPoolExecutor"
         )
     return None
-
-
-def _advice_for_stream(plan: Plan) -> str:
-    advice = ". To share its samples, make it a map-style Dataset, with __getitem__ and __len__"
-    # Only a length shows that a stream ends. Without one, the user has to judge.
-    if base.length_of(plan.dataset) is not None:
-        return advice
-    return (
-        f"{advice}. Only if it never ends, pass order='latest' and no seed= to potluck.DataLoader. "
-        "Each job then gets the next samples from any job's workers, and a slow job skips some"
-    )
 
 
 def _why_not_shared(plan: Plan, findings: Findings) -> str | None:

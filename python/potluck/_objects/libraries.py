@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from potluck._objects import data, origins
+from potluck._objects import data, origins, webdataset
 from potluck._objects.classes import lineage
 from potluck._objects.operations import operations
 from potluck._objects.traversal import SHARED, UNREADABLE, HeldFile, Opaque, Parts
@@ -222,6 +222,8 @@ _DESCRIBED: dict[str, Callable[[Any], Parts]] = {
     "PIL.Image": _image,
     "pandas.DataFrame": _frame,
     "pyarrow.MemoryMappedFile": lambda file: _descriptor(file.fileno()),
+    "webdataset.FilterFunction": webdataset.filter_parts,
+    "webdataset.detshuffle": webdataset.detshuffle_parts,
 }
 
 # These attributes hold seeds, caches, and notes about the last call.
@@ -230,6 +232,8 @@ UNCOUNTED: dict[str, set[str]] = {
     "albumentations.BaseCompose": {"seed", "_base_seed", "_last_torch_seed"},
     "albumentations.DataProcessor": {"is_sequence_input", "label_manager"},
     "datasets.Dataset": {"_fingerprint"},
+    "datasets.IterableDataset": {"_state_dict", "_IterableDataset__hffs_cache"},
+    "datasets._BaseExamplesIterable": {"_state_dict"},
     "gymnasium.Env": {"_np_random", "_np_random_seed"},
     "gymnasium.Space": {"_np_random"},
     "gymnasium.Wrapper": {"_cached_spec"},
@@ -240,11 +244,14 @@ UNCOUNTED: dict[str, set[str]] = {
     "pandas.ExtensionDtype": {"_cache"},
     "random.Random": {"gauss_next"},
     "transformers.PreTrainedTokenizerBase": {"cache", "deprecation_warnings"},
+    "webdataset.WebDataset": {"seed"},
 }
 
 # These attributes count by what a function makes of them.
 _DERIVED: dict[str, dict[str, Callable[[Any], object]]] = {
     "albumentations.BasicTransform": {"_key2func": lambda methods: sorted(methods.items())},
+    # This tensor is in shared memory only so that `set_epoch` reaches persistent workers.
+    "datasets.IterableDataset": {"_epoch": int},
     "monai.MetaObj": {"_applied_operations": without_addresses},
     "transformers.PreTrainedTokenizerBase": {"_tokenizer": _fast_tokenizer_state},
 }

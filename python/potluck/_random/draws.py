@@ -4,12 +4,14 @@ Most generators show a draw in their state. OpenCV's cannot report its state, an
 without a seed is gone by the end of the call, so the functions that use those are intercepted.
 """
 
+import collections
 import copy
 import functools
 import random
 import sys
 from collections.abc import Callable, Iterable
 from os import urandom
+from types import FrameType
 from typing import Any, NamedTuple
 
 from potluck._random.generators import (
@@ -72,6 +74,11 @@ class DrawWatch:
         self._entropy_uses = sum(map(is_stateless, held))
         self._has_worker_seed = False
         self._unseeded: dict[int, tuple[random.Random, object]] = {}
+        self.new_generators: dict[random.Random, str] | None = None
+        """Python's generators that the block has seeded, each with the module that did so. They
+        are collected only if this is set to a dict."""
+        self.numpy_seeds = collections.Counter[str]()
+        """For each module, how many of NumPy's generators it has had seeded by the system."""
 
     def __enter__(self) -> "DrawWatch":
         SEEDERS.add(self, self._aliases)
@@ -178,7 +185,17 @@ def _seed_instance(
     result = _set_state(None, True, original, generator, a, *rest, **options)
     for draws in listeners if a is None else ():
         draws._unseeded[id(generator)] = generator, generator.getstate()
+    for draws in listeners:
+        if draws.new_generators is not None:
+            draws.new_generators[generator] = _module_of(sys._getframe(2))
     return result
+
+
+def _module_of(caller: FrameType) -> str:
+    """The module that has made a call, maybe through the constructor of `random.Random`."""
+    while (name := caller.f_globals.get("__name__")) == "random" and caller.f_back:
+        caller = caller.f_back
+    return str(name)
 
 
 def _note_entropy(listeners: list[DrawWatch], uses: int) -> None:
@@ -198,11 +215,17 @@ class _NumpySeed(int):
 
     listeners: list[DrawWatch]
     instruction: tuple[int, int]
+    module: str
+
+    def count(self, uses: int) -> None:
+        _note_entropy(self.listeners, uses)
+        for draws in self.listeners:
+            draws.numpy_seeds[self.module] += uses
 
     def __del__(self) -> None:
         frame = sys._getframe().f_back
         if frame and (id(frame), frame.f_lasti) == self.instruction:
-            _note_entropy(self.listeners, -1)
+            self.count(-1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -211,7 +234,8 @@ class _NumpySeed(int):
 def _numpy_seed(_: Function, /, bits: int) -> int:
     seed, caller = _NumpySeed.from_bytes(urandom(bits // 8), "little"), sys._getframe(2)
     seed.listeners, seed.instruction = SEEDERS.listeners(), (id(caller), caller.f_lasti)
-    _note_entropy(seed.listeners, 1)
+    seed.module = _module_of(caller)
+    seed.count(1)
     return seed
 
 

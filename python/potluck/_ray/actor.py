@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import itertools
 import multiprocessing
 import os
 import socket
@@ -13,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from potluck._ray.pickled_recipe import unpack
+from potluck._samples.encode import column_sizes
 from potluck._support.messages import Cause, Check, Collate, Notes, Reserved, Task, TaskError
 from potluck._workers.failure import Failure
+from potluck._workers.link import Link, private_block
 from potluck._workers.probe import Probe
 from potluck._workers.recipe import Recipe, describe
 from potluck._workers.setup import WorkerConfig
-from potluck._workers.tasks import Link, Tasks
+from potluck._workers.tasks import Tasks
 from potluck._workers.trial import Findings
 from potluck.errors import InvalidArgument
-
-_ALIGNMENT = 64
 
 
 @dataclass
@@ -53,10 +52,11 @@ class _Collector:
     def progress(self) -> None:
         return None
 
+    def gather(self) -> None:
+        """An actor's tasks come with their inputs."""
+
     def reserve(self, rows: int, schema: bytes, columns: list[int | list[int]]) -> Reserved:
-        sizes = [width * rows if isinstance(width, int) else sum(width) for width in columns]
-        *starts, end = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
-        block = np.empty(end, np.uint8)
+        sizes, (block, starts) = column_sizes(rows, columns), private_block(rows, columns)
         self.answer.layout = rows, schema, columns
         self.answer.columns = [block[at : at + n] for at, n in zip(starts, sizes, strict=True)]
         return Reserved(block, starts)

@@ -9,7 +9,7 @@ that span hosts, and for states that are stored in a checkpoint.
 from collections.abc import Sequence
 from typing import Any
 
-from potluck._samples.decode import Columns, Fields, collated, reader_of
+from potluck._samples.decode import Columns, collated, reader_of
 from potluck._samples.encode import Encoded
 from potluck._samples.output import Output
 from potluck._samples.pickling import Pickling
@@ -20,7 +20,7 @@ class Codec(Pickling):
     """Besides pickling single values, a codec turns samples into a block's columns and back."""
 
     def encode(self, samples: Sequence[Any], keeps_layout: bool = False) -> Encoded:
-        """`keeps_layout` is for a single sample that the training loop gets as it is."""
+        """`keeps_layout` is for samples that are not stacked as they are read."""
         return Encoded(samples, self, keeps_layout)
 
     def samples_of(self, pieces: list[Piece]) -> list[Any]:
@@ -41,11 +41,6 @@ class Codec(Pickling):
     def sample_of(self, pieces: list[Piece], output: Output) -> Any:
         """What `batch_size=None` makes of the one sample."""
         return reader_of(pieces[0].schema, self).sample(_columns(pieces[0]), output)
-
-    def class_of(self, pieces: list[Piece]) -> type | None:
-        """The class of the samples, if they are containers that were taken apart."""
-        reader = reader_of(pieces[0].schema, self)
-        return reader.cls if isinstance(reader, Fields) else None
 
 
 def _columns(piece: Piece) -> Columns:

@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from potluck._native import PlainHasher, digest_array
 from potluck._objects import data, libraries
 from potluck._objects.traversal import Parts, Remark, Visitor
+from potluck._samples.pickling import in_memory_order
 from potluck._support.loaded import is_instance
 from potluck._support.log import printable
 
@@ -61,6 +63,25 @@ def sample_digest(sample: object) -> bytes:
     digest = _Digest()
     digest.visit(sample)
     return digest.hash.digest()
+
+
+def quick_digests(samples: list[Any]) -> list[bytes]:
+    """Like `sample_digest`, but fast enough for every sample of a stream. None is ever stored."""
+    hasher = PlainHasher(set(), _as_plain_data, sys.maxsize)
+    return [hasher.digest(sample) or sample_digest(sample) for sample in samples]
+
+
+def _as_plain_data(value: Any) -> tuple[object, ...]:
+    if simple := data.simplify(value):
+        return simple
+    kind, leaf, parts, _ = _content(value)
+    if isinstance(leaf, np.ndarray):
+        if reordered := in_memory_order(leaf):
+            return kind, _as_plain_data(reordered[0]), reordered[1], parts
+        leaf = leaf.shape, digest_array(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8))
+    elif isinstance(leaf, set | frozenset | complex):
+        leaf = sample_digest(leaf)
+    return kind, leaf, parts
 
 
 class _Content(NamedTuple):

@@ -35,7 +35,13 @@ class Encoded:
         self.widths: list[int | list[int]] = []
         """For each column, the size of a row in bytes, or a list of sizes if its rows differ."""
         self._writers: list[tuple[int, Callable[[_Bytes], object]]] = []
+        self.is_permuted = False
+        """Whether it has kept the layout of an array that is not in C order."""
         self.schema = dump_schema(self._describe(samples, 0))
+
+    @property
+    def size(self) -> int:
+        return sum(column_sizes(self.rows, self.widths))
 
     def write(self, block: _Bytes, starts: list[int]) -> None:
         for (size, write), start in zip(self._writers, starts, strict=True):
@@ -53,22 +59,30 @@ class Encoded:
         if len(kinds) == 1:
             first = values[0]
             if type(first) in (np.ndarray, np.memmap):
-                schema = self._arrays(*self._in_memory_order(values))
+                schema = self._in_memory_order(values, self._arrays)
             elif type(first) in _NUMBER_DTYPES or isinstance(first, np.number | np.bool_):
                 schema = self._numbers(values)
             elif is_plain_tensor(first):
-                schema = self._tensors(*self._in_memory_order(values))
+                schema = self._in_memory_order(values, self._tensors)
             elif depth < _MAX_DEPTH:
                 schema = self._fields(values, depth + 1)
             if schema is None and type(first) is list:
                 schema = self._lists(values)
         return self._objects(values) if schema is None else schema
 
-    def _in_memory_order(self, values: Sequence[Any]) -> tuple[Sequence[Any], _Axes]:
-        """The arrays or tensors to write, and the axes by which the reader permutes them."""
-        if self._keeps_layout and (reordered := in_memory_order(values[0])):
-            return [reordered[0]], reordered[1]
-        return values, None
+    def _in_memory_order(
+        self, values: Sequence[Any], describe: Callable[[Sequence[Any], _Axes], Schema | None]
+    ) -> Schema | None:
+        """`describe` gets the arrays or tensors to write, and the axes that the reader permutes."""
+        reordered = list(filter(None, map(in_memory_order, values))) if self._keeps_layout else []
+        if not reordered:
+            return describe(values, None)
+        self.is_permuted = True
+        layouts = {(value.shape, axes) for value, axes in reordered}
+        # A column has one layout, so rows with several are pickled, which keeps each.
+        if len(reordered) < len(values) or len(layouts) > 1:
+            return None
+        return describe([value for value, _ in reordered], reordered[0][1])
 
     def _add_dense(self, row_bytes: int, write: Callable[[_Bytes], object]) -> None:
         self.widths.append(row_bytes)
@@ -171,6 +185,10 @@ class Encoded:
         self.widths.append(lengths)
         self._writers.append((sum(lengths), partial(_write_bytes, rows)))
         return objects(encoding)
+
+
+def column_sizes(rows: int, widths: list[int | list[int]]) -> list[int]:
+    return [width * rows if isinstance(width, int) else sum(width) for width in widths]
 
 
 def _write_arrays(arrays: Sequence[Any], into: _Bytes) -> None:

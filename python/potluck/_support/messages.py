@@ -64,6 +64,7 @@ class Profile(NamedTuple):
     seeds_together: bool = False
     is_audited: bool = False
     is_shuffled: bool = False
+    reads_finite_stream: bool = False
     repeats: bool = False
     may_reorder: bool = False
     cannot_share: bool = False
@@ -160,6 +161,7 @@ class Received(NamedTuple):
     foreign: int
     """How many rows another trainer's worker has made."""
     lane_state: bytes
+    stream_state: bytes
 
 
 class Failed(NamedTuple):
@@ -177,6 +179,7 @@ class PendingTask(NamedTuple):
     own_worker: int | None
     seconds: float
     keys: list[Any]
+    since_detour: float | None
 
 
 class Mismatch(NamedTuple):
@@ -216,6 +219,27 @@ class ReadStream(NamedTuple):
     lane_start: bytes | None
 
 
+class StreamStep(NamedTuple):
+    """Work on a batch of a shared stream. `protocol/stream.rs` in potluck-hub has the fields."""
+
+    iteration: int
+    first: int
+    rows: int
+    received: int
+    offer: list[bytes]
+    lane_start: bytes | None
+
+
+class StepReport(NamedTuple):
+    name: tuple[int, int, int] | None
+    may_take: bool
+    may_run_ahead: bool
+    position: int
+    rows_read: int
+    mark: tuple[bool, bytes] | None
+    answer: Literal["block", "offer"] | None
+
+
 class ReadEndless(NamedTuple):
     rows: int
 
@@ -230,6 +254,8 @@ class Notes(NamedTuple):
     lane_state: bytes = b""
     files: bytes = b""
     kept_files: bytes = b""
+    stream_state: bytes = b""
+    step: StepReport | None = None
 
 
 class Dismissed(NamedTuple):
@@ -254,7 +280,7 @@ Event: TypeAlias = (
     | Mismatch
     | FileChanged
 )
-Task: TypeAlias = Fetch | Collate | Check | ReadStream | ReadEndless | CheckFiles
+Task: TypeAlias = Fetch | Collate | Check | ReadStream | StreamStep | ReadEndless | CheckFiles
 Change: TypeAlias = (
     Literal["workers started", "began fused", "company arrived", "pass ended", "closed"]
     | Literal["outdated", "needs own process"]

@@ -86,7 +86,7 @@ class Lane:
     def _name(self, place: Place) -> str:
         return f"{place[0]} {type(self._generators[place].source).__name__} {place[1]}"
 
-    def restore(self, packed: bytes, warm_up: Callable[[], object]) -> None:
+    def restore(self, packed: bytes, warm_up: Callable[[], object] = lambda: None) -> None:
         """Go on from a state. `warm_up` reads a sample, so that the dataset sets itself up."""
         state = LaneState.unpack(packed)
         if state.has_late_generators and not self._batches:
@@ -102,6 +102,15 @@ class Lane:
         )
         # The hub must hear of this state, even if the batch draws nothing.
         self._reported = None
+
+    @staticmethod
+    def can_restore(packed: bytes) -> bool:
+        return not LaneState.unpack(packed).is_partial
+
+    def look_for_new_generators(self) -> None:
+        """A stream may make its generators anew in each iteration."""
+        if self._batches:
+            self._find_late_generators(search(*self._roots))
 
     def _find_late_generators(self, trace: Trace) -> None:
         found = _storable(trace.generators)

@@ -27,6 +27,11 @@ class WorkerConfig:
     """Whether to seed as torch's loader does. If not, each generator gets a hash of `seed`, which
     must stay as it is for stored states."""
     tally_number: int = 0
+    shares_stream: bool = False
+    """Whether it reads a finite stream in a shared feed. Only then do the next two matter."""
+    rank: tuple[int, int] = (0, 1)
+    """The trainer's rank and world size."""
+    is_persistent: bool = False
 
 
 def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:

@@ -7,6 +7,7 @@ states, so their form must stay. They are pickled as plain data, so loading one 
 import collections
 import itertools
 import logging
+import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,11 +28,24 @@ class StreamPosition(NamedTuple):
     completed_iterations: int = 0
 
 
-class BatchWithState(NamedTuple):
-    """A worker's batch from a stateful stream. `state` is None if the stream ended within it."""
+class StreamState(NamedTuple):
+    """What a worker tells its trainer with a batch of a finite stream."""
 
-    batch: Any
-    state: bytes | None
+    state: bytes | None = None
+    """None if the stream has no state, or has ended within the batch."""
+    is_stateful: bool = False
+    is_collated: bool = False
+    why_alone: str | None = None
+    """Set once the worker has found that its stream cannot be shared."""
+    config_reads: tuple[str, ...] = ()
+    """What the stream has read of a config, although the fingerprint left it out."""
+
+    def pack(self) -> bytes:
+        return pickle.dumps(tuple(self), protocol=5) if any(self) else b""
+
+    @staticmethod
+    def unpack(packed: bytes) -> "StreamState":
+        return StreamState(*DATA_ONLY.loads(packed)) if packed else StreamState()
 
 
 def is_stateful(value: object) -> bool:

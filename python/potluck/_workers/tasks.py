@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from potluck._fingerprint import ConfigWatch
 from potluck._samples import monai, unwritten
 from potluck._samples.codec import ANY_OBJECT, Codec
 from potluck._samples.encode import Encoded
-from potluck._samples.output import OUTPUTS
 from potluck._support.messages import (
     Cause,
     Check,
@@ -25,8 +24,8 @@ from potluck._support.messages import (
     Origin,
     ReadEndless,
     ReadStream,
-    Reserved,
     RowErrors,
+    StreamStep,
     Task,
     TaskError,
 )
@@ -35,9 +34,11 @@ from potluck._workers.failure import Failure, UncountedRead
 from potluck._workers.fetch import Errors, Fetcher
 from potluck._workers.files import FileNotes, first_change
 from potluck._workers.lane import Lane, state_digest
+from potluck._workers.link import Link, write
 from potluck._workers.recipe import Recipe, describe, describe_some
 from potluck._workers.setup import WorkerConfig, set_up
-from potluck._workers.stateful import BatchWithState, StreamPosition, Tracker
+from potluck._workers.shared_stream import SharedStream
+from potluck._workers.stateful import StreamPosition, StreamState, Tracker
 from potluck.errors import InvalidArgument
 
 # An error in `__getitems__` names this many of the batch's keys.
@@ -45,40 +46,37 @@ _NAMED_KEYS = 64
 _UNWATCHED = contextlib.nullcontext()
 
 
-class Link(Protocol):
-    """Where a task's answer goes. `Any` stands for memory that NumPy can view."""
-
-    def progress(self) -> Any: ...
-
-    def reserve(
-        self, rows: int, schema: bytes, columns: list[int | list[int]]
-    ) -> Reserved | None: ...
-
-    def finish(self, failure: Cause | None, notes: Notes) -> None: ...
-
-
 class Tasks:
     def __init__(self, recipe: Recipe, config: WorkerConfig, link: Link) -> None:
         self.link = link
         self._recipe = recipe
         self._files = FileNotes(recipe.dataset, recipe.kept_suffixes) if recipe.is_shared else None
-        # A `worker_init_fn` may read files too.
-        with self._files.noting() if self._files else contextlib.nullcontext():
+        configs = recipe.partial_configs()
+        watch = ConfigWatch(configs)
+        self._config_watch = watch if configs else None
+        """It keeps its findings, since the dataset may remember what it has read. So after one
+        uncounted read, this worker serves no more rows."""
+        # A `worker_init_fn` may read files too. For a stream, no probe has seen what else it reads.
+        with (
+            self._files.noting() if self._files else _UNWATCHED,
+            watch if config.shares_stream else _UNWATCHED,
+        ):
             self._seeder = set_up(recipe, config)
         self.first_draws = state_digest(self._seeder.held)
         """Equal in two workers that would draw the same numbers under torch's loader."""
-        configs = recipe.partial_configs()
-        self._config_watch = ConfigWatch(configs) if configs else None
-        """It keeps its findings, since the dataset may remember what it has read. So after one
-        uncounted read, this worker serves no more rows."""
         self._fetcher = Fetcher(recipe, self._seeder)
         self._checker = Checker(recipe, self._fetcher)
         has_lane = config.seeds_as_torch and not recipe.is_shared
         self._lane = Lane(recipe, self._seeder.held) if has_lane else None
+        self._shared_stream: SharedStream | None = None
+        if config.shares_stream:
+            lane = Lane(recipe, self._seeder.held)
+            self._shared_stream = SharedStream(recipe, config, link, lane, watch)
         self._stream: tuple[int, Tracker, Iterator[Any]] | None = None
         """The number of the finite stream's present iteration, and what is left of it."""
         self._endless: Iterator[Any] | None = None
         self._start = recipe.positions[config.number] if recipe.positions else StreamPosition()
+        self._stream_state = b""
         self._doing = ""
         self._progress_address: int | None = None
 
@@ -89,6 +87,12 @@ class Tasks:
         if isinstance(task, CheckFiles):
             change = first_change(task.notes)
             failure: Cause | None = FileChanged(change) if change else None
+        elif isinstance(task, StreamStep):
+            assert self._shared_stream and self._files
+            with self._files.noting():
+                failure, notes = self._shared_stream.do(task)
+            files, kept_files = self._files.take()
+            notes = notes._replace(files=files, kept_files=kept_files)
         elif self._lane and isinstance(task, (Fetch, ReadStream)) and task.lane_start is not None:
             failure, notes = self._attempt(task), Notes(self._lane.after_batch())
         elif self._files and not isinstance(task, Collate):
@@ -103,6 +107,8 @@ class Tasks:
                 failure = self._attempt(task)
         else:
             failure = self._attempt(task)
+        if isinstance(task, ReadStream):
+            notes = notes._replace(stream_state=self._stream_state)
         self.link.finish(failure, notes)
 
     def _attempt(self, task: Task) -> Cause | None:
@@ -218,12 +224,9 @@ class Tasks:
         _, tracker, rest = self._stream
         if not (samples := recipe.next_samples(rest, task.rows)):
             return
-        state = tracker.snapshot()
-        if tracker.is_stateful:
-            self._doing = "collating a batch"
-            batch = recipe.batch_of(samples, OUTPUTS[recipe.output])
-            self._write(ANY_OBJECT.encode([BatchWithState(batch, state)], keeps_layout=True))
-        elif task.collate:
+        state = StreamState(tracker.snapshot(), tracker.is_stateful, task.collate)
+        self._stream_state = state.pack()
+        if task.collate:
             self._collate(samples, None)
         else:
             self._write(recipe.codec.encode(samples, not recipe.batched))
@@ -245,10 +248,7 @@ class Tasks:
         return tracker
 
     def _write(self, encoded: Encoded) -> None:
-        if not encoded.rows:
-            return
-        if reserved := self.link.reserve(encoded.rows, encoded.schema, encoded.widths):
-            encoded.write(np.asarray(reserved.memory), reserved.starts)
+        write(self.link, encoded)
 
 
 def _portable(rows: list[int], samples: Sequence[Any], errors: Errors, codec: Codec) -> list[Any]:

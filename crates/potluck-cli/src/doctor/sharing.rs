@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use potluck_hub::client::neighbours::one_order;
+use potluck_hub::client::neighbours::{one_order, why_no_hits};
 use potluck_hub::protocol::FeedStatus;
 
 use crate::rates::{FeedRates, ratio};
@@ -35,6 +35,10 @@ pub fn within(feed: &FeedStatus, rates: &FeedRates) -> Vec<String> {
                 "If the jobs read one order but are far apart, {WIDEN}. {}",
                 one_order(&[feed])
             ),
+            "stream" => why_no_hits(feed).map_or_else(
+                || format!("If the jobs are far apart, {WIDEN}"),
+                |why| format!("The jobs share nothing, because {why}"),
+            ),
             _ => format!("Unless the jobs read different samples, {WIDEN}"),
         };
         findings
@@ -53,7 +57,11 @@ fn of_one_job(feed: &FeedStatus, cpus: f64) -> Vec<String> {
             )
         }));
     }
-    let order = if feed.order == "fixed" { ", order" } else { "" };
+    let order = match feed.order.as_str() {
+        "fixed" => ", order",
+        "stream" => ", seed",
+        _ => "",
+    };
     let mut findings = vec![format!(
         "It has one job. Each further job with this dataset{order} and name {saving}."
     )];

@@ -76,6 +76,11 @@ impl Sharing {
         neighbours::why_alone(ranks, all.last()?, &all)
     }
 
+    pub fn why_stream_has_no_hits(&self) -> Option<String> {
+        let feed = status_at(&self.address(), NEIGHBOUR_PATIENCE)?.ok()?;
+        neighbours::why_stream_has_no_hits(&feed, self.job)
+    }
+
     pub fn why_loaders_have_no_hits(&self) -> Option<String> {
         neighbours::why_loaders_have_no_hits(&status_at(&self.address(), NEIGHBOUR_PATIENCE)?.ok()?)
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use potluck_core::outline::{Entry, first_difference};
 
-use crate::protocol::FeedStatus;
+use crate::protocol::{FeedStatus, StreamDifference, TrainerStatus};
 
 /// Trainers that have each read this many rows, with hardly a hit, will get no more later.
 const TELLING_ROWS: u64 = 64;
@@ -53,6 +53,8 @@ pub fn why_apart(feed: &FeedStatus, other: &FeedStatus) -> String {
     if feed.order != other.order {
         let advice = if has_order("latest") {
             "An endless stream shares only with its like".into()
+        } else if has_order("stream") {
+            "An iterable dataset shares only with its like".into()
         } else if has_order("drawn") {
             format!(
                 "A sampler that draws with replacement shares only with its like. Give every job \
@@ -102,7 +104,7 @@ fn one_dataset(difference: &str, feed: &FeedStatus, other: &FeedStatus) -> Strin
         _ if path == "samples" => {
             "Their datasets look alike, but the audit found other samples".into()
         }
-        "latest" => format!("Make {SAME}"),
+        "latest" | "stream" => format!("Make {SAME}"),
         "drawn" => format!("Draws with replacement need equal datasets and weights. Make {SAME}"),
         "fixed" if path == "indices" || split == Some("dataset") => format!(
             "Splits of one dataset share what they have in common only if their order is free. \
@@ -148,11 +150,47 @@ fn differing_table<'a>(ours: &'a [Entry], theirs: &[Entry]) -> Option<&'a str> {
 
 /// Why the jobs in one feed have taken hardly a row of each other's, if that is so.
 pub fn why_no_hits(feed: &FeedStatus) -> Option<String> {
+    if feed.order == "stream" {
+        return feed.trainers.iter().find_map(|trainer| why_stream_has_no_hits(feed, trainer.job));
+    }
     let mut jobs = BTreeMap::<_, u64>::new();
     for trainer in feed.trainers.iter().filter(|trainer| trainer.delivered >= TELLING_ROWS) {
         *jobs.entry(trainer.job).or_default() += trainer.delivered;
     }
     why_no_hits_among(feed, jobs.into_values())
+}
+
+/// Why a job takes no rows of the others that read its finite stream, if that is so.
+pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64) -> Option<String> {
+    let (own, others): (Vec<_>, Vec<_>) = feed.trainers.iter().partition(|it| it.job == job);
+    // Each lane's start is read in every job, so only a trainer that is well past it tells.
+    let is_past_start = |it: &&TrainerStatus| {
+        let lanes = u64::from(it.workers.max(1));
+        it.delivered >= 4 * TELLING_ROWS * lanes && it.activity.batches >= 32 * lanes
+    };
+    let is_behind = |it: &&TrainerStatus| others.iter().any(|ahead| ahead.delivered > it.delivered);
+    let why = match own.iter().find_map(|trainer| trainer.stream_difference) {
+        Some(StreamDifference::Workers) => {
+            "their streams are divided differently. Give every job the same num_workers and the \
+             same number of ranks"
+        }
+        Some(StreamDifference::Seeds) => {
+            "their workers begin with other random numbers. Give every job's loader \
+             generator=torch.Generator().manual_seed(0), and give a seed to every generator that \
+             the dataset holds, as in .shuffle(seed=0)"
+        }
+        Some(StreamDifference::Samples) => {
+            "the stream does not repeat: with the same dataset and the same seeds, the jobs begin \
+             differently. Does it use the clock, or a generator without a seed? Seed it with a \
+             fixed number, or with torch.utils.data.get_worker_info().seed"
+        }
+        None if feed.hits == 0 && own.iter().any(|it| is_past_start(it) && is_behind(it)) => {
+            "the job ahead is more than a window away. Start the jobs together, or give every job \
+             a larger window= (`potluck run --window`)"
+        }
+        None => return None,
+    };
+    Some(why.into())
 }
 
 /// Like [`why_no_hits`], but the loaders of one job count apart, as trials in threads should.

@@ -271,8 +271,17 @@ impl Receiver {
         block: Option<Allocation>,
         hub: &mut Hub,
     ) -> Result<()> {
-        let Delivery { parts, indices, origins, counts, lane_state, cursor, prepared, .. } =
-            delivery;
+        let Delivery {
+            parts,
+            indices,
+            origins,
+            counts,
+            lane_state,
+            stream_state,
+            cursor,
+            prepared,
+            ..
+        } = delivery;
         let pieces = match (&hub.private, block) {
             (Some(private), Some(block)) => {
                 let unread = self.shared.lock().arrived.len();
@@ -291,7 +300,7 @@ impl Receiver {
         }
         state.queue(&ToHub::Release(id))?;
         if state.requests.settle(id, &indices) {
-            let received = Received { pieces, indices, origins, counts, lane_state };
+            let received = Received { pieces, indices, origins, counts, lane_state, stream_state };
             state.arrived.insert(id, Event::Batch(id, received));
             if !is_tiny {
                 self.notify(&mut state);

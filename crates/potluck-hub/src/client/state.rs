@@ -25,6 +25,7 @@ pub struct Received {
     pub origins: Vec<Origin>,
     pub counts: RowCounts,
     pub lane_state: ByteBuf,
+    pub stream_state: ByteBuf,
 }
 
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use potluck_core::{Error, ErrorKind, Result};
 use potluck_link::{Link, Process, wait_for};
 use potluck_shm::block::Layout;
-use potluck_shm::{Arena, BufferPool, Doing, Part, Piece, Uninherited, View, gather};
+use potluck_shm::{Arena, BufferPool, Doing, Piece, Uninherited, View, gather};
 use rustix::event::{PollFd, PollFlags};
 use rustix::time::{ClockId, clock_gettime};
 use serde_bytes::ByteBuf;
@@ -152,10 +152,13 @@ impl Worker {
         Some(self.hub.as_ref()?.memory.as_ref()?.1.clone())
     }
 
-    /// Copies the rows of a collate task, so that `collate_fn` may change them.
-    pub fn gather(&mut self, parts: &[Part]) -> Result<Option<Vec<Piece>>> {
+    /// Copies the current task's inputs, so that `collate_fn` may change them.
+    pub fn gather(&mut self) -> Result<Option<Vec<Piece>>> {
         let buffers = self.buffers.clone();
-        let pieces = self.with_hub(|hub| gather(hub.arena()?, parts, &buffers))?;
+        let pieces = self.with_hub(|hub| {
+            let parts = hub.current()?.inputs.clone();
+            gather(hub.arena()?, &parts, &buffers)
+        })?;
         buffers
             .keep_at_least(2 * pieces.iter().flatten().map(|it| it.columns.len()).sum::<usize>());
         Ok(pieces)

@@ -3,7 +3,7 @@
 use potluck_core::{Error, Result};
 use serde_bytes::ByteBuf;
 
-use super::block::{Claim, claims_of};
+use super::block::{Claim, Prepared, claims_of};
 use super::peer::PeerId;
 use super::store::Store;
 use crate::protocol::{Cause, Failures, Item, Origin, RowCounts, TaskKind};
@@ -12,6 +12,8 @@ use crate::protocol::{Cause, Failures, Item, Origin, RowCounts, TaskKind};
 pub enum Stage {
     /// It waits for this many rows from the window.
     Open(usize),
+    /// It waits for its lane of a shared stream.
+    InLane,
     Preparing,
     /// It waits for substitutes.
     Failed,
@@ -52,6 +54,10 @@ impl Batch {
                 claim.rows.len() as u64;
         }
         (self.claims, self.stage) = (claims, Stage::Preparing);
+    }
+
+    pub fn answer(&mut self, claims: Vec<Claim>, counts: RowCounts) {
+        (self.claims, self.counts, self.stage) = (claims, counts, Stage::Preparing);
     }
 
     pub fn is_prepared(&self) -> bool {
@@ -117,9 +123,10 @@ impl Batch {
         has_retried
     }
 
-    pub fn lane_state(&self) -> ByteBuf {
+    /// One of the notes of the worker in whose lane it is.
+    pub fn note(&self, which: fn(&Prepared) -> &ByteBuf) -> ByteBuf {
         let prepared = self.claims.first().and_then(|claim| claim.block.prepared.get());
-        prepared.map(|prepared| prepared.lane_state.clone()).unwrap_or_default()
+        prepared.map(which).cloned().unwrap_or_default()
     }
 
     /// What went wrong with this batch's own rows.
@@ -129,7 +136,7 @@ impl Batch {
             round: self.round,
             indices: self.indices.clone(),
             cause,
-            lane_state: self.lane_state(),
+            lane_state: self.note(|prepared| &prepared.lane_state),
         };
         for claim in &self.claims {
             match claim.block.failure() {

@@ -11,7 +11,8 @@ use potluck_shm::{Allocation, Part};
 use serde_bytes::ByteBuf;
 
 use super::peer::PeerId;
-use crate::protocol::{Cause, Item, Key, Lane, Origin, TaskId, TaskKind, Verdict};
+use super::streams::{Placing, Worked};
+use crate::protocol::{Cause, Item, Key, Lane, Mark, Origin, TaskId, TaskKind, Verdict};
 
 /// Block ids rise in the order of planning.
 pub type BlockId = u64;
@@ -42,6 +43,9 @@ pub struct Prepared {
     pub rows: u32,
     pub failure: Option<Cause>,
     pub lane_state: ByteBuf,
+    pub stream_state: ByteBuf,
+    /// Set if its task was a step of a shared stream.
+    pub worked: Option<Box<Worked>>,
     /// The files that its rows were made from, and those that its worker had in memory.
     pub files: (ByteBuf, KeptFiles),
 }
@@ -59,6 +63,8 @@ pub struct Block {
     pub place: Cell<Option<Cursor>>,
     /// Under `order="fixed"`, the name by which each row is found in the window.
     pub names: OnceCell<Vec<u64>>,
+    /// Set if the window offers it as rows of a finite stream.
+    pub placing: OnceCell<Placing>,
     pub prepared: OnceCell<Prepared>,
     /// How often a worker has begun it and not finished in time.
     pub overruns: Cell<u32>,
@@ -88,6 +94,7 @@ impl Block {
             lead,
             place: Cell::new(None),
             names: OnceCell::new(),
+            placing: OnceCell::new(),
             prepared: OnceCell::new(),
             overruns: Cell::new(0),
             was_assigned: Cell::new(false),
@@ -141,6 +148,7 @@ impl Block {
             TaskKind::Fetch { items, .. } => items.len() as u32,
             TaskKind::Collate { .. } | TaskKind::Check(_) | TaskKind::CheckFiles(_) => 0,
             TaskKind::Endless { rows, .. } | TaskKind::Stream { rows, .. } => *rows,
+            TaskKind::StreamStep(step) => step.batch.rows,
         }
     }
 
@@ -162,6 +170,21 @@ impl Block {
     /// How many rows it compares, if it is a check.
     pub fn checked_rows(&self) -> usize {
         if let TaskKind::Check(origin) = &self.task { origin.row_count() } else { 0 }
+    }
+
+    /// Whether only its worker could do its task, because it moves that worker's stream on.
+    pub fn is_of_finite_stream(&self) -> bool {
+        matches!(self.task, TaskKind::Stream { .. } | TaskKind::StreamStep(_))
+    }
+
+    pub fn mark(&self) -> Option<&Mark> {
+        self.prepared.get()?.worked.as_ref()?.report.mark.as_ref()
+    }
+
+    /// The size of what was written.
+    pub fn bytes(&self) -> u64 {
+        let written = self.prepared.get().and_then(|prepared| prepared.written.as_ref());
+        written.map_or(0, |(_, lease)| lease.region.len)
     }
 
     pub fn maker(&self) -> Option<PeerId> {
@@ -211,9 +234,12 @@ impl Block {
             }
             Some(Cause::Deadly) | None => 0,
         };
-        let files = self.prepared.get().map_or(0, |prepared| prepared.files.0.len());
+        let notes = self.prepared.get().map_or(0, |prepared| {
+            let mark = self.mark().map_or(0, |mark| mark.note.len());
+            prepared.files.0.len() + prepared.lane_state.len() + prepared.stream_state.len() + mark
+        });
         let overhead = BLOCK_OVERHEAD + ROW_OVERHEAD * self.items().len() as u64;
-        bytes.saturating_add((errors + files) as u64 + overhead)
+        bytes.saturating_add((errors + notes) as u64 + overhead)
     }
 
     pub fn finish(&self, prepared: Prepared) {
@@ -299,13 +325,15 @@ impl Claim {
     /// Where the rows are, once the block is prepared and if it holds any.
     pub fn part(&self) -> Option<Part> {
         let prepared = self.block.prepared.get().filter(|prepared| prepared.rows > 0)?;
-        let rows = if self.block.is_private() {
+        let is_step = matches!(self.block.task, TaskKind::StreamStep(_));
+        let rows = if self.block.is_private() && !is_step {
             (0..prepared.rows).collect()
         } else {
             self.rows.iter().filter_map(|row| self.block.stored_row(*row)).collect()
         };
         let (task, lease) = prepared.written.as_ref()?;
-        Some(Part { block: lease.region, serial: *task, rows })
+        let part = Part { block: lease.region, serial: *task, rows };
+        Some(part).filter(|part| !(is_step && part.rows.is_empty()))
     }
 }
 

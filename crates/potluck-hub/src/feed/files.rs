@@ -3,7 +3,8 @@
 //! Workers note the files that they read. When a pass begins, the trainer's own workers look at the
 //! files behind the window's rows and at those that other workers may hold in memory, and the
 //! trainer gets no batch until they have. A change is rare, so the answer to one is simple: the
-//! window is emptied, and every trainer joins again with new workers.
+//! window is emptied, and every trainer joins again with new workers. A finite stream cannot move to
+//! new workers, so there the passes that are under way only stop sharing with later ones.
 
 use std::rc::Rc;
 
@@ -76,16 +77,20 @@ impl Feed {
         for trainer in self.trainers.values_mut() {
             let pending = &mut trainer.file_checks.pending;
             for check in pending.extract_if(.., |check| check.block.is_prepared()) {
-                change = change.or(check.block.failure().map(|cause| match cause {
+                let Some(cause) = check.block.failure() else { continue };
+                trainer.streams.file_changes = self.file_changes + 1;
+                change.get_or_insert_with(|| match cause {
                     Cause::FileChanged(change) => change.clone(),
                     _ => "its files could not be checked".into(),
-                }));
+                });
             }
         }
         let Some(change) = change else { return };
         tracing::info!(?change, "outdated");
         self.store.clear();
-        for id in self.trainers.keys().copied().collect::<Vec<_>>() {
+        self.file_changes += 1;
+        let movable = self.trainers.iter().filter(|(_, it)| !it.profile.reads_finite_stream);
+        for id in movable.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.turn_away(id);
             self.trainers.entry(id).and_modify(|trainer| trainer.begin(Default::default()));
             self.pool.take_back(id);

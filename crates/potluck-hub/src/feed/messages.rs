@@ -12,6 +12,7 @@ use super::pass_seeds::PassSeeds;
 use super::peer::{Outgoing, PeerId, WorkerInspector};
 use super::state::Feed;
 use super::store::Store;
+use super::streams::Worked;
 use super::trainer::Trainer;
 use super::workers::Worker;
 use crate::protocol::{
@@ -52,9 +53,14 @@ impl Feed {
                 self.tell(peer, ToTrainer::Seed(agreed));
             }
             ToHub::Ping => {
-                let unfinished = trainer?.claims().find(|claim| !claim.block.is_prepared());
-                let pending_task =
+                let trainer = trainer?;
+                let unfinished = trainer.claims().find(|claim| !claim.block.is_prepared());
+                let mut pending_task =
                     unfinished.map(|claim| self.pool.pending_task(&claim.block, peer, inspector));
+                if let Some(then) = trainer.streams.last_detour {
+                    let since = now.saturating_sub(then).as_secs_f32();
+                    pending_task.get_or_insert_default().since_detour = Some(since);
+                }
                 self.tell(peer, ToTrainer::Pong(Pong { prepared: self.prepared, pending_task }));
             }
             ToHub::Report(activity) => trainer.map(|_| self.counters.reported(peer, activity))?,
@@ -155,10 +161,10 @@ impl Feed {
 
     /// Handles `Lend`: `worker` is the connection that came with it.
     pub fn lend(&mut self, trainer: PeerId, worker: PeerId, loan: Loan) -> Result<()> {
-        let Some(Trainer { audit, .. }) = self.trainers.get_mut(&trainer) else {
+        let Some(Trainer { audit, streams, .. }) = self.trainers.get_mut(&trainer) else {
             return Err(Error::invalid("only a trainer can lend a worker"));
         };
-        audit.is_resting = false;
+        (audit.is_resting, streams.file_changes) = (false, self.file_changes);
         let is_pooled = audit.is_admitted();
         self.counters.lent(trainer, &loan);
         let progress = self.pool.add_worker(worker, trainer, loan, is_pooled, &self.memory)?;
@@ -185,7 +191,8 @@ impl Feed {
         let kept_files = self.note_files(peer, task, &notes.files, notes.kept_files);
         let Some(block) = attempt.block.upgrade() else { return Ok(()) };
         self.counters.finished(&block, effort, took);
-        let samples = if rows > 0 { block.samples() } else { 0 };
+        let planned = if rows > 0 { block.samples() } else { 0 };
+        let samples = notes.step.as_ref().map_or(planned, |report| report.rows_read);
         self.prepared += u64::from(samples);
         if !block.is_prepared() {
             tracing::debug!(block = block.id, worker = peer, rows, bytes, ?took, "prepared");
@@ -193,8 +200,16 @@ impl Feed {
             let rows = rows.min(block.samples().max(1));
             let maker = self.pool.workers.get(&peer).map(|worker| worker.lender);
             let (written, files) = (Some((task, attempt.lease)), (notes.files, kept_files));
-            let lane_state = notes.lane_state;
-            block.finish(Prepared { maker, written, rows, failure, lane_state, files });
+            block.finish(Prepared {
+                maker,
+                written,
+                rows,
+                failure,
+                lane_state: notes.lane_state,
+                stream_state: notes.stream_state,
+                worked: notes.step.map(|report| Box::new(Worked { report: *report, effort, took })),
+                files,
+            });
             self.costs.observe(samples, bytes, effort, took);
             self.store.reweigh(&block, bytes);
             self.audit_block(&block, effort);
@@ -250,6 +265,8 @@ impl Feed {
 
     pub fn is_busy(&self) -> bool {
         let may_idle = |trainer: &Trainer| !trainer.is_idle && self.store.can_shrink();
-        self.pool.is_busy() || self.trainers.values().any(|t| t.audit.is_awaited() || may_idle(t))
+        self.pool.is_busy()
+            || self.is_any_lane_waiting()
+            || self.trainers.values().any(|t| t.audit.is_awaited() || may_idle(t))
     }
 }

@@ -23,6 +23,7 @@ mod stalls;
 mod state;
 mod status;
 mod store;
+mod streams;
 mod trainer;
 mod workers;
 

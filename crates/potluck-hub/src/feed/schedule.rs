@@ -24,6 +24,7 @@ impl Feed {
         for trainer in self.trainers.values_mut() {
             trainer.take_up_requests(&mut self.store, &self.costs, self.union.as_ref());
         }
+        self.advance_streams(now);
         self.read_window();
         while let Some(lead) = self.next_lead(false) {
             self.plan_for(lead);

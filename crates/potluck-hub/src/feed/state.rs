@@ -15,6 +15,7 @@ use super::members::Union;
 use super::pass_seeds::PassSeeds;
 use super::peer::{Outgoing, PeerId};
 use super::store::Store;
+use super::streams::SeenNames;
 use super::trainer::Trainer;
 use super::workers::WorkerPool;
 use crate::protocol::{Agreement, Join, RowCounts, ToTrainer};
@@ -43,6 +44,11 @@ pub struct Feed {
     /// Set when the audit has to look again before the next message.
     pub(super) has_more_to_do: bool,
     pub(super) last_tick: Duration,
+    /// When the lanes of shared streams were last looked at.
+    pub(super) streams_advanced: Duration,
+    pub(super) seen_names: SeenNames,
+    /// How often a file that a finite stream had read was found changed.
+    pub(super) file_changes: u32,
     pub(super) prepared: u64,
     pub(super) streamed: u64,
     pub(super) counts: RowCounts,
@@ -73,6 +79,9 @@ impl Feed {
             budget: Budget::default(),
             has_more_to_do: false,
             last_tick: Duration::ZERO,
+            streams_advanced: Duration::ZERO,
+            seen_names: SeenNames::default(),
+            file_changes: 0,
             prepared: 0,
             streamed: 0,
             counts: RowCounts::default(),

@@ -16,6 +16,7 @@ impl Feed {
                 state: worker.state(),
             });
         }
+        let differences = self.seen_names.differences();
         let trainers = self.trainers.iter().filter(|(_, trainer)| !trainer.lends_only);
         let trainers = trainers.map(|(id, trainer)| TrainerStatus {
             id: *id,
@@ -26,6 +27,7 @@ impl Feed {
             repeats: trainer.profile.repeats,
             may_reorder: trainer.profile.may_reorder,
             cannot_share: trainer.profile.cannot_share,
+            stream_difference: differences.get(&trainer.reader.taker.job).copied(),
             delivered: trainer.counts.rows(),
             hits: trainer.counts.hits,
             misses: trainer.counts.misses,

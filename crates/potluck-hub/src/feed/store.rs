@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::block::{Block, BlockId, Claim};
 use super::peer::PeerId;
 use super::queues::Queues;
+use super::streams::{Placing, StreamRows};
 use crate::protocol::{Item, Key, Lane, TaskKind};
 
 /// What a window keeps for a latecomer when every trainer has gone past it.
@@ -23,6 +24,10 @@ pub struct Store {
     pub usual_bytes: u64,
     /// Under `order="fixed"`, the window's rows by their name, which is usually their seed.
     by_name: FxHashMap<u64, (Weak<Block>, u32)>,
+    pub streams: StreamRows,
+    /// The most that the window may hold, and how much of that is kept free for other blocks.
+    most_bytes: u64,
+    bytes_aside: u64,
     pub queues: Queues,
     /// Blocks that left the window since the trainers last looked.
     pub evicted: Vec<Rc<Block>>,
@@ -37,6 +42,9 @@ impl Store {
             window: Window::new(window_bytes),
             usual_bytes: window_bytes,
             by_name: FxHashMap::default(),
+            streams: StreamRows::default(),
+            most_bytes: window_bytes,
+            bytes_aside: 0,
             queues: Queues::default(),
             evicted: Vec::new(),
             audit_blocks: Vec::new(),
@@ -100,6 +108,12 @@ impl Store {
         self.publish(block, expected_bytes);
     }
 
+    /// Publishes a prepared block whose rows are found through [`streams`](Self::streams).
+    pub fn publish_stream(&mut self, block: &Rc<Block>, placing: Placing) {
+        self.streams.insert(block, placing);
+        self.publish(block, block.bytes());
+    }
+
     pub fn find(&self, name: u64, key: &Key) -> Option<(Rc<Block>, u32)> {
         let (block, row) = self.by_name.get(&name)?;
         let block = block.upgrade()?;
@@ -127,8 +141,14 @@ impl Store {
     }
 
     pub fn limit_window(&mut self, usual_bytes: u64, most_bytes: u64) {
-        self.usual_bytes = usual_bytes;
-        let evicted = self.window.set_max_bytes(most_bytes);
+        (self.usual_bytes, self.most_bytes) = (usual_bytes, most_bytes);
+        self.set_aside(self.bytes_aside);
+    }
+
+    /// Makes room within the window's limit for blocks that cannot be evicted.
+    pub fn set_aside(&mut self, bytes: u64) {
+        self.bytes_aside = bytes;
+        let evicted = self.window.set_max_bytes(self.most_bytes.saturating_sub(bytes));
         self.forget(evicted);
     }
 
@@ -147,6 +167,7 @@ impl Store {
     fn forget(&mut self, evicted: Vec<Rc<Block>>) {
         for block in evicted {
             block.place.set(None);
+            self.streams.remove(&block);
             for name in block.names.get().into_iter().flatten() {
                 let own = |(holder, _): &(Weak<Block>, u32)| holder.as_ptr() == Rc::as_ptr(&block);
                 if self.by_name.get(name).is_some_and(own) {

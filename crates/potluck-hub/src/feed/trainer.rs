@@ -17,6 +17,7 @@ use super::peer::PeerId;
 use super::reader::Reader;
 use super::replacement::ReplacementSampler;
 use super::store::Store;
+use super::streams::StreamLanes;
 use crate::protocol::{
     BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Origin, PassSettings,
     Profile, Request, RequestKind, RowCounts, TaskId, TaskKind, ToTrainer,
@@ -52,6 +53,7 @@ pub struct Trainer {
     last_active: Duration,
     span: tracing::Span,
     pub reader: Reader,
+    pub streams: StreamLanes,
     /// Requests that have not been taken up, because they are new or wait for its admission.
     requests: BTreeMap<BatchId, Request>,
     pub batches: BTreeMap<BatchId, Batch>,
@@ -73,6 +75,7 @@ fn rows_of(kind: &RequestKind) -> usize {
         }
         RequestKind::Fixed(items) | RequestKind::Named { items, .. } => items.len(),
         RequestKind::Recorded(origins) => origins.iter().map(|origin| origin.items.len()).sum(),
+        RequestKind::SharedStream(batch) => batch.rows as usize,
     }
 }
 
@@ -94,6 +97,7 @@ impl Trainer {
             last_active: now,
             span: tracing::info_span!("trainer", id, pid = join.pid),
             reader: Reader::new(taker, Members::of(&mut profile)?, cursor),
+            streams: StreamLanes::default(),
             profile,
             requests: BTreeMap::new(),
             batches: BTreeMap::new(),
@@ -108,6 +112,7 @@ impl Trainer {
     pub fn begin(&mut self, mut pass: PassSettings) {
         tracing::debug!(parent: &self.span, pass.own_order, "began a pass");
         self.requests.clear();
+        self.streams.by_worker.clear();
         self.file_checks = FileChecks::default();
         self.batches.retain(|_, batch| batch.stage == Stage::Sent);
         self.reader.begin(std::mem::take(&mut pass.needs).iter().map(|bitmap| &bitmap[..]));
@@ -134,7 +139,7 @@ impl Trainer {
             return Err(Error::invalid("a batch needs one name for each row"));
         }
         let fits_lane = match request.kind {
-            RequestKind::Stream { .. } => request.lane.is_some(),
+            RequestKind::Stream { .. } | RequestKind::SharedStream(_) => request.lane.is_some(),
             RequestKind::Fixed(_) => true,
             _ => request.lane.is_none(),
         };
@@ -150,7 +155,7 @@ impl Trainer {
         if self
             .batches
             .values()
-            .any(|batch| matches!(batch.stage, Stage::Open(_) | Stage::Preparing))
+            .any(|batch| matches!(batch.stage, Stage::Open(_) | Stage::InLane | Stage::Preparing))
         {
             self.last_active = now;
         }
@@ -212,6 +217,11 @@ impl Trainer {
                     collate: collate_seed.is_some(),
                     iteration,
                 })]),
+                RequestKind::SharedStream(wanted) => {
+                    lane.into_iter().for_each(|lane| self.streams.request(id, wanted, lane));
+                    batch.stage = Stage::InLane;
+                    None
+                }
             };
             claims.into_iter().for_each(|claims| batch.fill(claims, self.id));
             self.batches.insert(id, batch);
@@ -332,7 +342,8 @@ impl Trainer {
                 indices: std::mem::take(&mut batch.indices),
                 origins: std::mem::take(&mut batch.origins),
                 counts: batch.counts,
-                lane_state: batch.lane_state(),
+                lane_state: batch.note(|prepared| &prepared.lane_state),
+                stream_state: batch.note(|prepared| &prepared.stream_state),
                 cursor: self.reader.cursor,
                 prepared,
                 window_bytes: store.window.bytes(),
@@ -368,6 +379,7 @@ impl Trainer {
         self.batches
             .values()
             .flat_map(|batch| &batch.claims)
+            .chain(self.streams.by_worker.values().flat_map(|lane| lane.claims()))
             .chain(self.reader.claims())
             .chain(self.audit.claims())
             .chain(&self.file_checks.pending)

@@ -198,6 +198,17 @@ impl WorkerPool {
         self.workers.values().any(|worker| worker.works_for(owner) && worker.is_ready)
     }
 
+    /// Whether a trainer has a worker with this number that is neither starting nor stalled.
+    pub fn can_work(&self, owner: PeerId, number: u32) -> bool {
+        let is_it = |worker: &&Worker| worker.works_for(owner) && worker.loan.number == number;
+        self.workers.values().find(is_it).is_some_and(|it| it.is_ready && !it.is_stalled)
+    }
+
+    pub fn workers_per_cpu(&self) -> f64 {
+        let cpus: usize = self.cpus.values().map(BTreeSet::len).sum();
+        self.workers.len() as f64 / cpus.max(1) as f64
+    }
+
     /// The block that a worker has begun, going by its progress word.
     pub fn block_at(&self, id: PeerId, progress: Progress) -> Option<Rc<Block>> {
         self.attempts_of(id).find(|attempt| progress.is_at(attempt.task))?.block.upgrade()
@@ -207,7 +218,7 @@ impl WorkerPool {
     /// a lane wait for the worker's successor, except a stream's, which nobody can go on with.
     fn reassign(&self, id: PeerId, store: &mut Store) {
         let blocks = self.attempts_of(id).filter_map(|attempt| attempt.block.upgrade());
-        for block in blocks.filter(|block| !matches!(block.task, TaskKind::Stream { .. })) {
+        for block in blocks.filter(|block| !block.is_of_finite_stream()) {
             block.has_worker.set(false);
             store.queues.add(&block);
         }
@@ -324,6 +335,7 @@ impl WorkerPool {
         let guess = match block.task {
             TaskKind::Collate { .. } => worker.last_bytes[1],
             TaskKind::Check(_) | TaskKind::CheckFiles(_) => 0,
+            TaskKind::StreamStep(_) => worker.last_bytes[0].max(worker.last_bytes[1]),
             _ => costs.bytes(block.samples()).max(worker.last_bytes[0]),
         };
         let lease = memory.allocate(guess).or_else(|_| memory.allocate(0))?;
@@ -394,6 +406,7 @@ impl WorkerPool {
             own_worker: (worker.lender == asker).then_some(worker.loan.number),
             seconds: worker.stillness.duration.as_secs_f32(),
             keys: in_hand.unwrap_or(items).iter().take(8).map(|item| item.key.clone()).collect(),
+            since_detour: None,
         }
     }
 

@@ -77,11 +77,25 @@ pub struct TrainerStatus {
     pub may_reorder: bool,
     /// Whether `share=` was refused, or would be.
     pub cannot_share: bool,
+    /// Set if other jobs read its finite stream, but none has had a lane in common with its job.
+    pub stream_difference: Option<StreamDifference>,
     pub delivered: u64,
     pub hits: u64,
     pub misses: u64,
     pub skipped: u64,
     pub activity: Activity,
+}
+
+/// The first thing in which two jobs' lanes of one stream differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StreamDifference {
+    /// The numbers of their workers or ranks.
+    Workers,
+    /// The states of their generators.
+    Seeds,
+    /// Their samples, although all else is equal.
+    Samples,
 }
 
 /// A training loop's own statistics, from its first `next()` to its latest report.

@@ -23,8 +23,9 @@ def advice(tally: Tally, seconds: float, cache_hits: int) -> str:
 
 def _on_sharing(tally: Tally) -> str | None:
     total = tally.total()
-    if tally.wants_workers_to_share and not tally.is_stream:
-        return f"A loader without workers is not shared: set {_WORKERS}"
+    if tally.wants_workers_to_share:
+        # More workers would repeat a stream that does not divide itself among them.
+        return f"A loader without workers is not shared: set {_WORKERS}" + " to 1" * tally.is_stream
     return tally.complaint if 2 * total.hits < total.delivered else None
 
 

@@ -20,6 +20,8 @@ def set_order(delegate: DataLoader[Any], name: str, asked: str | None, first_see
     The loader judges its sampler. This adds the reasons that lie in the rest of the script.
     `first_seed` is the seed that torch gave its generator, before the script could set one.
     """
+    if isinstance(delegate.dataset, data.IterableDataset):
+        return f"{name} shares its stream with jobs that have the same seed and num_workers"
     batches, skipped = without_skipping(delegate.batch_sampler)
     shuffle = RankShuffle.of(batches)
     if shuffle is not None:

@@ -34,7 +34,7 @@ class Ticket:
 
     number: int
     position: int = 0
-    """How many samples come before it in the sampler's order."""
+    """How many samples come before it in the sampler's order, or in its worker's stream."""
     keys: Any = ()
     """What a sampler gave. Where the hub picks the samples, only their count matters."""
     check: int = 0
@@ -42,6 +42,8 @@ class Ticket:
     slots: Indices | None = None
     """Under `order="any"`, the slots of those keys."""
     is_stateful: bool = False
+    is_collated: bool = False
+    """For a finite stream, whether its worker has sent a batch and not rows."""
     source_state: bytes | None = None
     """The state of a stateful sampler or stream after this batch, unless it ended within it."""
     worker: int | None = None
@@ -106,7 +108,6 @@ class Pass:
 
     feed_order = "fixed"
     """Only trainers whose sources have the same one meet in a feed."""
-    why_not_shared: str | None = None
     is_endless = False
     """True for a stream without an end. Its rows cannot be made again, so nothing audits them."""
     can_move = True
@@ -116,6 +117,11 @@ class Pass:
     def plan_for_pass(cls, plan: Plan, known: IndexMap | None) -> Plan:
         """The plan of one pass. `known` is the last pass's index map, which may be used again."""
         return plan
+
+    @classmethod
+    def why_not_shared(cls, plan: Plan) -> str | None:
+        """An objection that needs no fingerprint and no probe."""
+        return None
 
     @classmethod
     def feed_parts(cls, plan: Plan) -> dict[str, str]:
@@ -166,6 +172,8 @@ class Pass:
         self.log = array.array("I")
         """The delivered indices, in order."""
         self.lost_batches = 0
+        self.why_alone: str | None = None
+        """Set if a worker has found that its stream cannot be shared after all."""
         self.may_prefetch_more = plan.keys.draws_only_at_first
         """True if asking for more batches ahead than torch does cannot change a random draw."""
         self._file_checks = _FILE_CHECKS
@@ -194,6 +202,10 @@ class Pass:
         root = base_seed if self.plan.seed is None else self.plan.seed
         self.base_seed, self.seed = base_seed, mix(root, self.number, self.plan.keys.rank or 0)
         self.worker_seed = base_seed if self.plan.seed is None else self.seed
+
+    def note_sharing(self) -> None:
+        """The pass reads from a shared feed, in which any worker may make any of its rows."""
+        self.lanes = None
 
     def seed_for(self, *purpose: int | str) -> int:
         return mix(self.seed, *purpose)
@@ -258,6 +270,14 @@ class Pass:
     ) -> list[Any]:
         """A list of just the batch if a worker has collated it, and otherwise an empty list."""
         return [] if connection.collation == "rows" else ANY_OBJECT.samples_of(pieces)
+
+    def note_stream_state(self, connection: FeedConnection, ticket: Ticket, packed: bytes) -> None:
+        """Take in what the worker of a finite stream has sent with a batch."""
+
+    def last_requests(self, connection: FeedConnection) -> dict[int, int]:
+        """Ask for what else persistent workers must do before their lanes' states are torch's, as
+        the pass is abandoned. Returns the worker of each request."""
+        return {}
 
     def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
         """Whether an answer is for the training loop. If it is not, its ticket is closed."""

@@ -5,16 +5,19 @@ import itertools
 import secrets
 from typing import Any
 
+from potluck._frameworks.ranks import own_rank
 from potluck._loader.connection import FeedConnection
 from potluck._loader.lanes import to_store
 from potluck._loader.plan import Plan
 from potluck._loader.sources.base import Epochs, Pass, Reader, Ticket
 from potluck._loader.sources.inline import InlineStream
 from potluck._loader.state import State, pack_position, pack_positions, unpack_position
+from potluck._loader.unseeded_stages import why_unrepeatable
 from potluck._samples.codec import ANY_OBJECT
 from potluck._support.log import count, say
-from potluck._support.messages import Lane, Piece
-from potluck._workers.stateful import BatchWithState, StreamPosition, Tracker, idle_position
+from potluck._support.messages import Lane, Piece, Profile
+from potluck._workers.setup import WorkerConfig
+from potluck._workers.stateful import StreamPosition, StreamState, Tracker, idle_position
 from potluck.errors import InvalidArgument
 
 _iterations = itertools.count()
@@ -23,8 +26,32 @@ _iterations = itertools.count()
 class StreamPass(Pass):
     """`order="fixed"`: each worker iterates over its own copy of the dataset, as in torch."""
 
-    why_not_shared: str | None = "an iterable dataset cannot be shared in its own order"
+    feed_order = "stream"
     can_move = False
+
+    @classmethod
+    def why_not_shared(cls, plan: Plan) -> str | None:
+        if not plan.workers.count:
+            return (
+                "a stream without workers draws from the script's own generators. With "
+                "num_workers=1 it can share"
+            )
+        if plan.workers.executor:
+            return "a finite stream shares only with its workers on this host. Leave executor= out"
+        return why_unrepeatable(plan.dataset)
+
+    @classmethod
+    def profile(cls, plan: Plan) -> Profile:
+        return Profile(reads_finite_stream=True)
+
+    @classmethod
+    def worker_config(cls, plan: Plan, seed: int, seeds_as_torch: bool = False) -> WorkerConfig:
+        config = super().worker_config(plan, seed, seeds_as_torch)
+        if not plan.share:
+            return config
+        _, number, world_size = own_rank()
+        rank, is_persistent = (number, world_size), plan.workers.persistent
+        return dataclasses.replace(config, rank=rank, is_persistent=is_persistent)
 
     @classmethod
     def iterated(cls, plan: Plan) -> object:
@@ -57,6 +84,8 @@ class StreamPass(Pass):
         elif self._delivered_before:
             say(f"resuming a stream by reading past {count(saved['batches'], 'batch', 'es')}")
         self._numbers, self._iteration = itertools.count(), next(_iterations)
+        self._asked_rows = [0] * workers
+        self._is_shared = False
         # There is no sampler to read: each ticket is made when its worker's last one is settled.
         self.is_exhausted = True
         for turn in range(plan.workers.prefetch_factor * workers):
@@ -93,7 +122,12 @@ class StreamPass(Pass):
         return positions
 
     def _ask(self, worker: int) -> None:
-        self._again.append(Ticket(next(self._numbers), worker=worker))
+        self._again.append(Ticket(next(self._numbers), self._asked_rows[worker], worker=worker))
+        self._asked_rows[worker] += self.plan.keys.batch_size
+
+    def note_sharing(self) -> None:
+        # The lanes stay as torch's. The hub has workers run ahead where that helps another job.
+        self._is_shared, self.may_prefetch_more = True, False
 
     def inline_reader(self) -> Reader:
         return InlineStream(self)
@@ -101,16 +135,29 @@ class StreamPass(Pass):
     def collated(
         self, connection: FeedConnection, ticket: Ticket, pieces: list[Piece]
     ) -> list[Any]:
-        if connection.recipe.codec.class_of(pieces) is not BatchWithState:
-            return super().collated(connection, ticket, pieces)
-        batch, ticket.source_state = ANY_OBJECT.samples_of(pieces)[0]
-        ticket.is_stateful = True
-        return [batch]
+        return ANY_OBJECT.samples_of(pieces) if ticket.is_collated else []
+
+    def note_stream_state(self, connection: FeedConnection, ticket: Ticket, packed: bytes) -> None:
+        found = StreamState.unpack(packed)
+        ticket.source_state, ticket.is_stateful, ticket.is_collated = found[:3]
+        self.why_alone = self.why_alone or found.why_alone
+        connection.config_reads |= set(found.config_reads)
 
     def request(self, connection: FeedConnection, ticket: Ticket, collate_seed: int) -> int:
         assert ticket.worker is not None
         lane = self.lanes.enter(ticket.worker) if self.lanes else Lane(ticket.worker, b"")
-        return connection.session.request_stream(lane, self.plan.keys.batch_size, self._iteration)
+        session, rows = connection.session, self.plan.keys.batch_size
+        if self._is_shared:
+            return session.request_shared_stream(lane, self._iteration, ticket.position, rows)
+        return session.request_stream(lane, rows, self._iteration)
+
+    def last_requests(self, connection: FeedConnection) -> dict[int, int]:
+        request = connection.session.request_shared_stream
+        return {
+            request(Lane(worker, b""), self._iteration, rows, 0): worker
+            for worker, rows in enumerate(self._asked_rows)
+            if self._is_shared and worker not in self._ended
+        }
 
     def accepts(self, ticket: Ticket, is_empty: bool) -> bool:
         if is_empty:
@@ -163,8 +210,15 @@ class EndlessPass(StreamPass):
     """`order="latest"`: the next rows of an endless stream that all workers of a feed write."""
 
     feed_order = "latest"
-    why_not_shared = None
     is_endless = can_move = True
+
+    @classmethod
+    def why_not_shared(cls, plan: Plan) -> None:
+        return None
+
+    @classmethod
+    def profile(cls, plan: Plan) -> Profile:
+        return Profile()
 
     def __init__(self, plan: Plan, epochs: Epochs) -> None:
         super().__init__(plan, epochs)
@@ -173,6 +227,14 @@ class EndlessPass(StreamPass):
 
     def _has_lanes(self) -> bool:
         return False
+
+    def note_sharing(self) -> None:
+        pass
+
+    def collated(
+        self, connection: FeedConnection, ticket: Ticket, pieces: list[Piece]
+    ) -> list[Any]:
+        return Pass.collated(self, connection, ticket, pieces)
 
     def request(self, connection: FeedConnection, ticket: Ticket, collate_seed: int) -> int:
         return connection.session.request_latest(self.plan.keys.batch_size, collate_seed)

@@ -1,0 +1,154 @@
+"""What a worker knows of the rows that it has taken from other jobs, and how it catches up.
+
+Its own stream stays behind while it takes rows. When it must read again, it brings that stream to
+the same place, and the running digest shows whether it has arrived there.
+"""
+
+import collections
+import pickle
+import time
+from typing import NamedTuple
+
+from potluck._samples.codec import DATA_ONLY
+from potluck._workers.lane import Lane
+from potluck._workers.own_stream import OwnStream, Place
+from potluck.errors import InvalidArgument
+
+# Reading past stops after this long, since by then another job may have made the rows.
+_SLICE_SECONDS = 0.05
+
+
+class Mark(NamedTuple):
+    """Comes with a block of rows that a worker has read from its own stream."""
+
+    first: int
+    digests: list[bytes]
+    """The running digest before each row, and after the last."""
+    states: list[bytes | None] | None
+    """For a stateful stream, its state after each row, where that was taken."""
+    lane_state: bytes
+    """The generators after the last row."""
+    is_permuted: bool
+    """Whether some arrays are not in C order, which stacking them as rows would get wrong."""
+    is_last: bool
+    dataset: bytes
+    """If a persistent worker's stream has ended, the fingerprint of its dataset."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.digests) - 1
+
+    def place(self, row: int) -> Place:
+        row = min(row, self.end)
+        return Place(row, self.digests[row - self.first])
+
+    def state(self, row: int) -> bytes | None:
+        return self.states[row - self.first - 1] if self.states and row <= self.end else None
+
+    def pack(self) -> bytes:
+        return pickle.dumps(tuple(self), protocol=5)
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Mark":
+        return Mark(*DATA_ONLY.loads(packed))
+
+
+class _Checkpoint(NamedTuple):
+    place: Place
+    state: bytes
+    lane_state: bytes
+
+
+class TakenRows:
+    def __init__(self, own: OwnStream, lane: Lane) -> None:
+        self._own, self._lane = own, lane
+        self._places = collections.deque[Place]()
+        """Where each of the latest batches that were taken ends."""
+        self._checkpoints = collections.deque[_Checkpoint]()
+        self.rows_to_verify = 0
+        """A loaded state is trusted only if so many rows after it are the expected ones."""
+        self.last: Mark | None = None
+        """The stream's last block, once a batch has reached past it."""
+
+    def place_before(self, row: int) -> Place:
+        """Where the stream is when the batch that begins at this row is next."""
+        taken = (place for place in reversed(self._places) if place.row <= row)
+        return max(self._own.place, next(taken, self._own.place), key=lambda place: place.row)
+
+    def follow_on(self, marks: list[Mark], first: int) -> bool:
+        """Whether these blocks go on from the very rows that this lane has had."""
+        place = self.place_before(first)
+        for mark in marks:
+            if mark.first > place.row or mark.place(place.row) != place:
+                return False
+            place = mark.place(mark.end)
+        return True
+
+    def add(self, marks: list[Mark], end: int, received: int) -> None:
+        """Note a batch that ends at row `end`. No batch before `received` is asked for again."""
+        if not self._places or self._places[-1].row < min(end, marks[-1].end):
+            self._places.append(marks[-1].place(end))
+        while len(self._places) > 1 and self._places[1].row <= received:
+            self._places.popleft()
+        if marks[-1].is_last and end > marks[-1].end:
+            self.last = marks[-1]
+        checkpoints = self._checkpoints
+        for mark in marks:
+            if mark.end <= end and (state := mark.state(mark.end)):
+                checkpoints.append(_Checkpoint(mark.place(mark.end), state, mark.lane_state))
+        while len(checkpoints) > 1 and checkpoints[1].place.row + self.rows_to_verify <= received:
+            checkpoints.popleft()
+
+    def catch_up(self, row: int, batch_rows: int) -> int:
+        """Bring the own stream nearer to the batch that begins at `row`. Returns how many rows that
+        has read."""
+        own, target = self._own, self.place_before(row)
+        if checkpoint := self._checkpoint_for(target):
+            return self._try_state(checkpoint, target, batch_rows)
+        count = self._read_past(target, batch_rows, time.monotonic() + _SLICE_SECONDS)
+        if own.place != target and (own.has_ended or own.place.row == target.row):
+            how = "it now ends after" if own.place.row < target.row else "they differ in the first"
+            raise InvalidArgument(
+                "the stream has changed during this pass. This worker had been taking its samples "
+                f"from another job, and has now read the same part itself: {how} {own.place.row}"
+                " samples. Keep a stream's data unchanged while jobs read it, and let it depend on "
+                "no clock and on no generator without a seed"
+            )
+        return count
+
+    def is_behind(self, row: int) -> bool:
+        return self._own.place.row < self.place_before(row).row
+
+    def _checkpoint_for(self, target: Place) -> _Checkpoint | None:
+        # A state that saves fewer rows than it takes to verify it is not worth a try.
+        margin = self.rows_to_verify
+        rows = range(self._own.place.row + margin, target.row - margin + 1)
+        fit = [it for it in self._checkpoints if it.place.row in rows]
+        if not (fit and self._own.has_whole_state):
+            return None
+        return fit[-1] if Lane.can_restore(fit[-1].lane_state) else None
+
+    def _try_state(self, checkpoint: _Checkpoint, target: Place, batch_rows: int) -> int:
+        own, count = self._own, 0
+        try:
+            own.go_to(checkpoint.place, checkpoint.state)
+            self._lane.restore(checkpoint.lane_state)
+            count = self._read_past(target, batch_rows, float("inf"))
+            has_arrived = own.place == target
+        except Exception:
+            # Under torch the state would never have been loaded, so this is no error of the pass.
+            has_arrived = False
+        if not has_arrived:
+            own.has_whole_state = False
+            own.go_back()
+        return count
+
+    def _read_past(self, target: Place, batch_rows: int, deadline: float) -> int:
+        own, first = self._own, self._own.place.row
+        while own.place.row < target.row and not own.has_ended:
+            # Whole batches are read, as they would have been, since that can decide their digests.
+            count = min(batch_rows - own.place.row % batch_rows, target.row - own.place.row)
+            own.add(own.read(count).samples)
+            if time.monotonic() >= deadline:
+                break
+        return own.place.row - first
