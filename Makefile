@@ -101,4 +101,5 @@ bench: .venv/bench.installed build
 	$(BIN)/python benchmarks/first_batch.py
 	$(BIN)/python benchmarks/later_passes.py
 	$(BIN)/python benchmarks/sweeps.py
+	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/cache.py
