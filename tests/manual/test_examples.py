@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from harness import wait_until
 from jobs.launch import TESTS, output_of, python, torchrun
 
 pytestmark = pytest.mark.slow
@@ -78,3 +79,25 @@ def test_cross_validation():
     output = run(EXAMPLES / "cross_validation.py")
     accuracies, shared = numbers(r"accuracy (\S+),", output), numbers(r"(\d+)% prepared", output)
     assert len(accuracies) == 5 and min(accuracies) > 0.7 and sum(shared) / 5 > 40
+
+
+def test_webdataset_sweep_shares_and_keeps_its_losses(tmp_path, capfd):
+    def sweep(*launcher):
+        command = *launcher, EXAMPLES / "webdataset_sweep.py", tmp_path / "shards", "--lr"
+        with python(*command, 0.001) as first, python(*command, 0.003) as second:
+            # If one fails, the other may wait for ever.
+            wait_until(lambda: first.poll() is not None or second.poll() is not None, 170)
+            ended_first = sorted([first, second], key=lambda it: it.returncode is None)
+            return sorted(map(output_of, ended_first))
+
+    plain = sweep()
+    for output in plain:
+        before, after = numbers(r"loss (\S+)", output)
+        assert before > after
+    together = TESTS / "jobs/kept_together.py", tmp_path
+    assert sweep("-m", "potluck", "run", "--share", "stripes", *together) == plain
+    errors, rows = capfd.readouterr().err, 2 * 2048
+    hits = numbers(rf"delivered {rows} samples, (\d+) from other jobs", errors)
+    assert len(hits) == 2, errors
+    # The ideal is all the rows of one job, less the starts that each job makes itself.
+    assert sum(hits) > 0.6 * rows, errors
