@@ -6,6 +6,7 @@ Like many training scripts it has no `__main__` guard, and it initialises CUDA b
 """
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import sys
@@ -79,14 +80,32 @@ def forked_torch_workers():
 
 
 def two_trainers_in_a_shared_feed():
-    before = encoder.stats()["rows"]
-    arguments = {"batch_size": 32, "shuffle": True, "num_workers": 4, "share": "check"}
-    loaders = [potluck.DataLoader(Features(encoder), **arguments) for _ in range(2)]
-    for batches in zip(*loaders, strict=True):
-        for features, indices in batches:
-            assert_matches(features, indices)
-    for loader in loaders:
-        loader.close()
+    # The loaders of one process are one job, which never gets a row twice. The jobs are forked,
+    # because a spawned one would run this script again, so they must keep away from CUDA.
+    def job(number):
+        torch.set_num_threads(1)
+        torch.default_generator.manual_seed(number)
+        arguments = {"batch_size": 32, "shuffle": True, "num_workers": 4, "share": "check"}
+        try:
+            with potluck.DataLoader(Features(encoder), **arguments) as loader:
+                one_pass(in_step(loader))
+        except BaseException:
+            barrier.abort()
+            raise
+
+    def in_step(loader):
+        for batch in loader:
+            barrier.wait(120)
+            yield batch
+
+    before, fork = encoder.stats()["rows"], multiprocessing.get_context("fork")
+    barrier = fork.Barrier(2)
+    jobs = [fork.Process(target=job, args=(number,)) for number in range(2)]
+    for process in jobs:
+        process.start()
+    for process in jobs:
+        process.join()
+    assert [process.exitcode for process in jobs] == [0, 0]
     share = (encoder.stats()["rows"] - before) / (2 * ROWS)
     assert share < 0.9, share
     return f"{share:.2f} rows computed for each one delivered"
