@@ -7,19 +7,18 @@ Two of them are never killed, and their memory and descriptors must stay flat.
 
 import argparse
 import collections
-import contextlib
 import os
 import random
 import signal
 import statistics
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from chaos_faults import strike_process, strike_repeatedly, wake
 
-from harness import Trainer, assert_nothing_left, hubs, signal_if_there, wait_until
+from harness import Trainer, assert_nothing_left, signal_if_there, wait_until
 
 DATASET = {"length": 240, "width": 2048, "delay": 0.0005}
 KINDS = [
@@ -101,48 +100,21 @@ class Table:
         if rng.random() < 0.15:
             self.invite(quirk := rng.choice(["differ", "raise", "hang", "crash"]))
             return f"guest: {quirk}"
-        place = rng.randrange(len(KINDS))
-        trainer = self.trainers[place]
-        kind = rng.choice(["worker", "worker", "trainer", "hub"])
-        kills = rng.random() < 0.6 and (kind != "trainer" or place >= SURVIVORS)
-        pids = {"worker": trainer.workers, "hub": hubs, "trainer": lambda: [trainer.pid]}[kind]()
-        if not pids:
-            return None
-        if kills and kind == "trainer":
-            assert "Traceback" not in trainer.log(), trainer.log()
-            assert trainer.process.poll() is None, trainer.log()
-            trainer.discard()
-            self.trainers[place] = self.seat(place)
-        elif kills:
-            signal_if_there(rng.choice(pids), signal.SIGKILL)
-        else:
-            # Half the time a trainer stops as by Ctrl-Z, with its workers.
-            whole = kind == "trainer" and rng.random() < 0.5
-            for pid in pids + trainer.workers() if whole else [rng.choice(pids)]:
-                with contextlib.suppress(psutil.Error):
-                    process = psutil.Process(pid)
-                    process.suspend()
-                    stopped.append((time.monotonic() + rng.uniform(0.05, 2), process))
-        return f"{'kill' if kills else 'stop'} {kind}"
+        return strike_process(self, rng, stopped, SURVIVORS)
 
+    def kill_worker(self, place, pid):
+        signal_if_there(pid, signal.SIGKILL)
 
-def wake(stopped, now):
-    for entry in [entry for entry in stopped if entry[0] <= now]:
-        stopped.remove(entry)
-        with contextlib.suppress(psutil.Error):
-            entry[1].resume()
+    def assert_well(self, trainer):
+        assert "Traceback" not in trainer.log(), trainer.log()
+        assert trainer.process.poll() is None, trainer.log()
 
 
 def run(faults, seed, folder):
-    rng, table, stopped, struck = random.Random(seed), Table(folder), [], collections.Counter()
+    rng, table, stopped = random.Random(seed), Table(folder), []
     try:
         descriptors, megabytes = table.settle()
-        while sum(struck.values()) < faults:
-            time.sleep(rng.expovariate(1 / 0.15))
-            wake(stopped, time.monotonic())
-            if fault := table.strike(rng, stopped):
-                struck[fault] += 1
-        wake(stopped, float("inf"))
+        struck = strike_repeatedly(table, faults, rng, stopped)
         table.dismiss_guest()
         after = table.settle()
         for place, trainer in enumerate(table.trainers):
