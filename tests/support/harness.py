@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -108,6 +108,10 @@ class Trainer:
         goes into REPORT.fds.
         """
         return self._send("check_passes", report)
+
+    def run_in_background(self, function: Callable, *arguments) -> "Trainer":
+        """Call a function from a module of this folder, for a job that makes its own loaders."""
+        return self._send("run", function, arguments)
 
     def passes(self) -> list[Rows]:
         """What `read` and `finish` have read so far."""

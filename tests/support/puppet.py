@@ -63,6 +63,9 @@ class Puppet:
                 samples.assert_exact(self._passes, len(self._loader.dataset))
         return True
 
+    def run(self, function, arguments):
+        return function(*arguments)
+
     def passes(self):
         return self._passes
 

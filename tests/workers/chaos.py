@@ -3,6 +3,7 @@
 Now and then a guest joins them, whose samples differ or whose workers begin to fail or hang.
 Each trainer checks every byte that it gets, and that each pass is exact and has no copy again.
 Two of them are never killed, and their memory and descriptors must stay flat.
+After that, `chaos_streams.py` does the same to jobs that share finite streams.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import chaos_streams
 import psutil
 from chaos_faults import strike_process, strike_repeatedly, wake
 
@@ -139,9 +141,12 @@ def run(faults, seed, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--stream-faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
-    with tempfile.TemporaryDirectory() as runtime, tempfile.TemporaryDirectory() as reports:
-        os.environ["POTLUCK_DIR"] = runtime
-        print(run(options.faults, options.seed, reports))
+    for part, faults in (run, options.faults), (chaos_streams.run, options.stream_faults):
+        if faults:
+            with tempfile.TemporaryDirectory() as runtime, tempfile.TemporaryDirectory() as reports:
+                os.environ["POTLUCK_DIR"] = runtime
+                print(part(faults, options.seed, reports), flush=True)
