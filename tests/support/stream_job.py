@@ -17,7 +17,7 @@ import samples
 QUORUM = 3
 """A heat begins when so many of a stream's jobs wait for it. Left to themselves they would drift
 apart and seldom share, and if they waited for everyone, none would ever be late."""
-SEEDS = 4
+SEEDS = 2
 """The heats take turns with these, so the window holds rows of a seed that nobody may take."""
 
 

@@ -5,17 +5,18 @@ was killed, and then goes on with a new loader.
 """
 
 import collections
+import itertools
 import random
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 
 from chaos_faults import stop, strike_process, strike_repeatedly, wake
-from chaos_stream_checks import check
+from chaos_stream_checks import check, torch_passes
 
 from harness import Trainer, assert_nothing_left, signal_if_there, wait_until
 from samples import stack
-from stream_job import Kind, Plain, Stateful, note, read_passes, stack_and_scribble
+from stream_job import SEEDS, Kind, Plain, Stateful, note, read_passes, stack_and_scribble
 
 KINDS = [
     Kind(Plain, 8, persistent_workers=True),
@@ -71,15 +72,15 @@ class Table:
         assert "Traceback" not in log and all(FEW_HITS in it for it in warnings), log
         assert trainer.process.poll() is None, log
 
+    def passes(self, place):
+        """How many passes have come to their end. A job that has failed is not waited for."""
+        self.assert_well(self.trainers[place])
+        return self.reports[place].read_bytes().count(b'["end"]')
+
     def settle(self, but=None):
         """Wait until each job has come to the end of a pass, except the one at place `but`."""
-
-        def ends(place):
-            self.assert_well(self.trainers[place])
-            return self.reports[place].read_bytes().count(b'["end"]')
-
-        marks = {place: ends(place) for place in range(len(self.kinds)) if place != but}
-        wait_until(lambda: all(ends(place) > mark for place, mark in marks.items()), 60)
+        marks = {place: self.passes(place) for place in range(len(self.kinds)) if place != but}
+        wait_until(lambda: all(self.passes(place) > mark for place, mark in marks.items()), 60)
 
     def settle_beside_stopped_job(self, place, stopped):
         """A random stop ends by itself, so it cannot show that nobody waits for it."""
@@ -94,7 +95,10 @@ def run(faults, seed, folder, kinds=KINDS):
     rng, table = random.Random(seed), Table(folder, kinds)
     stopped, struck = [], collections.Counter()
     try:
-        table.settle()
+        # Torch's batches are made now, since this process would only wait for the jobs to start.
+        for kind, base_seed in itertools.product(kinds, range(SEEDS)):
+            torch_passes(kind, base_seed)
+        wait_until(lambda: all(map(table.passes, range(len(kinds)))), 60)
         while left := faults - struck.total():
             struck += strike_repeatedly(table, min(left, FAULTS_IN_A_ROUND), rng, stopped)
             table.settle()
