@@ -177,8 +177,12 @@ impl Block {
         matches!(self.task, TaskKind::Stream { .. } | TaskKind::StreamStep(_))
     }
 
+    pub fn worked(&self) -> Option<&Worked> {
+        self.prepared.get()?.worked.as_deref()
+    }
+
     pub fn mark(&self) -> Option<&Mark> {
-        self.prepared.get()?.worked.as_ref()?.report.mark.as_ref()
+        self.worked()?.report.mark.as_ref()
     }
 
     /// The size of what was written.

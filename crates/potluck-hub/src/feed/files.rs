@@ -78,7 +78,7 @@ impl Feed {
             let pending = &mut trainer.file_checks.pending;
             for check in pending.extract_if(.., |check| check.block.is_prepared()) {
                 let Some(cause) = check.block.failure() else { continue };
-                trainer.streams.file_changes = self.file_changes + 1;
+                trainer.streams.note_changed_file(self.file_changes + 1);
                 change.get_or_insert_with(|| match cause {
                     Cause::FileChanged(change) => change.clone(),
                     _ => "its files could not be checked".into(),

@@ -151,6 +151,7 @@ impl Feed {
         let Some(trainer) = self.trainers.get_mut(&peer) else { return };
         let (is_fused, checks_files) = (pass.collation == Collation::Fused, pass.checks_files);
         trainer.begin(pass);
+        trainer.streams.file_changes.before_pass = self.file_changes;
         self.union.iter().for_each(|union| trainer.reader.widen(union, self.rng.random()));
         if is_fused {
             self.isolate(peer);
@@ -164,7 +165,8 @@ impl Feed {
         let Some(Trainer { audit, streams, .. }) = self.trainers.get_mut(&trainer) else {
             return Err(Error::invalid("only a trainer can lend a worker"));
         };
-        (audit.is_resting, streams.file_changes) = (false, self.file_changes);
+        audit.is_resting = false;
+        streams.note_new_worker(self.file_changes);
         let is_pooled = audit.is_admitted();
         self.counters.lent(trainer, &loan);
         let progress = self.pool.add_worker(worker, trainer, loan, is_pooled, &self.memory)?;

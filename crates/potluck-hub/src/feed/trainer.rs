@@ -112,7 +112,7 @@ impl Trainer {
     pub fn begin(&mut self, mut pass: PassSettings) {
         tracing::debug!(parent: &self.span, pass.own_order, "began a pass");
         self.requests.clear();
-        self.streams.by_worker.clear();
+        self.streams.end_pass();
         self.file_checks = FileChecks::default();
         self.batches.retain(|_, batch| batch.stage == Stage::Sent);
         self.reader.begin(std::mem::take(&mut pass.needs).iter().map(|bitmap| &bitmap[..]));
@@ -369,8 +369,10 @@ impl Trainer {
 
     pub fn release(&mut self, id: BatchId) {
         self.requests.remove(&id);
-        if let Some(Batch { stage: Stage::Open(rows), .. }) = self.batches.remove(&id) {
-            self.open_rows -= rows;
+        match self.batches.remove(&id).map(|batch| batch.stage) {
+            Some(Stage::Open(rows)) => self.open_rows -= rows,
+            Some(Stage::InLane) => self.streams.withdraw(id),
+            _ => {}
         }
     }
 

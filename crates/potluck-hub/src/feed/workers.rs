@@ -198,10 +198,13 @@ impl WorkerPool {
         self.workers.values().any(|worker| worker.works_for(owner) && worker.is_ready)
     }
 
-    /// Whether a trainer has a worker with this number that is neither starting nor stalled.
-    pub fn can_work(&self, owner: PeerId, number: u32) -> bool {
-        let is_it = |worker: &&Worker| worker.works_for(owner) && worker.loan.number == number;
-        self.workers.values().find(is_it).is_some_and(|it| it.is_ready && !it.is_stalled)
+    /// Tells for a trainer and a number whether that worker is neither starting nor stalled.
+    pub fn can_work(&self) -> impl Fn((PeerId, u32)) -> bool + use<> {
+        let mut able = FxHashMap::with_capacity_and_hasher(self.workers.len(), Default::default());
+        for it in self.workers.values().filter(|worker| worker.works_for(worker.lender)) {
+            able.entry((it.lender, it.loan.number)).or_insert(it.is_ready && !it.is_stalled);
+        }
+        move |worker| able.get(&worker) == Some(&true)
     }
 
     pub fn workers_per_cpu(&self) -> f64 {

@@ -13,6 +13,7 @@ mod election;
 mod lane;
 mod names;
 mod patience;
+mod progress;
 mod rows;
 
 pub use lane::{StreamLanes, Worked};

@@ -10,11 +10,18 @@ use crate::protocol::{LaneName, StreamBatch};
 /// after a row need not hold it, and this many are tried.
 const OVERLAPS: usize = 8;
 
+/// How often the feed had found a changed file at two moments. A worker may keep a file in memory
+/// from its start, or open it again for each pass, so lanes must agree in both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileChanges {
+    pub before_workers: u32,
+    pub before_pass: u32,
+}
+
 /// Only lanes with the same key use each other's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneKey {
-    /// How often the feed had found a changed file when the lane's worker started.
-    pub file_changes: u32,
+    pub file_changes: FileChanges,
     pub name: LaneName,
 }
 
@@ -29,8 +36,8 @@ pub struct Placing {
 
 impl Placing {
     /// A last block also answers for the rows that do not exist.
-    fn index(&self) -> (LaneKey, u64) {
-        (self.key, if self.is_last { u64::MAX } else { self.end() })
+    fn index(&self) -> (LaneKey, u64, u64) {
+        (self.key, if self.is_last { u64::MAX } else { self.end() }, self.first)
     }
 
     fn end(&self) -> u64 {
@@ -38,9 +45,9 @@ impl Placing {
     }
 }
 
-/// The blocks by their lane and their end.
+/// The blocks by their lane, their end and their first row.
 #[derive(Debug, Default)]
-pub struct StreamRows(BTreeMap<(LaneKey, u64), Weak<Block>>);
+pub struct StreamRows(BTreeMap<(LaneKey, u64, u64), Weak<Block>>);
 
 impl StreamRows {
     pub fn insert(&mut self, block: &Rc<Block>, placing: Placing) {
@@ -71,7 +78,7 @@ impl StreamRows {
     }
 
     fn holder(&self, key: LaneKey, row: u64) -> Option<(Rc<Block>, Placing)> {
-        let later = self.0.range((key, row + 1)..=(key, u64::MAX)).take(OVERLAPS);
+        let later = self.0.range((key, row + 1, 0)..=(key, u64::MAX, u64::MAX)).take(OVERLAPS);
         later.filter_map(|(_, block)| block.upgrade()).find_map(|block| {
             let placing = *block.placing.get()?;
             (placing.first <= row).then_some((block, placing))
