@@ -46,3 +46,54 @@ impl SeenNames {
         groups.into_values().filter(|jobs| jobs.len() > 1).flatten()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::StreamDifference::{Samples, Seeds, Workers};
+    use super::*;
+
+    fn differences(
+        lanes: impl IntoIterator<Item = (u64, [u64; 3])>,
+    ) -> Vec<(u64, StreamDifference)> {
+        let mut seen = SeenNames::default();
+        for (job, [worker, seeds, start]) in lanes {
+            seen.note(job, LaneName { worker, seeds, start });
+        }
+        let mut found: Vec<_> = seen.differences().into_iter().collect();
+        found.sort_by_key(|(job, _)| *job);
+        found
+    }
+
+    #[test]
+    fn a_job_alone_differs_from_nobody() {
+        assert_eq!(differences([]), []);
+        assert_eq!(differences([(1, [0, 0, 0]), (1, [0, 1, 1]), (1, [1, 0, 0])]), []);
+    }
+
+    #[test]
+    fn the_first_part_that_differs_is_named() {
+        for (other, why) in
+            [([1, 0, 0], Workers), ([0, 1, 0], Seeds), ([0, 1, 1], Seeds), ([0, 0, 1], Samples)]
+        {
+            assert_eq!(differences([(1, [0, 0, 0]), (2, other)]), [(1, why), (2, why)]);
+        }
+    }
+
+    #[test]
+    fn each_job_is_compared_with_the_closest() {
+        let names = [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [1, 1, 1]];
+        assert_eq!(differences((1..).zip(names)), [(3, Samples), (4, Seeds), (5, Workers)]);
+    }
+
+    #[test]
+    fn jobs_in_different_epochs_are_alike_if_any_epoch_was() {
+        assert_eq!(differences([(1, [0, 0, 0]), (1, [0, 1, 1]), (2, [0, 0, 0])]), []);
+    }
+
+    #[test]
+    fn the_oldest_names_are_forgotten() {
+        let after =
+            |later| differences(std::iter::once((1, [0; 3])).chain(vec![(2, [1; 3]); later])).len();
+        assert_eq!((after(KEPT - 1), after(KEPT)), (2, 0));
+    }
+}
