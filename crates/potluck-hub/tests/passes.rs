@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Item, Join, Key, Lane, Loan, Notes, Outcome, PassSeed, PassSettings, Profile, Progress,
-    Request, RequestKind, Task, TaskKind, TaskTime, ToHub, ToTrainer, ToWorker,
+    Answer, Cause, Item, Join, Key, Lane, LaneName, LaneStatus, Loan, Mark, Notes, Outcome,
+    PassSeed, PassSettings, Profile, Progress, Request, RequestKind, StepReport, StreamBatch, Task,
+    TaskKind, TaskTime, ToHub, ToTrainer, ToWorker,
 };
 use potluck_hub::{Feed, Outgoing, PeerId, WorkerInspector};
 use serde_bytes::ByteBuf;
@@ -83,8 +84,10 @@ impl Table {
     /// Answers a worker's next task, and returns it.
     fn finish(&mut self, worker: PeerId, notes: Notes, failure: Option<Cause>) -> Option<Task> {
         let task = self.tasks.get_mut(&worker)?.pop_front()?;
-        let rows =
-            if let TaskKind::Fetch { items, .. } = &task.kind { items.len() as u32 } else { 0 };
+        let rows = match &task.kind {
+            TaskKind::Fetch { items, .. } => items.len() as u32,
+            _ => notes.step.as_ref().map_or(0, |report| report.rows_read),
+        };
         let outcome = Outcome { bytes: 0, rows, failure, notes };
         self.say(worker, ToHub::Done(task.id, outcome, TaskTime::default()));
         Some(task)
@@ -231,6 +234,106 @@ fn a_pass_gets_no_row_until_the_files_of_earlier_rows_are_checked() {
             assert_eq!(table.batches(2), 1);
         }
     }
+}
+
+/// Trainers of finite streams, each with one worker whose id is ten more than its own.
+impl Table {
+    fn join_stream(&mut self, trainer: PeerId) {
+        self.join(trainer, trainer, Profile { reads_finite_stream: true, ..Profile::default() });
+        self.lend(trainer, 10 + trainer, 0);
+    }
+
+    fn begin_stream(&mut self, trainer: PeerId, finds_change: bool) {
+        self.say(trainer, ToHub::Begin(PassSettings { checks_files: true, ..Default::default() }));
+        let failure = finds_change.then(|| Cause::FileChanged("changed".into()));
+        let check = self.finish(10 + trainer, Notes::default(), failure);
+        assert!(check.is_some() || !finds_change, "the files are not checked");
+    }
+
+    fn ask_lane(&mut self, trainer: PeerId, id: u64, row: u64) {
+        let kind = RequestKind::SharedStream(StreamBatch { iteration: 0, first: row, rows: 1 });
+        self.request(trainer, id, kind, Some(Lane { worker: 0, start: ByteBuf::new() }));
+    }
+
+    /// Has the trainer get a batch of one row. Returns whether that was another job's.
+    fn takes(&mut self, trainer: PeerId, row: u64) -> bool {
+        self.ask_lane(trainer, row, row);
+        let Some(TaskKind::StreamStep(step)) =
+            self.tasks[&(10 + trainer)].front().map(|it| &it.kind)
+        else {
+            panic!("its worker has no step");
+        };
+        let (takes, name) =
+            (!step.offer.is_empty(), Some(LaneName { worker: 0, seeds: 0, start: 0 }));
+        let position = if takes { 1 } else { row + 1 };
+        let report = StepReport {
+            status: LaneStatus { name, may_take: true, may_run_ahead: false, position },
+            rows_read: (!takes).into(),
+            mark: (!takes).then(Mark::default),
+            answer: Some(if takes { Answer::Offer } else { Answer::Block }),
+        };
+        let notes = Notes { files: bytes("shard"), step: Some(report.into()), ..Notes::default() };
+        self.finish(10 + trainer, notes, None);
+        let heard = self.heard.remove(&trainer).unwrap_or_default();
+        assert!(matches!(heard.last(), Some(ToTrainer::Batch(..))), "{heard:?}");
+        assert!(!heard.iter().any(|message| matches!(message, ToTrainer::Outdated(_))));
+        self.say(trainer, ToHub::Release(row));
+        takes
+    }
+
+    /// Every lane reads its first row itself.
+    fn takes_second_row(&mut self, trainer: PeerId) -> bool {
+        assert!(!self.takes(trainer, 0));
+        self.takes(trainer, 1)
+    }
+}
+
+#[test]
+fn a_changed_file_keeps_later_passes_from_an_earlier_streams_rows_and_turns_nobody_away() {
+    for has_changed in [false, true] {
+        let mut table = Table::new();
+        (1..=3).for_each(|trainer| table.join_stream(trainer));
+        table.begin_stream(1, false);
+        table.takes(1, 0);
+        table.begin_stream(2, has_changed);
+        // The first pass goes on, and its worker may still have the old file open.
+        assert!(!table.takes(1, 1));
+        assert_eq!(table.takes_second_row(2), !has_changed);
+
+        // This one's workers are older than the change, and its check has nothing left to find.
+        table.begin_stream(3, false);
+        assert_eq!(table.takes_second_row(3), !has_changed);
+
+        table.join_stream(4);
+        table.begin_stream(4, false);
+        assert!(table.takes_second_row(4), "passes after the change do not share");
+    }
+}
+
+#[test]
+fn a_persistent_worker_from_before_a_changed_file_supplies_no_new_job() {
+    let mut table = Table::new();
+    for trainer in [1, 2] {
+        table.join_stream(trainer);
+        table.begin_stream(trainer, false);
+        table.takes(trainer, 0);
+    }
+    table.begin_stream(1, true);
+    assert!(!table.takes_second_row(1));
+    table.join_stream(3);
+    table.begin_stream(3, false);
+    assert!(!table.takes_second_row(3));
+}
+
+#[test]
+fn a_lane_does_no_work_for_a_request_that_was_given_up() {
+    let mut table = Table::new();
+    table.join_stream(1);
+    table.begin_stream(1, false);
+    (0..2).for_each(|row| table.ask_lane(1, row, row));
+    table.say(1, ToHub::Release(1));
+    assert!(table.finish(11, Notes::default(), None).is_some());
+    assert_eq!((table.finish(11, Notes::default(), None), table.batches(1)), (None, 1));
 }
 
 fn audited() -> Profile {
