@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use potluck_hub::protocol::{
-    Cause, Collation, Item, Join, Key, Lane, Loan, Notes, Origin, Outcome, PassSeed, PassSettings,
-    Profile, Progress, Request, RequestKind, TaskTime, ToHub, ToWorker, Verdict,
+    Answer, Cause, Collation, Item, Join, Key, Lane, LaneName, LaneStatus, Loan, Mark, Notes,
+    Origin, Outcome, PassSeed, PassSettings, Profile, Progress, Request, RequestKind, StepReport,
+    StreamBatch, TaskKind, TaskTime, ToHub, ToWorker, Verdict,
 };
 use potluck_hub::{Feed, Outgoing, PeerId, WorkerInspector};
 use rand::rngs::SmallRng;
@@ -13,7 +14,15 @@ use rand::{RngExt, SeedableRng};
 use serde_bytes::ByteBuf;
 
 /// Makes up messages. Most numbers are small, so that they often refer to something.
-struct Babbler(SmallRng);
+struct Babbler(SmallRng, Topic);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Topic {
+    Anything,
+    /// Lanes take each other's rows only after several messages that fit, which chance alone
+    /// would hardly bring about.
+    SharedStreams,
+}
 
 impl Babbler {
     fn below(&mut self, limit: usize) -> usize {
@@ -83,10 +92,38 @@ impl Babbler {
         }
     }
 
+    fn keeps_to_streams(&mut self) -> bool {
+        self.1 == Topic::SharedStreams && self.below(8) > 0
+    }
+
+    fn worker_number(&mut self) -> u32 {
+        if self.keeps_to_streams() { 0 } else { self.number() as u32 }
+    }
+
+    fn stream_batch(&mut self, rows: u32) -> StreamBatch {
+        StreamBatch { iteration: self.number(), first: self.number(), rows }
+    }
+
+    fn step_report(&mut self) -> Box<StepReport> {
+        let seeds = if self.keeps_to_streams() { 0 } else { self.number() };
+        let status = LaneStatus {
+            name: (self.below(8) > 0).then_some(LaneName { worker: 0, seeds, start: 0 }),
+            may_take: self.below(8) > 0,
+            may_run_ahead: self.0.random(),
+            position: if self.0.random() { 0 } else { self.number() },
+        };
+        let mark =
+            (self.below(4) > 0).then(|| Mark { is_last: self.below(4) == 0, note: self.bytes() });
+        let answer = [None, Some(Answer::Block), Some(Answer::Offer)][self.below(3)];
+        Box::new(StepReport { status, rows_read: self.number() as u32, mark, answer })
+    }
+
     fn kind(&mut self) -> RequestKind {
         // Sizes just within the limit are left out only because they are slow.
         let rows = [0, 1, 2, 3, 5, 40, u32::MAX][self.below(7)];
-        match self.below(8) {
+        match self.below(9) {
+            _ if self.keeps_to_streams() => RequestKind::SharedStream(self.stream_batch(2)),
+            8 => RequestKind::SharedStream(self.stream_batch(rows)),
             7 => {
                 RequestKind::Named { items: self.list(Self::item), names: self.list(Self::number) }
             }
@@ -99,7 +136,8 @@ impl Babbler {
     }
 
     fn as_trainer(&mut self) -> ToHub {
-        match self.below(12) {
+        let choice = if self.keeps_to_streams() { 3 + self.below(9) } else { self.below(12) };
+        match choice {
             0 | 1 => {
                 let collation =
                     [Collation::Rows, Collation::Separate, Collation::Fused][self.below(3)];
@@ -124,8 +162,10 @@ impl Babbler {
             7 if self.below(4) == 0 => ToHub::Rest,
             7 => ToHub::Status,
             _ => {
-                let (kind, worker) = (self.kind(), self.number() as u32);
-                let has_lane = matches!(kind, RequestKind::Stream { .. }) || self.below(16) == 0;
+                let (kind, worker) = (self.kind(), self.worker_number());
+                let has_lane =
+                    matches!(kind, RequestKind::Stream { .. } | RequestKind::SharedStream(_))
+                        || self.below(16) == 0;
                 let lane = has_lane.then(|| Lane { worker, start: self.bytes() });
                 ToHub::Request(self.number(), Request { kind, collate_seed: 0, lane })
             }
@@ -153,8 +193,9 @@ impl Babbler {
         };
         let bytes = if self.0.random() { room } else { self.number() };
         let (lane_state, files) = (self.bytes(), self.bytes());
-        let notes =
-            Notes { lane_state, files, kept_files: self.list(Self::bytes), ..Notes::default() };
+        let (kept_files, stream_state) = (self.list(Self::bytes), self.bytes());
+        let step = (self.keeps_to_streams() || self.below(4) == 0).then(|| self.step_report());
+        let notes = Notes { lane_state, files, kept_files, stream_state, step };
         let outcome = Outcome { bytes, rows: self.number() as u32, failure, notes };
         match self.below(8) {
             0 => ToHub::Ready(self.list(|this| this.number() as u16)),
@@ -168,10 +209,11 @@ impl Babbler {
     }
 }
 
-/// Returns how many samples the feed delivered.
-fn babble(seed: u64) -> u64 {
+/// Returns how many samples the feed delivered, and how often it offered a lane another's rows.
+fn babble(seed: u64, topic: Topic) -> (u64, u64) {
+    let mut offers = 0;
     let (mut feed, mut babbler) =
-        (Feed::new(seed, Default::default()), Babbler(SmallRng::seed_from_u64(seed)));
+        (Feed::new(seed, Default::default()), Babbler(SmallRng::seed_from_u64(seed), topic));
     let mut tasks: BTreeMap<PeerId, VecDeque<(u64, u64)>> = BTreeMap::new();
     let (mut peers, mut last_peer, mut now) = (Vec::new(), 0, Duration::ZERO);
     for _ in 0..300 {
@@ -188,7 +230,7 @@ fn babble(seed: u64) -> u64 {
             }
             0..4 => {
                 last_peer += 1;
-                let (number, standby) = (babbler.number() as u32, babbler.below(5) == 0);
+                let (number, standby) = (babbler.worker_number(), babbler.below(5) == 0);
                 if feed.lend(peer, last_peer, Loan { number, pid: 0, standby, host: 0 }).is_ok() {
                     peer = last_peer;
                     peers.push(peer);
@@ -224,6 +266,9 @@ fn babble(seed: u64) -> u64 {
             match (message, tasks.front_mut()) {
                 (Outgoing::Worker(ToWorker::Enlarged(region)), Some(task)) => task.1 = region.len,
                 (Outgoing::Worker(ToWorker::Task(task)), _) => {
+                    offers += u64::from(
+                        matches!(&task.kind, TaskKind::StreamStep(step) if !step.offer.is_empty()),
+                    );
                     tasks.push_back((task.id, task.region.len));
                 }
                 _ => {}
@@ -234,14 +279,25 @@ fn babble(seed: u64) -> u64 {
     feed.step(now).unwrap();
     let status = feed.status();
     assert!(status.shared_bytes <= status.window_bytes, "{status:?}");
-    status.delivered
+    (status.delivered, offers)
+}
+
+fn babbles(seeds: u64, topic: Topic) -> impl Iterator<Item = (u64, u64)> {
+    (0..seeds).map(move |seed| {
+        std::panic::catch_unwind(|| babble(seed, topic)).unwrap_or_else(|_| panic!("{seed}"))
+    })
 }
 
 #[test]
 fn arbitrary_messages_never_bring_a_feed_down() {
-    let run = |seed| std::panic::catch_unwind(|| babble(seed)).unwrap_or_else(|_| panic!("{seed}"));
-    let delivered: u64 = (0..3_000).map(run).sum();
+    let delivered: u64 = babbles(3_000, Topic::Anything).map(|(delivered, _)| delivered).sum();
     assert!(delivered > 3_000, "with {delivered} samples delivered, little was reached");
+}
+
+#[test]
+fn lengthy_arbitrary_steps_of_streams_never_bring_a_feed_down() {
+    let offers: u64 = babbles(3_000, Topic::SharedStreams).map(|(_, offers)| offers).sum();
+    assert!(offers > 300, "with {offers} offers of rows, little was reached");
 }
 
 /// Shared memory in which every progress word is this one.
