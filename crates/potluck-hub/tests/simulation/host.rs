@@ -55,6 +55,10 @@ pub struct Process {
     pub backlog: Vec<Event>,
     /// The sample that it is preparing.
     pub in_hand: Option<u32>,
+    /// For a worker, its number among its trainer's.
+    pub number: u32,
+    /// Whether it is at a step of a stream, and so competes for a CPU.
+    pub is_stepping: bool,
 }
 
 #[derive(Debug)]
@@ -83,6 +87,8 @@ pub struct Host<'a> {
     pub prepared: u64,
     /// Samples made again for the audit.
     pub checked: u64,
+    /// The samples of streams that were only read past. They count as prepared too.
+    pub caught_up: u64,
     agenda: BTreeMap<(Micros, u64), (Pid, Box<Event>)>,
     posted: u64,
 }
@@ -99,6 +105,7 @@ impl<'a> Host<'a> {
             deaths: Vec::new(),
             prepared: 0,
             checked: 0,
+            caught_up: 0,
             agenda: BTreeMap::new(),
             posted: 0,
         }
@@ -119,8 +126,17 @@ impl<'a> Host<'a> {
         self.rng.random_range(0..=self.scenario.latency)
     }
 
-    pub fn spawn_worker(&mut self, trainer: Pid) -> Pid {
-        self.processes.push(Process { owner: Some(trainer), ..Process::default() });
+    /// How long a step of a stream takes. Crowded CPUs are shared out unevenly.
+    pub fn time_for(&mut self, cost: Micros) -> Micros {
+        let runs = |it: &&Process| it.is_stepping && !it.is_dead && it.stops == 0;
+        let running = self.processes.iter().filter(runs).count() as u64;
+        let queued = (cost * running / u64::from(self.scenario.cpus)).saturating_sub(cost);
+        cost + self.rng.random_range(0..=2 * queued)
+    }
+
+    pub fn spawn_worker(&mut self, trainer: Pid, number: usize) -> Pid {
+        let number = number as u32;
+        self.processes.push(Process { owner: Some(trainer), number, ..Process::default() });
         self.processes.len() - 1
     }
 

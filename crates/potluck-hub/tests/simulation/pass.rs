@@ -81,7 +81,7 @@ impl Pass {
         };
         let needs = match scenario.order {
             Order::Any => vec![bitmap(Need::Urgent), bitmap(Need::Ordinary)],
-            Order::Fixed | Order::Latest => Vec::new(),
+            Order::Fixed | Order::Latest | Order::Stream => Vec::new(),
         };
         protocol::PassSettings { needs, collation, ..Default::default() }
     }
@@ -94,6 +94,7 @@ impl Pass {
             Order::Any => RequestKind::Any(rows as u32),
             Order::Fixed => RequestKind::Fixed(self.items[position..self.asked].to_vec()),
             Order::Latest => RequestKind::Latest(rows as u32),
+            Order::Stream => unreachable!("a stream has a pass of its own kind"),
         };
         let request = Request { kind, collate_seed: host.rng.random(), lane: None };
         Some((request.clone(), Ticket { position, rows, request, substitutes: BTreeMap::new() }))

@@ -27,6 +27,8 @@ pub enum Order {
     Any,
     Fixed,
     Latest,
+    /// Each worker reads its own lane of a finite stream.
+    Stream,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -44,6 +46,8 @@ pub struct Dataset {
     pub batched: bool,
     /// Collating and streaming raise now and then.
     pub flaky: bool,
+    /// Iterating over it changes it, so a persistent worker must read each pass itself in the end.
+    pub remembers: bool,
 }
 
 impl Dataset {
@@ -63,10 +67,12 @@ pub struct Script {
     /// Without any, it has one standby worker.
     pub workers: u32,
     pub batch_size: usize,
-    /// How many batches it keeps asked for.
+    /// How many batches it keeps asked for. On a stream, that is for each worker.
     pub depth: usize,
     /// How long it trains on one batch.
     pub step: Micros,
+    /// By how much a step may be shorter or longer than that.
+    pub jitter: Micros,
     pub collation: Collation,
     pub in_order: bool,
     pub substitutes: bool,
@@ -82,6 +88,12 @@ pub struct Script {
     pub differs_from: Option<Micros>,
     /// Trainers with the same one read the same fixed order.
     pub shuffle_seed: u64,
+    /// Whether it leaves out the short last batch of each lane.
+    pub drops_last: bool,
+    /// How many times a row of a stream costs its workers what the dataset says.
+    pub slowness: u64,
+    /// The row of each lane from which its workers neither give nor take any.
+    pub alone_from: Option<u64>,
     /// For each pass, the number of batches after which it is abandoned, if it is.
     /// Without any, the trainer only lends its workers, until the others are done.
     pub passes: Vec<Option<usize>>,
@@ -95,6 +107,7 @@ impl Script {
             batch_size,
             depth: 3,
             step,
+            jitter: 0,
             collation: Collation::Rows,
             in_order: true,
             substitutes: false,
@@ -104,8 +117,15 @@ impl Script {
             is_mapped: false,
             differs_from: None,
             shuffle_seed: 0,
+            drops_last: false,
+            slowness: 1,
+            alone_from: None,
             passes: vec![None; passes],
         }
+    }
+
+    pub fn keeps_workers(&self) -> bool {
+        !self.rests && !self.rebuilds
     }
 
     /// What the hub calls an index, and the reverse.

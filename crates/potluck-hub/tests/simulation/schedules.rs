@@ -1,6 +1,7 @@
 //! Random scenarios, full of faults.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use potluck_hub::client::{Action, Group, SharingState};
 use potluck_hub::protocol::Collation;
@@ -11,7 +12,7 @@ use crate::footprint::allowance;
 use crate::scenario::{Dataset, Fault, MILLISECOND, Micros, Order, SECOND, Scenario, Script};
 use crate::world::run;
 
-fn one_of<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
+pub fn one_of<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
     choices[rng.random_range(0..choices.len())]
 }
 
@@ -32,6 +33,7 @@ fn dataset(rng: &mut SmallRng) -> Dataset {
         cost: one_of(rng, &[100, 2_000, 8_000, 30_000]),
         batched: rng.random_bool(0.2),
         flaky: rng.random_bool(0.15),
+        remembers: false,
     }
 }
 
@@ -40,7 +42,7 @@ fn script(rng: &mut SmallRng, order: Order, span: Micros) -> Script {
     let collations = [Collation::Rows, Collation::Separate, Collation::Fused];
     let possible = match order {
         _ if workers == 0 => 1,
-        Order::Any | Order::Latest => 2,
+        Order::Any | Order::Latest | Order::Stream => 2,
         Order::Fixed => 3,
     };
     let passes = rng.random_range(1..=3);
@@ -60,10 +62,11 @@ fn script(rng: &mut SmallRng, order: Order, span: Micros) -> Script {
         differs_from: rng.random_bool(0.1).then(|| rng.random_range(0..span)),
         shuffle_seed: one_of(rng, &[0, 0, 1]),
         passes: (0..passes).map(|_| rng.random_bool(0.3).then(|| rng.random_range(1..6))).collect(),
+        ..Script::lender(0)
     }
 }
 
-fn fault(rng: &mut SmallRng, trainers: usize) -> Fault {
+pub fn fault(rng: &mut SmallRng, trainers: usize) -> Fault {
     let (trainer, worker) = (rng.random_range(0..trainers), rng.random_range(0..2));
     // On either side of the hub's deadlines, so that answers come just in time and late.
     let longest = one_of(rng, &[50 * MILLISECOND, SECOND, 3 * SECOND]);
@@ -122,11 +125,15 @@ fn setting(name: &str) -> Option<u64> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
 }
 
-#[test]
-fn every_schedule_keeps_the_promises() {
+/// Runs the scenario of each seed, unless the environment names other seeds.
+pub fn check_seeds(
+    usual: Range<u64>,
+    scenario: fn(u64) -> Scenario,
+    allowance: fn(&Scenario) -> u64,
+) {
     let seeds = match setting("POTLUCK_SEED") {
         Some(seed) => seed..seed + 1,
-        None => 0..setting("POTLUCK_SCHEDULES").unwrap_or(1_000),
+        None => usual.start..setting("POTLUCK_SCHEDULES").unwrap_or(usual.end),
     };
     let fails = |seed: &u64| {
         let scenario = scenario(*seed);
@@ -138,6 +145,11 @@ fn every_schedule_keeps_the_promises() {
     };
     let failed: Vec<_> = seeds.filter(fails).take(10).collect();
     assert!(failed.is_empty(), "set POTLUCK_SEED to one of {failed:?} to replay it");
+}
+
+#[test]
+fn every_schedule_keeps_the_promises() {
+    check_seeds(0..1_000, scenario, allowance);
 }
 
 #[test]

@@ -16,6 +16,7 @@ use crate::host::{Event, Host, Pid};
 use crate::memory::Purpose;
 use crate::pass::Pass;
 use crate::scenario::{Micros, Order, SECOND, Script};
+use crate::stream_pass::StreamPass;
 
 /// What a trainer has been through.
 #[derive(Debug, Default)]
@@ -25,6 +26,10 @@ pub struct Record {
     pub finished: Option<Micros>,
     /// When the audit sent it to another group. Only one feed is modelled, so it then ends.
     pub dismissed: Option<Micros>,
+    /// When an error ended its pass over a stream, and with that the job.
+    pub failed: Option<Micros>,
+    /// How many rows it has had from the workers of others.
+    pub taken: u64,
     /// When it received each row that another trainer's differing code had made.
     pub wrong_rows: Vec<Micros>,
     /// Each state that its sharing has come to, with the action that went with it.
@@ -44,6 +49,8 @@ pub struct Trainer<'a> {
     agreement: Option<u64>,
     workers: Vec<Pid>,
     pass: Option<Pass>,
+    /// This takes the place of `pass` if the dataset is a finite stream.
+    stream_pass: Option<StreamPass>,
     batches_taken: usize,
     arrived: BTreeMap<BatchId, Result<Vec<u32>, Failures>>,
     is_training: bool,
@@ -66,6 +73,7 @@ impl<'a> Trainer<'a> {
             agreement: None,
             workers: Vec::new(),
             pass: None,
+            stream_pass: None,
             batches_taken: 0,
             arrived: BTreeMap::new(),
             is_training: false,
@@ -83,9 +91,12 @@ impl<'a> Trainer<'a> {
             Event::Copied(peer, batch, delivery) if Some(peer) == self.peer => {
                 self.copy(peer, batch, delivery, host);
             }
+            Event::WorkerDied(pid) if self.stream_pass.is_some() && self.workers.contains(&pid) => {
+                return self.fail(host);
+            }
             Event::WorkerDied(pid) => {
                 if let Some(number) = self.workers.iter().position(|worker| *worker == pid) {
-                    self.workers[number] = host.spawn_worker(self.pid);
+                    self.workers[number] = host.spawn_worker(self.pid, number);
                     self.lend(number, host);
                 }
             }
@@ -99,6 +110,11 @@ impl<'a> Trainer<'a> {
             && !self.script.passes.is_empty()
             && self.iterate(host)
         {}
+    }
+
+    fn fail(&mut self, host: &mut Host) {
+        self.record.failed = Some(host.now);
+        host.kill(self.pid);
     }
 
     fn is_resting(&self) -> bool {
@@ -143,7 +159,7 @@ impl<'a> Trainer<'a> {
         }
         self.requests.is_resting = false;
         for number in 0..self.script.workers.max(1) as usize {
-            self.workers.push(host.spawn_worker(self.pid));
+            self.workers.push(host.spawn_worker(self.pid, number));
             self.lend(number, host);
         }
         self.note(Change::WorkersStarted, host);
@@ -173,6 +189,7 @@ impl<'a> Trainer<'a> {
             seeds_together: scenario.dataset.batched,
             is_audited: scenario.is_audited,
             is_shuffled: scenario.order == Order::Any,
+            reads_finite_stream: scenario.order == Order::Stream,
             audit_keys: own.map(i64::from).collect(),
             audit_limit: Some(scenario.dataset.len.into()),
             agreement: self.agreement,
@@ -228,7 +245,10 @@ impl<'a> Trainer<'a> {
                 let pid = self.pid;
                 let named =
                     Failures { indices: self.indices(&failures.indices), ..failures.clone() };
-                self.pass().check_failures(batch, &named, pid, host);
+                match &self.pass {
+                    Some(pass) => pass.check_failures(batch, &named, pid, host),
+                    None => assert!(host.processes[pid].is_broken, "its stream is sound"),
+                }
                 self.arrived.insert(batch, Err(failures));
             }
             ToTrainer::Agreed(agreement) => self.agreement = Some(agreement),
@@ -286,9 +306,15 @@ impl<'a> Trainer<'a> {
         self.cursor = self.cursor.map(|(hub, known)| (hub, known.max(delivery.cursor)));
         if self.requests.settle(batch, &delivery.indices) {
             let reader = (self.pid, self.script.collation);
-            let indices = self.indices(&delivery.indices);
-            self.pass().check_content(batch, &indices, &content, reader);
-            self.pass().settle(batch, &indices);
+            let mut indices = self.indices(&delivery.indices);
+            if let Some(pass) = &self.stream_pass {
+                pass.check_content(batch, &content, self.pid, self.script);
+                indices.extend(content.samples.iter().map(|sample| sample.index));
+            } else {
+                self.pass().check_content(batch, &indices, &content, reader);
+                self.pass().settle(batch, &indices);
+            }
+            self.record.taken += delivery.counts.foreign;
             for sample in &content.samples {
                 assert!(self.seen.insert(sample.seed), "{sample:?} came twice");
                 if ![0, self.pid].contains(&sample.quirk) {
@@ -302,6 +328,9 @@ impl<'a> Trainer<'a> {
     /// One turn of the training loop. Returns false if it must wait, or has ended.
     fn iterate(&mut self, host: &mut Host) -> bool {
         let (script, number) = (self.script, self.record.passes.len());
+        if self.stream_pass.is_some() {
+            return self.iterate_stream(host);
+        }
         if number == 0 || script.passes[number - 1] == Some(self.batches_taken) {
             return self.next_pass(host);
         }
@@ -324,14 +353,55 @@ impl<'a> Trainer<'a> {
         match arrival {
             Ok(indices) => {
                 self.pass().tickets.remove(&batch);
-                self.record.passes[number - 1].extend(indices);
-                self.batches_taken += 1;
-                self.is_training = true;
-                host.post(script.step, self.pid, Event::Trained);
+                self.train(indices, host);
             }
             Err(failures) => self.answer(batch, failures, host),
         }
         true
+    }
+
+    fn iterate_stream(&mut self, host: &mut Host) -> bool {
+        // The real loader asks for more only when the loop comes back for its next batch.
+        self.ask_lanes(host);
+        let Some(pass) = &mut self.stream_pass else { return false };
+        let limit = self.script.passes[self.record.passes.len() - 1];
+        if limit == Some(self.batches_taken) && !pass.is_abandoned {
+            if !self.script.keeps_workers() {
+                return self.next_pass(host);
+            }
+            pass.abandon();
+        } else {
+            let Some(batch) = pass.oldest() else { return self.next_pass(host) };
+            let Some(arrival) = self.arrived.remove(&batch) else { return false };
+            let Ok(indices) = arrival else {
+                self.fail(host);
+                return false;
+            };
+            pass.settle(batch, indices.is_empty());
+            if !indices.is_empty() && !pass.is_abandoned {
+                self.train(indices, host);
+            }
+        }
+        true
+    }
+
+    fn ask_lanes(&mut self, host: &mut Host) {
+        while let Some(pass) = &mut self.stream_pass
+            && let Some(message) = pass.next_request(&mut self.requests)
+        {
+            self.send(message, host);
+        }
+    }
+
+    fn train(&mut self, indices: Vec<u32>, host: &mut Host) {
+        self.record.passes.last_mut().expect("a pass has begun").extend(indices);
+        self.batches_taken += 1;
+        self.is_training = true;
+        let step = match *self.script {
+            Script { step, jitter: 0, .. } => step,
+            Script { step, jitter, .. } => host.rng.random_range(step - jitter..=step + jitter),
+        };
+        host.post(step, self.pid, Event::Trained);
     }
 
     fn answer(&mut self, batch: BatchId, failures: Failures, host: &mut Host) {
@@ -375,11 +445,18 @@ impl<'a> Trainer<'a> {
         if self.workers.is_empty() {
             self.start_workers(host);
         }
-        let pass = Pass::new(host.scenario, script, number, self.pass.as_ref());
         self.arrived.clear();
         self.record.passes.push(Vec::new());
-        (self.pass, self.batches_taken) = (Some(pass), 0);
-        self.begin(host);
+        self.batches_taken = 0;
+        if host.scenario.order == Order::Stream {
+            let (dataset, last) = (&host.scenario.dataset, self.stream_pass.as_ref());
+            self.stream_pass = Some(StreamPass::new(dataset, script, number, last));
+            let message = self.requests.begin(Default::default());
+            self.send(message, host);
+        } else {
+            self.pass = Some(Pass::new(host.scenario, script, number, self.pass.as_ref()));
+            self.begin(host);
+        }
         true
     }
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use potluck_hub::PeerId;
 use potluck_hub::protocol::{
-    Cause, Key, Outcome, Progress, Task, TaskKind, TaskTime, ToHub, ToWorker, Verdict,
+    Cause, Key, Notes, Outcome, Progress, StepReport, Task, TaskKind, TaskTime, ToHub, ToWorker,
+    Verdict,
 };
 use potluck_shm::Region;
 use rand::RngExt;
@@ -13,6 +14,7 @@ use serde_bytes::ByteBuf;
 use crate::host::{Event, Host, Pid};
 use crate::memory::{Content, Purpose, Sample};
 use crate::scenario::Micros;
+use crate::stream_worker::SharedStream;
 
 /// The exception of a sample names it.
 pub fn exception(index: u32) -> ByteBuf {
@@ -24,12 +26,13 @@ struct Effect {
     row: u32,
     content: Content,
     failure: Option<Cause>,
+    report: Option<Box<StepReport>>,
     spent: Micros,
     awaits_room: bool,
 }
 
 #[derive(Debug)]
-pub struct Worker {
+pub struct Worker<'a> {
     pid: Pid,
     trainer: Pid,
     /// The connection in use, and the newest that its trainer has sent.
@@ -39,12 +42,16 @@ pub struct Worker {
     tasks: VecDeque<Task>,
     /// What the first task has come to, once it is begun.
     current: Option<Effect>,
+    stream: SharedStream<'a>,
 }
 
-impl Worker {
-    pub fn new(pid: Pid, trainer: Pid) -> Self {
+impl<'a> Worker<'a> {
+    pub fn new(pid: Pid, trainer: Pid, host: &Host<'a>) -> Self {
+        let (scenario, number) = (host.scenario, host.processes[pid].number);
+        let stream =
+            SharedStream::new(&scenario.dataset, &scenario.trainers[trainer - 1], trainer, number);
         let (progress, tasks) = (BTreeMap::new(), VecDeque::new());
-        Self { pid, trainer, peer: None, newest: None, progress, tasks, current: None }
+        Self { pid, trainer, peer: None, newest: None, progress, tasks, current: None, stream }
     }
 
     pub fn handle(&mut self, event: Event, host: &mut Host) {
@@ -136,6 +143,25 @@ impl Worker {
                 host.prepared += 1;
                 dataset.cost
             }
+            TaskKind::StreamStep(_) if row == 0 && is_broken => {
+                effect.failure = Some(Cause::Task(ByteBuf::new()));
+                return self.finish(host);
+            }
+            TaskKind::StreamStep(step) if row == 0 => {
+                let stepped =
+                    self.stream.step(step, host.memory(peer).gather(&task.inputs).samples);
+                host.prepared += u64::from(stepped.report.rows_read);
+                host.caught_up += stepped.caught_up;
+                host.processes[self.pid].is_stepping = true;
+                (effect.content, effect.spent) = (stepped.content, stepped.cost);
+                effect.report = Some(Box::new(stepped.report));
+                let time = host.time_for(stepped.cost);
+                return host.post(time, self.pid, Event::Worked);
+            }
+            TaskKind::StreamStep(_) => {
+                host.processes[self.pid].is_stepping = false;
+                return self.finish(host);
+            }
             TaskKind::Collate { .. } if row == 0 => dataset.cost,
             TaskKind::Check(origin) if (row as usize) < origin.items.len() => {
                 host.memory(peer).note(self.progress[&peer], Progress::new(task.id, Some(row)));
@@ -199,7 +225,8 @@ impl Worker {
         host.processes[self.pid].in_hand = None;
         self.tasks.pop_front();
         let effort = TaskTime { cpu: effect.spent as f32 / 1e6, blocked: 0.0 };
-        let outcome = Outcome { bytes, rows, failure: effect.failure, ..Outcome::default() };
+        let notes = Notes { step: effect.report, ..Notes::default() };
+        let outcome = Outcome { bytes, rows, failure: effect.failure, notes };
         host.send(peer, ToHub::Done(id, outcome, effort));
     }
 }

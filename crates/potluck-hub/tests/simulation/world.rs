@@ -17,6 +17,7 @@ pub struct Report {
     pub trainers: Vec<Record>,
     pub prepared: u64,
     pub checked: u64,
+    pub caught_up: u64,
     /// The most shared memory in use at any tick of the hub.
     pub peak_bytes: u64,
     /// What was in use at the last tick before the last trainer finished.
@@ -27,7 +28,7 @@ struct World<'a> {
     host: Host<'a>,
     hub: Hub,
     trainers: Vec<Trainer<'a>>,
-    workers: Vec<Worker>,
+    workers: Vec<Worker<'a>>,
     /// Processes that stay stopped until the others are done, who thus cannot wait for them.
     frozen: Vec<Pid>,
     last_batch: Micros,
@@ -112,7 +113,7 @@ impl World<'_> {
         } else {
             for pid in first_worker + self.workers.len()..=pid {
                 let trainer = self.host.processes[pid].owner.expect("it is a worker");
-                self.workers.push(Worker::new(pid, trainer));
+                self.workers.push(Worker::new(pid, trainer, &self.host));
             }
             self.workers[pid - first_worker].handle(event, &mut self.host);
         }
@@ -189,11 +190,12 @@ impl World<'_> {
         }
         self.hub.assert_nothing_leaked();
         let trainers = self.trainers.into_iter().map(|trainer| trainer.record).collect();
-        let Host { prepared, checked, .. } = self.host;
+        let Host { prepared, checked, caught_up, .. } = self.host;
         Report {
             trainers,
             prepared,
             checked,
+            caught_up,
             peak_bytes: self.peak_bytes,
             last_bytes: self.last_bytes,
         }
