@@ -3,8 +3,8 @@
 //! Workers note the files that they read. When a pass begins, the trainer's own workers look at the
 //! files behind the window's rows and at those that other workers may hold in memory, and the
 //! trainer gets no batch until they have. A change is rare, so the answer to one is simple: the
-//! window is emptied, and every trainer joins again with new workers. A finite stream cannot move to
-//! new workers, so there the passes that are under way only stop sharing with later ones.
+//! window is emptied, and every trainer joins again with new workers. A finite stream cannot move
+//! to new workers, so there the passes that are under way only stop sharing with later ones.
 
 use std::rc::Rc;
 

@@ -44,7 +44,7 @@ impl StreamLanes {
     }
 
     /// Whether the training loop is waiting for a batch. A starved lane alone does not show that,
-    /// since the loop takes the lanes in turn. It asks a lane again just before it goes to the next.
+    /// since the loop takes the lanes in turn. It asks one again just before it goes to the next.
     pub fn is_loop_waiting(&self) -> bool {
         let later = self.by_worker.range((Bound::Excluded(self.last_asked), Bound::Unbounded));
         let mut lanes = later.chain(self.by_worker.range(..=self.last_asked)).map(|(_, lane)| lane);
