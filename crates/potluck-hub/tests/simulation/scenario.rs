@@ -150,6 +150,8 @@ pub enum Fault {
     KillTrainer(usize),
     /// Stops it with its workers, for a time or until the others are done.
     StopTrainer(usize, Option<Micros>),
+    /// Stops only its own process, so that batches stay on their way while its workers go on.
+    StopTrainerAlone(usize, Micros),
     /// The hub drops it, and it reads on for a time before it ends.
     Expel(usize, Micros),
     KillWorker(usize, usize),

@@ -38,6 +38,9 @@ fn stream_fault(rng: &mut SmallRng, trainers: usize) -> Fault {
         // A pass over a stream cannot move, and losing the hub is what its protocol must survive.
         Fault::Outdate(_) | Fault::NeedOwnProcess(_) => Fault::KillHub,
         Fault::KillWorker(..) if rng.random() => Fault::KillHub,
+        Fault::StopTrainer(trainer, Some(time)) if rng.random() => {
+            Fault::StopTrainerAlone(trainer, time)
+        }
         // Only its own worker can make a lane's batch, so a job has to wait for it.
         Fault::StopWorker(trainer, worker, None) => {
             Fault::StopWorker(trainer, worker, Some(5 * SECOND))
@@ -97,6 +100,25 @@ fn check(seeds: Range<u64>) {
 #[test]
 fn a_few_schedules_of_streams_keep_the_promises() {
     check(0..40);
+}
+
+/// Random faults hardly ever come in this order. The follower is sent a batch of the supplier's
+/// rows, has to read the next one itself, and then asks a new hub for both.
+#[test]
+fn a_worker_does_not_read_past_a_batch_that_a_lost_hub_may_take_with_it() {
+    let dataset = Dataset { len: 400, bytes: 1_000, cost: MILLISECOND, ..Dataset::default() };
+    let job = |start| Script { workers: 1, ..Script::plain(start, 16, 0, 1) };
+    for death in (200..260).step_by(10) {
+        let faults = vec![
+            (200 * MILLISECOND, Fault::StopTrainerAlone(1, 2 * SECOND)),
+            (death * MILLISECOND, Fault::KillTrainer(0)),
+            (SECOND, Fault::KillHub),
+        ];
+        let calm = Scenario::calm(dataset.clone(), 1_000, vec![job(0), job(40 * MILLISECOND)]);
+        let follower = &run(&Scenario { order: Order::Stream, faults, ..calm }).trainers[1];
+        assert!(follower.taken > 0);
+        assert_eq!(follower.passes, [Vec::from_iter(0..400)]);
+    }
 }
 
 #[test]

@@ -164,6 +164,7 @@ impl World<'_> {
                     self.stop(worker, duration);
                 }
             }
+            Fault::StopTrainerAlone(trainer, duration) => self.stop(trainer + 1, Some(duration)),
             Fault::Expel(trainer, duration) => {
                 self.trainers[trainer].peer.inspect(|peer| self.hub.expel(*peer));
                 self.host.post(duration, KERNEL, Event::Kill(trainer + 1));
