@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -62,11 +63,18 @@ class Stream(data.IterableDataset):
         return itertools.count()
 
 
+class Connected(Stream):
+    def __init__(self):
+        self.client = socket.socket()
+
+
 def test_doctor_offers_sharing_only_where_it_would_work():
     with being_read(DataLoader(Samples(10**5), num_workers=1)):
         doctor_says("With share= or `potluck run --share`, each further job")
     assert sweep(lambda n: loader(), passes=1)[0] > MANY_HITS
     with being_read(DataLoader(Stream(), num_workers=1)):
+        doctor_says("With share= or `potluck run --share`, each further job")
+    with Told(), being_read(DataLoader(Connected(), num_workers=1, share="s")):
         report = doctor_says("nput-bound")
     assert "Loader that cannot share" in report and "With share=" not in report
 

@@ -92,11 +92,6 @@ class Finite(data.IterableDataset):
         return iter(range(200))
 
 
-class Sized(Finite):
-    def __len__(self):
-        return 200
-
-
 class Endless(data.IterableDataset):
     def __iter__(self):
         return iter(random.random, None)
@@ -229,11 +224,6 @@ CASES = {
         lambda n: loader(PaddedTexts(), collate_fn=list),
         lambda n: loader(Texts(), collate_fn=padded),
     ),
-    "a stream that ends": (
-        "make it a map-style Dataset",
-        lambda n: loader(Sized(), shuffle=False),
-        lambda n: loader(Rows(range(200)), shuffle=False),
-    ),
 }
 # What these jobs must not be told, since it would be refused or would change nothing.
 USELESS = {
@@ -242,7 +232,6 @@ USELESS = {
     "buckets beside a shuffle": 'order="any"',
     "folds in a wrapper that is vouched for": 'order="any"',
     "a type that varies, though vouched for": "vouch",
-    "a stream that ends": "latest",
 }
 
 
@@ -300,12 +289,7 @@ def test_jobs_that_must_differ_keep_the_work_before_that_in_the_cache(tmp_path):
     assert calls(tmp_path) < 1200
 
 
-def test_only_a_stream_that_may_be_endless_is_told_of_latest():
-    with Told() as told:
-        next(iter(loader(Endless(), shuffle=False, seed=0)))
-    assert "Only if it never ends, pass order='latest' and no seed=" in told.text
-    assert "a slow job skips some" in told.text
-
+def test_an_endless_stream_shares_whatever_the_seeds():
     def job(number, meet):
         with loader(Endless(), shuffle=False, order="latest") as endless:
             batches = iter(endless)

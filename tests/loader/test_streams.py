@@ -37,11 +37,6 @@ def test_a_finite_stream_raises_when_its_worker_dies():
         list(batches)
 
 
-def test_a_finite_stream_is_not_shared_and_says_so():
-    with pytest.warns(UserWarning, match="cannot be shared in its own order"):
-        assert counts(DataLoader(Counter(5), num_workers=1, share="a"), 9) == [0, 1, 2, 3, 4]
-
-
 def test_a_finite_stream_resumes():
     first, second = (DataLoader(Shuffled(), None, num_workers=2) for _ in range(2))
     batches = iter(first)

@@ -72,7 +72,7 @@ def test_a_supplier_runs_ahead_of_its_own_loop(tmp_path):
 @pytest.mark.parametrize("options", [{"window": "4MiB"}, {"persistent_workers": True}], ids=str)
 def test_a_supplier_that_cannot_run_ahead_is_overtaken(tmp_path, options):
     dataset = Stream(tmp_path, LENGTH, width=256)
-    (leader, leading, led, _), (_, following, followed) = follow(dataset, 20, **options)
+    (_, leading, led, _), (_, following, followed) = follow(dataset, 20, **options)
     assert followed + read(following) == read(torchs(dataset, 10))
     assert led + read(leading) == read(torchs(dataset))
 

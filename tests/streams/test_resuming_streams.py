@@ -27,7 +27,14 @@ def resumed(loader, state):
 @pytest.mark.parametrize("kind", [Stream, Stateful])
 @pytest.mark.parametrize(
     ("options", "counts"),
-    [({}, [71]), ({}, [119]), ({}, [None, 50]), (KEPT, [None, 50]), (KEPT, [None]), (KEPT, [60, 1])],
+    [
+        ({}, [71]),
+        ({}, [119]),
+        ({}, [None, 50]),
+        (KEPT, [None, 50]),
+        (KEPT, [None]),
+        (KEPT, [60, 1]),
+    ],
 )
 def test_a_follower_resumes_as_a_loader_that_was_alone(tmp_path, kind, options, counts):
     dataset = kind(tmp_path)

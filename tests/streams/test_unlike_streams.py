@@ -17,7 +17,11 @@ pytestmark = pytest.mark.lengthy
 
 def assert_apart(datasets, why, first=None, second=None):
     first, second = first or {}, second or {}
-    with noted() as told, shared(datasets[0], **first) as one, shared(datasets[-1], **second) as two:
+    with (
+        noted() as told,
+        shared(datasets[0], **first) as one,
+        shared(datasets[-1], **second) as two,
+    ):
         assert read(one) == read(torchs(datasets[0], **first))
         assert read(two) == read(torchs(datasets[-1], **second))
     assert why in "\n".join(told)
@@ -93,6 +97,16 @@ def test_a_stream_that_reuses_its_sample(tmp_path):
         assert read(one) == read(three) == read(torchs(dataset))
         assert read(two) == read(torchs(dataset, 10))
         assert two.stats().hits == 0 and three.stats().hits > 1000
+
+
+class Growing(Stateful):
+    def state_dict(self):
+        return super().state_dict() | {"seen": bytes(20 * self.done)}
+
+
+def test_a_state_that_grows_large(tmp_path):
+    hits = assert_apart([Growing(tmp_path)], "has grown too large", None, {"batch_size": 10})
+    assert 200 < hits < 400
 
 
 class Unsendable(Stream):

@@ -11,7 +11,6 @@ from potluck._loader.engine import Engine
 from potluck._loader.feed_reader import FeedReader
 from potluck._loader.live_dataset import LiveDataset
 from potluck._loader.membership import rows_read
-from potluck._loader.notices import has_few_hits
 from potluck._loader.sources.base import Delivery, Pass, Reader
 from potluck._loader.tally import Tally
 from potluck._samples.output import OUTPUTS
@@ -259,10 +258,8 @@ class Batches:
             self._tally.delivered_first(engine.loop_stats)
         if not self._connection:
             engine.show_inline_loop()
-        elif current.why_alone:
-            notices.reads_stream_alone(current.plan, current.why_alone)
-        elif self._connection.sharing and has_few_hits(engine.counts):
-            notices.look_for_neighbours(current.plan, self._connection, current.is_complete)
+        elif self._connection.sharing:
+            notices.look_at_sharing(current, self._connection, engine.counts)
         elif current.lanes and (current.is_complete or self._count.bit_count() == 1):
             notices.look_at_draws(current)
         if engine.reported_length is not None and self._count == engine.reported_length + 1:
@@ -274,6 +271,9 @@ class Batches:
 
     def _end(self, current: Pass) -> None:
         self._reader, self._is_over = None, True
+        if current.plan.is_finite_stream and self._connection and self._connection.sharing:
+            # A stream's end shows only after its last batch.
+            self._membership.notices.look_at_sharing(current, self._connection, self._engine.counts)
         if not self._plan.workers.persistent:
             self._release()
         if self._engine.recorder:

@@ -16,6 +16,7 @@ from potluck._samples.codec import Codec
 from potluck._support.log import VOUCH, count, say, warn
 from potluck._support.messages import Mismatch, TaskError, Verdict
 from potluck._workers.failure import Failure
+from potluck._workers.shared_stream import START_ROWS
 from potluck.errors import NotSharingWarning
 
 # Another job may start at any time, so a loader keeps looking for one, at doubling intervals.
@@ -40,10 +41,6 @@ class Notices:
     def refused(self, plan: Plan, why: str) -> None:
         if self._is_news(why):
             self._warn(plan, f"has no effect, and this loader works alone: {why}")
-
-    def reads_stream_alone(self, plan: Plan, why: str) -> None:
-        if self._is_news(why):
-            self._warn(plan, f"leaves this loader to read its stream alone: {why}")
 
     def stays_on_host(self) -> None:
         if self._is_news("endpoint"):
@@ -87,11 +84,17 @@ class Notices:
             self._has_left = True
             self._warn(plan, f"no longer joins this loader to the other jobs: {why}. {received}")
 
-    def look_for_neighbours(
-        self, plan: Plan, connection: FeedConnection, is_pass_over: bool
-    ) -> None:
-        now = time.monotonic()
-        if now < self._next_look and not (is_pass_over and self._next_look < math.inf):
+    def look_at_sharing(self, current: Pass, connection: FeedConnection, counts: Stats) -> None:
+        if why := current.why_alone:
+            if self._is_news(why):
+                self._warn(current.plan, f"leaves this loader to read its stream alone: {why}")
+        # Jobs with different orders have a few hits too, where the orders agree by chance.
+        elif counts.hits < counts.delivered / 8:
+            self._look_for_neighbours(current, connection)
+
+    def _look_for_neighbours(self, current: Pass, connection: FeedConnection) -> None:
+        plan, now = current.plan, time.monotonic()
+        if now < self._next_look and not (current.is_complete and self._next_look < math.inf):
             return
         self._next_look, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
         if not connection.sharing or connection.sharing.endpoint:
@@ -104,7 +107,9 @@ class Notices:
         if plan.is_finite_stream and connection.has_had_company():
             # A stream may have another fingerprint in each epoch, so the jobs that it shares with
             # can be in another feed for now.
-            if why := connection.session.why_stream_has_no_hits():
+            batches = current.progress()[0] / plan.workers.count
+            is_past_start = batches >= 4 and batches * plan.keys.batch_size >= 4 * START_ROWS
+            if why := connection.session.why_stream_has_no_hits(is_past_start):
                 self._warn(plan, f"shares nothing with its neighbours, because {why}")
         elif self._has_met_thread and (why := _why_threads_share_nothing(plan, connection)):
             self._warn(plan, f"shares no sample with the loader in another thread, because {why}")
@@ -116,11 +121,6 @@ class Notices:
         self._next_look = math.inf
         self.complaint = f"share={plan.share.name!r} {text}"
         warn(self.complaint, NotSharingWarning)
-
-
-def has_few_hits(counts: Stats) -> bool:
-    """Jobs with different orders have a few hits too, where the orders agree by chance."""
-    return counts.hits < counts.delivered / 8
 
 
 def _is_read_in_another_thread(connection: FeedConnection) -> bool:

@@ -103,7 +103,8 @@ class OwnStream:
         for digest in quick_digests(samples):
             digests.append(digest_bytes(digests[-1] + digest)[:_DIGEST_BYTES])
         if not self._name.parts:
-            self._name.complete(digests[min(len(samples), 1)])
+            batch_rows = None if self._takes_each_state else len(samples)
+            self._name.complete(digests[min(len(samples), 1)], batch_rows)
         self.place = self.place._replace(digest=digests[-1])
         return digests[1:]
 

@@ -39,6 +39,10 @@ def set_up(recipe: Recipe, config: WorkerConfig) -> Seeder:
     worker_info.tally_number = config.tally_number
     if config.uses_torch:
         _set_up_torch()
+    if datasets := sys.modules.get("datasets.config"):
+        # A shuffled stream of Hugging Face's sleeps for 5 s as it ends, so that Arrow's threads do
+        # not hang an interpreter that exits. A worker that hangs then is killed anyway.
+        vars(datasets)["SLEEP_TIME_ON_THREADS_SHUTDOWN"] = 0
 
     if config.seeds_as_torch:
         seed_as_torch(config.seed - config.number, config.number)

@@ -29,7 +29,7 @@ from potluck.errors import InvalidArgument
 
 # A worker reads the start of its lane itself, up to the first of these limits, and compares that.
 # The rows of a loader without batching are usually whole batches already.
-_START_ROWS, _START_ROWS_UNBATCHED, _START_BYTES = 64, 16, 16 << 20
+START_ROWS, _START_ROWS_UNBATCHED, _START_BYTES = 64, 16, 16 << 20
 
 
 @dataclass
@@ -236,7 +236,7 @@ class SharedStream:
 
     def _count_start(self, current: _Iteration, encoded: Encoded) -> None:
         current.start_bytes += encoded.size
-        rows = _START_ROWS if self._recipe.batched else _START_ROWS_UNBATCHED
+        rows = START_ROWS if self._recipe.batched else _START_ROWS_UNBATCHED
         if current.own.place.row >= rows or current.start_bytes >= _START_BYTES:
             taken = current.taken
             taken.rows_to_verify = taken.rows_to_verify or min(current.own.place.row, rows)
@@ -275,8 +275,8 @@ class SharedStream:
             return _Result()
         if state.is_stateful and not state.state and end <= last.end:
             self._go_alone(
-                "the stream's state_dict is too large to be taken after every sample, so it shares "
-                "only with jobs that have the same batch_size"
+                "the stream's state_dict has grown too large to be taken after every sample, so it "
+                "shares only with jobs that have the same batch_size"
             )
             return _Result()
         if last.end <= step.first or (self._recipe.drop_last and last.end < end):

@@ -9,7 +9,7 @@ import itertools
 import logging
 import pickle
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from potluck._samples.codec import DATA_ONLY
 from potluck._support.loaded import is_instance
@@ -86,7 +86,7 @@ class Tracker:
         if "iterable" in states:
             _load(self._source, states["iterable"])
             for stream in filter(lambda it: it._starting_state_dict, streams):
-                stream._starting_state_dict = _ForOnePass(stream._starting_state_dict)
+                stream._starting_state_dict = _ForOnePass(_padded(stream._starting_state_dict))
         return states
 
     def __iter__(self) -> Iterator[Any]:
@@ -136,6 +136,28 @@ class _ForOnePass(dict[str, Any]):
     Such a stream begins every iteration at its loaded state until its epoch changes. So Potluck
     takes the state away before the next iteration, unless it was the script that loaded it.
     """
+
+
+class _PaddedList(list[Any]):
+    """Gives None past its end.
+
+    A worker's state of a shuffled Hugging Face stream lists only that worker's shards. The library
+    first loads it into a reader of all the shards, which it never uses, and would fail there.
+    """
+
+    def __getitem__(self, index: Any) -> Any:
+        is_missing = isinstance(index, int) and index >= len(self)
+        return None if is_missing else super().__getitem__(index)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A copy is a plain list, since it may end up in a later state."""
+        return list, (list(self),)
+
+
+def _padded(state: Any) -> Any:
+    if type(state) is list:
+        return _PaddedList(map(_padded, state))
+    return {key: _padded(it) for key, it in state.items()} if type(state) is dict else state
 
 
 def _hugging_face_streams(source: object) -> list[Any]:

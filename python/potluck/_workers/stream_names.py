@@ -22,7 +22,7 @@ class LaneName:
         self, config: WorkerConfig, held: list[Any], start: StreamPosition, history: object
     ) -> None:
         """`history` stands for what a persistent worker's earlier iterations have left behind."""
-        self._worker = _hash(config.rank, config.num_workers, config.number)
+        self._worker = config.rank, config.num_workers, config.number
         self._seeds = _hash(config.seed, state_digest(held), start, history)
         self._held, self._generators = held, b""
         self.why_unrepeatable: str | None = None
@@ -44,8 +44,10 @@ class LaneName:
                 f"the stream does not repeat: it makes a NumPy generator without a seed. {SEED_IT}"
             )
 
-    def complete(self, first_row_digest: bytes) -> None:
-        self.parts = self._worker, self._seeds, _hash(first_row_digest, self._generators)
+    def complete(self, first_row_digest: bytes, batch_rows: int | None) -> None:
+        """`batch_rows` is given if the lane is of use only to jobs with that batch size."""
+        start = _hash(first_row_digest, self._generators)
+        self.parts = _hash(self._worker, batch_rows), self._seeds, start
 
 
 def _hash(*parts: object) -> int:
