@@ -1,6 +1,6 @@
 """Four jobs that read one WebDataset over HTTP, with a DataLoader each or sharing the stream.
 
-    python benchmarks/streams.py [--shards 16] [--turns 3]
+    python benchmarks/streams.py [--shards 48] [--turns 3]
 
 A turn is one epoch of each loader, timed from before the loaders are built until the last job has
 ended. The native image code is off, so the gain is that of sharing alone. WebDataset needs `curl`.
@@ -172,7 +172,7 @@ def measure(urls, take_counts, turns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--shards", type=int, default=16, help=f"each of {SHARD_ROWS} samples")
+    parser.add_argument("--shards", type=int, default=48, help=f"each of {SHARD_ROWS} samples")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.shards < 2 * WORKERS or arguments.turns < 1:

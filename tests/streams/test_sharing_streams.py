@@ -98,7 +98,7 @@ def strides(samples):
 
 
 @pytest.mark.parametrize("is_mixed", [False, True])
-@pytest.mark.parametrize("second", [{}, {"collate_fn": strides}, {"batch_size": None}], ids=str)
+@pytest.mark.parametrize("second", [{}, {"collate_fn": strides}, {"batch_size": None}])
 def test_samples_keep_their_layout(tmp_path, is_mixed, second):
     assert_follows(Permuted(tmp_path, is_mixed), {"batch_size": 12}, second)
 

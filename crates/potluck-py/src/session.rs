@@ -330,8 +330,8 @@ impl Session {
         py.detach(|| self.sharing.as_ref()?.why_alone(ranks))
     }
 
-    fn why_stream_has_no_hits(&self, py: Python<'_>) -> Option<String> {
-        py.detach(|| self.sharing.as_ref()?.why_stream_has_no_hits())
+    fn why_stream_has_no_hits(&self, py: Python<'_>, is_past_start: bool) -> Option<String> {
+        py.detach(|| self.sharing.as_ref()?.why_stream_has_no_hits(is_past_start))
     }
 
     fn why_loaders_have_no_hits(&self, py: Python<'_>) -> Option<String> {

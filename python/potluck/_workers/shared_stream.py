@@ -1,4 +1,4 @@
-"""A worker's side of a finite stream that jobs share. `feed/streams` in potluck-hub has the hub's.
+"""A worker's side of a finite stream that jobs share. potluck-hub has the hub's.
 
 The hub offers the worker a batch that another job has read, or tells it to read the batch itself.
 Either way the trainer gets what torch's worker would have made, since the worker's own stream goes
@@ -96,19 +96,21 @@ class SharedStream:
         except Exception as error:
             failure = TaskError(Failure.of(error, self._doing).pack())
             result = _Result("block", failure=failure, lane_state=self._note_lane())
-        mark, result.mark = result.mark, None
         if result.answer == "block":
             self._answers[batch] = result
         if result.answer and (current := self._iteration):
             current.asked_rows = max(current.asked_rows, step.first + step.rows)
         reads = tuple(sorted(self._config_watch.reads))
         state = result.state._replace(why_alone=self._why_alone, config_reads=reads)
-        report = self._report(mark, result.answer)
+        report = self._report(step, result)
         return result.failure, Notes(result.lane_state, stream_state=state.pack(), step=report)
 
-    def _report(self, mark: Mark | None, answer: Literal["block", "offer"] | None) -> StepReport:
-        current, collator = self._iteration, self._collator
-        is_shared = current and not (self._why_alone or collator.is_suspect)
+    def _report(self, step: StreamStep, result: _Result) -> StepReport:
+        current, collator, mark = self._iteration, self._collator, result.mark
+        if current and current.number != step.iteration:
+            # It is still settling the last pass, which says nothing about this one.
+            current = None
+        is_shared = not (self._why_alone or collator.is_suspect)
         return StepReport(
             name=current.name.parts if current and is_shared else None,
             may_take=bool(current and current.taken.rows_to_verify and collator.is_cleared),
@@ -117,7 +119,7 @@ class SharedStream:
             position=current.own.place.row if current else 0,
             rows_read=self._rows_read,
             mark=mark and (mark.is_last, mark.pack()),
-            answer=answer,
+            answer=result.answer,
         )
 
     def _work(self, step: StreamStep) -> _Result:

@@ -151,7 +151,7 @@ fn differing_table<'a>(ours: &'a [Entry], theirs: &[Entry]) -> Option<&'a str> {
 /// Why the jobs in one feed have taken hardly a row of each other's, if that is so.
 pub fn why_no_hits(feed: &FeedStatus) -> Option<String> {
     if feed.order == "stream" {
-        return feed.trainers.iter().find_map(|trainer| why_stream_has_no_hits(feed, trainer.job));
+        return feed.trainers.iter().find_map(|it| why_stream_has_no_hits(feed, it.job, false));
     }
     let mut jobs = BTreeMap::<_, u64>::new();
     for trainer in feed.trainers.iter().filter(|trainer| trainer.delivered >= TELLING_ROWS) {
@@ -161,18 +161,16 @@ pub fn why_no_hits(feed: &FeedStatus) -> Option<String> {
 }
 
 /// Why a job takes no rows of the others that read its finite stream, if that is so.
-pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64) -> Option<String> {
+/// Every job reads the start of each lane itself, so few hits tell only once it `is_past_start`.
+pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64, is_past_start: bool) -> Option<String> {
     let (own, others): (Vec<_>, Vec<_>) = feed.trainers.iter().partition(|it| it.job == job);
-    // Each lane's start is read in every job, so only a trainer that is well past it tells.
-    let is_past_start = |it: &&TrainerStatus| {
-        let lanes = u64::from(it.workers.max(1));
-        it.delivered >= 4 * TELLING_ROWS * lanes && it.activity.batches >= 32 * lanes
+    let is_left_behind = |it: &&TrainerStatus| {
+        feed.hits < it.delivered / CHANCE && others.iter().any(|ahead| ahead.misses >= it.delivered)
     };
-    let is_behind = |it: &&TrainerStatus| others.iter().any(|ahead| ahead.delivered > it.delivered);
     let why = match own.iter().find_map(|trainer| trainer.stream_difference) {
         Some(StreamDifference::Workers) => {
             "their streams are divided differently. Give every job the same num_workers and the \
-             same number of ranks"
+             same number of ranks, and if the stream has a large state_dict, the same batch_size"
         }
         Some(StreamDifference::Seeds) => {
             "their workers begin with other random numbers. Give every job's loader \
@@ -184,7 +182,7 @@ pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64) -> Option<String> {
              differently. Does it use the clock, or a generator without a seed? Seed it with a \
              fixed number, or with torch.utils.data.get_worker_info().seed"
         }
-        None if feed.hits == 0 && own.iter().any(|it| is_past_start(it) && is_behind(it)) => {
+        None if is_past_start && own.iter().any(is_left_behind) => {
             "the job ahead is more than a window away. Start the jobs together, or give every job \
              a larger window= (`potluck run --window`)"
         }

@@ -5,14 +5,17 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
 use potluck_core::window::Cursor;
 use potluck_shm::{Allocation, Part};
 use serde_bytes::ByteBuf;
 
 use super::peer::PeerId;
-use super::streams::{Placing, Worked};
-use crate::protocol::{Cause, Item, Key, Lane, Mark, Origin, TaskId, TaskKind, Verdict};
+use super::stream_placing::Placing;
+use crate::protocol::{
+    Cause, Item, Key, Lane, Mark, Origin, StepReport, TaskId, TaskKind, TaskTime, Verdict,
+};
 
 /// Block ids rise in the order of planning.
 pub type BlockId = u64;
@@ -32,6 +35,14 @@ pub type KeptFiles = Rc<RefCell<Vec<ByteBuf>>>;
 pub struct Taker {
     pub job: u64,
     pub trainer: PeerId,
+}
+
+/// A worker's report of a shared stream's step, with what the step cost.
+#[derive(Debug)]
+pub struct Worked {
+    pub report: StepReport,
+    pub effort: TaskTime,
+    pub took: Duration,
 }
 
 #[derive(Debug, Default)]

@@ -5,14 +5,14 @@ use std::time::Duration;
 use potluck_core::{Error, Result};
 use rand::RngExt;
 
-use super::block::Prepared;
+use super::block::{Prepared, Worked};
 use super::lag::Lag;
 use super::members::{self, Members};
 use super::pass_seeds::PassSeeds;
 use super::peer::{Outgoing, PeerId, WorkerInspector};
 use super::state::Feed;
 use super::store::Store;
-use super::streams::Worked;
+use super::stream_names::SeenNames;
 use super::trainer::Trainer;
 use super::workers::Worker;
 use crate::protocol::{
@@ -95,6 +95,8 @@ impl Feed {
         if self.trainers.is_empty() {
             // A job that starts alone must get the seeds that it proposes, so that its run repeats.
             self.pass_seeds = PassSeeds::default();
+            // Nor are the jobs of an earlier sweep its neighbours.
+            self.seen_names = SeenNames::default();
         }
         let is_other_job =
             |other: &Trainer| !other.lends_only && other.reader.taker.job != join.job;

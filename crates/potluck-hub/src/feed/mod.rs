@@ -23,7 +23,13 @@ mod stalls;
 mod state;
 mod status;
 mod store;
-mod streams;
+mod stream_election;
+mod stream_lane;
+mod stream_names;
+mod stream_patience;
+mod stream_placing;
+mod stream_progress;
+mod stream_rows;
 mod trainer;
 mod workers;
 

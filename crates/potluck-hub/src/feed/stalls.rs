@@ -48,7 +48,7 @@ impl Feed {
                 && inspector.is_stopped(worker.loan.pid);
             if is_stopped {
                 // A stop is no hang, and must not count as one when the worker goes on.
-                still.duration = Duration::ZERO;
+                (still.duration, worker.was_stopped) = (Duration::ZERO, true);
             }
             let (duration, number, owner) = (still.duration, worker.loan.number, worker.owner);
             let is_leaving = worker.is_leaving;

@@ -15,7 +15,7 @@ use super::members::Union;
 use super::pass_seeds::PassSeeds;
 use super::peer::{Outgoing, PeerId};
 use super::store::Store;
-use super::streams::SeenNames;
+use super::stream_names::SeenNames;
 use super::trainer::Trainer;
 use super::workers::WorkerPool;
 use crate::protocol::{Agreement, Join, RowCounts, ToTrainer};

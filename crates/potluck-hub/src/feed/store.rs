@@ -11,7 +11,8 @@ use rustc_hash::FxHashMap;
 use super::block::{Block, BlockId, Claim};
 use super::peer::PeerId;
 use super::queues::Queues;
-use super::streams::{Placing, StreamRows};
+use super::stream_placing::Placing;
+use super::stream_rows::StreamRows;
 use crate::protocol::{Item, Key, Lane, TaskKind};
 
 /// What a window keeps for a latecomer when every trainer has gone past it.

@@ -17,7 +17,7 @@ use super::peer::PeerId;
 use super::reader::Reader;
 use super::replacement::ReplacementSampler;
 use super::store::Store;
-use super::streams::StreamLanes;
+use super::stream_lane::StreamLanes;
 use crate::protocol::{
     BatchId, Collation, Delivery, Item, Join, MAX_BATCH_ROWS, MAX_PREFETCH, Origin, PassSettings,
     Profile, Request, RequestKind, RowCounts, TaskId, TaskKind, ToTrainer,

@@ -49,6 +49,8 @@ pub struct Worker {
     pub stillness: Stillness,
     pub is_ready: bool,
     pub is_stalled: bool,
+    /// Whether its process was seen to be stopped, since its last answer.
+    pub was_stopped: bool,
     /// Whether it serves all trainers, which it does while its own is admitted.
     is_pooled: bool,
     /// Set once its trainer has taken it back. It gets no more tasks, but finishes those it has.
@@ -136,6 +138,7 @@ impl WorkerPool {
             stillness: Stillness::default(),
             is_ready: false,
             is_stalled: false,
+            was_stopped: false,
             is_pooled,
             is_leaving: false,
             is_in_lane: false,
@@ -153,7 +156,7 @@ impl WorkerPool {
     pub fn mark_ready(&mut self, id: PeerId, cpus: Vec<u16>) -> Result<()> {
         let worker = self.workers.get_mut(&id).ok_or_else(out_of_turn)?;
         if !worker.is_ready {
-            (worker.is_ready, worker.is_stalled) = (true, false);
+            (worker.is_ready, worker.is_stalled, worker.was_stopped) = (true, false, false);
             worker.stillness.duration = Duration::ZERO;
         }
         self.cpus.entry(worker.loan.host).or_default().extend(cpus);
@@ -198,11 +201,12 @@ impl WorkerPool {
         self.workers.values().any(|worker| worker.works_for(owner) && worker.is_ready)
     }
 
-    /// Tells for a trainer and a number whether that worker is neither starting nor stalled.
+    /// Tells for a trainer and a number whether that worker is neither starting nor stopped.
+    /// One that is long at a task may only be opening a shard, as any other would have to.
     pub fn can_work(&self) -> impl Fn((PeerId, u32)) -> bool + use<> {
         let mut able = FxHashMap::with_capacity_and_hasher(self.workers.len(), Default::default());
         for it in self.workers.values().filter(|worker| worker.works_for(worker.lender)) {
-            able.entry((it.lender, it.loan.number)).or_insert(it.is_ready && !it.is_stalled);
+            able.entry((it.lender, it.loan.number)).or_insert(it.is_ready && !it.was_stopped);
         }
         move |worker| able.get(&worker) == Some(&true)
     }
@@ -381,7 +385,8 @@ impl WorkerPool {
         let (_, attempt) = self.attempts.take(fits).ok_or_else(out_of_turn)?;
         let took = now.saturating_sub(std::mem::replace(&mut worker.since, now));
         worker.load -= 1;
-        (worker.is_stalled, worker.stillness.duration) = (false, Duration::ZERO);
+        (worker.is_stalled, worker.was_stopped) = (false, false);
+        worker.stillness.duration = Duration::ZERO;
         if bytes > 0 {
             worker.last_wrote = now;
             worker.last_bytes[usize::from(!attempt.inputs.is_empty())] = bytes;

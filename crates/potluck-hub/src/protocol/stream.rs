@@ -1,4 +1,4 @@
-//! What is said about a finite stream that jobs share. `feed/streams` explains how they share it.
+//! What is said about a finite stream that jobs share. `feed/stream_election.rs` explains how.
 //!
 //! Rows are numbered within their lane, from the start of an iteration.
 

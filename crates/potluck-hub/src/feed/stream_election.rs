@@ -1,4 +1,13 @@
 //! Decides for each lane of a shared stream whether it takes rows, reads its own, or waits.
+//!
+//! A stream has no row that another worker could make, but a whole lane repeats. So each trainer's
+//! worker keeps its own stream, and reads it only when it must. Of the lanes with one name, the one
+//! whose stream is furthest *supplies*: it reads each batch and leaves the rows in the window. The
+//! others take those rows, and their own streams stay behind. When no supplier will do, a worker
+//! *catches up*: it brings its own stream to where its trainer is.
+//!
+//! A worker's stream only does what it would do under torch, so taking over needs no agreement,
+//! and two suppliers of one lane only waste time.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -6,13 +15,13 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::lane::StreamLane;
-use super::patience::{LaneId, Supplier, SupplierState};
-use super::rows::LaneKey;
-use crate::feed::block::Claim;
-use crate::feed::lag::Lag;
-use crate::feed::state::Feed;
-use crate::feed::trainer::Trainer;
+use super::block::Claim;
+use super::lag::Lag;
+use super::state::Feed;
+use super::stream_lane::StreamLane;
+use super::stream_patience::{LaneId, Supplier, SupplierState};
+use super::stream_placing::LaneKey;
+use super::trainer::Trainer;
 
 /// A lane that other lanes could wait for.
 #[derive(Debug)]
@@ -30,7 +39,7 @@ type Candidates = FxHashMap<LaneKey, Vec<Candidate>>;
 enum Choice {
     Take(Vec<Claim>),
     /// The window lacks the batch. The lane reads its own stream unless it waits for a supplier.
-    /// See [`super::patience::Patience`] for the fields.
+    /// See [`super::stream_patience::Patience`] for the fields.
     Miss {
         awaited: Option<Supplier>,
         refused: Option<Supplier>,
@@ -38,7 +47,7 @@ enum Choice {
 }
 
 impl Feed {
-    pub(in crate::feed) fn advance_streams(&mut self, now: Duration) {
+    pub(super) fn advance_streams(&mut self, now: Duration) {
         // A longer gap means that the hub was asleep or stopped, which is no supplier's fault.
         let since = std::mem::replace(&mut self.streams_advanced, now);
         let elapsed = now.saturating_sub(since).min(2 * Self::TICK);
@@ -57,7 +66,7 @@ impl Feed {
         }
     }
 
-    pub(in crate::feed) fn is_any_lane_waiting(&self) -> bool {
+    pub(super) fn is_any_lane_waiting(&self) -> bool {
         self.lanes().any(|(.., lane)| lane.patience.awaited.is_some())
     }
 

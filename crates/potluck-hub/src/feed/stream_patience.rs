@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::feed::peer::PeerId;
+use super::peer::PeerId;
 use crate::protocol::TaskTime;
 
 /// A lane puts up with this much lost time, in seconds.

@@ -3,47 +3,13 @@
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
-use crate::feed::block::{Block, Claim};
-use crate::protocol::{LaneName, StreamBatch};
+use super::block::{Block, Claim};
+use super::stream_placing::{LaneKey, Placing};
+use crate::protocol::StreamBatch;
 
 /// Two suppliers with different batch sizes leave blocks that overlap. So the block that ends first
 /// after a row need not hold it, and this many are tried.
 const OVERLAPS: usize = 8;
-
-/// How often the feed had found a changed file at two moments. A worker may keep a file in memory
-/// from its start, or open it again for each pass, so lanes must agree in both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FileChanges {
-    pub before_workers: u32,
-    pub before_pass: u32,
-}
-
-/// Only lanes with the same key use each other's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LaneKey {
-    pub file_changes: FileChanges,
-    pub name: LaneName,
-}
-
-/// Which rows of which lane a block holds.
-#[derive(Clone, Copy, Debug)]
-pub struct Placing {
-    pub key: LaneKey,
-    pub first: u64,
-    pub rows: u32,
-    pub is_last: bool,
-}
-
-impl Placing {
-    /// A last block also answers for the rows that do not exist.
-    fn index(&self) -> (LaneKey, u64, u64) {
-        (self.key, if self.is_last { u64::MAX } else { self.end() }, self.first)
-    }
-
-    fn end(&self) -> u64 {
-        self.first.saturating_add(self.rows.into())
-    }
-}
 
 /// The blocks by their lane, their end and their first row.
 #[derive(Debug, Default)]

@@ -8,14 +8,13 @@ use std::time::Duration;
 use potluck_core::window::Cursor;
 use serde_bytes::ByteBuf;
 
-use super::patience::{LaneId, Patience};
-use super::rows::{FileChanges, LaneKey, Placing};
-use crate::feed::batch::Batch;
-use crate::feed::block::{Block, Claim};
-use crate::feed::store::Store;
+use super::batch::Batch;
+use super::block::{Block, Claim};
+use super::store::Store;
+use super::stream_patience::{LaneId, Patience};
+use super::stream_placing::{FileChanges, LaneKey, Placing};
 use crate::protocol::{
-    Answer, BatchId, Lane, LaneStatus, RowCounts, StepReport, StreamBatch, StreamStep, TaskKind,
-    TaskTime,
+    Answer, BatchId, Lane, LaneStatus, RowCounts, StreamBatch, StreamStep, TaskKind,
 };
 
 /// A trainer that has asked for nothing for this long may be waiting for any starved lane. The hub
@@ -77,14 +76,6 @@ impl StreamLanes {
             self.file_changes.before_workers = changes;
         }
     }
-}
-
-/// A worker's report of a step, with what the step cost.
-#[derive(Debug)]
-pub struct Worked {
-    pub report: StepReport,
-    pub effort: TaskTime,
-    pub took: Duration,
 }
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::feed::state::Feed;
+use super::state::Feed;
 
 impl Feed {
     pub(super) fn bring_lanes_up_to_date(&mut self, elapsed: Duration, now: Duration) {
