@@ -18,7 +18,7 @@ START = 64
 
 
 class Stream(data.IterableDataset):
-    """Sample `i` is `i`, a draw from each global generator, and `width` numbers."""
+    """Sample `i` is `i` and an array: a draw from each global generator, and `width` numbers."""
 
     def __init__(self, folder, length=1200, width=4):
         self.folder, self.length, self.width = str(folder), length, width
@@ -34,7 +34,7 @@ class Stream(data.IterableDataset):
         with open(Path(self.folder, "calls"), "ab") as log:
             log.write(b".")
         draws = random.random(), np.random.rand(), torch.rand(()).item()
-        return index, torch.tensor(draws), np.full(self.width, index)
+        return index, np.append(draws, np.full(self.width, index))
 
 
 class Stateful(Stream):
@@ -82,7 +82,7 @@ def read(batches, count=None):
 
 
 def listed(samples):
-    return [index for index, *_ in samples], torch.stack([sample[1] for sample in samples])
+    return [index for index, *_ in samples], np.stack([sample[1] for sample in samples])
 
 
 def new_calls(folder):

@@ -194,7 +194,7 @@ def test_a_stream_that_has_changed_raises(tmp_path, extra, text):
     assert followed == expected[: len(followed)]
 
 
-def test_a_later_pass_takes_no_rows_of_a_file_that_has_changed(tmp_path):
+def test_a_later_pass_takes_no_rows_of_a_file_that_has_changed(tmp_path, caplog):
     (tmp_path / "extra").write_text("0")
     dataset = Stored(tmp_path)
     with shared(dataset) as earlier, shared(dataset) as under_way:
@@ -206,6 +206,7 @@ def test_a_later_pass_takes_no_rows_of_a_file_that_has_changed(tmp_path):
             assert read(later) == read(latest) == read(torchs(dataset)) != before
             assert latest.stats().hits > 1000
         assert first == before[:51]
+    assert "extra' has changed since the feed read it; this pass shares only" in caplog.text
 
 
 class Faulty(Stream):

@@ -61,7 +61,8 @@ def assert_two_jobs_share(folder, make, epochs=2, batch_sizes=(16, 10), ranks=1,
 
     def job(number, meet):
         if ranks > 1:
-            store = f"file://{folder}/store-{number // ranks}"
+            # A file that changes within the dataset's folder would keep the jobs from sharing.
+            store = f"file://{folder}-store-{number // ranks}"
             torch.distributed.init_process_group("gloo", store, world_size=2, rank=number % 2)
         with noted() as told:
             meet()
@@ -73,7 +74,7 @@ def assert_two_jobs_share(folder, make, epochs=2, batch_sizes=(16, 10), ranks=1,
         return ours == list(passes(torchs, number)), calls, told
 
     are_torchs, calls, told = zip(*together(job, 2 * ranks), strict=True)
-    assert all(are_torchs) and not any(told)
+    assert all(are_torchs) and not any(told), (calls, told)
     assert calls[0] < epochs * (ROWS + ranks * 2 * 200)
 
 

@@ -28,9 +28,8 @@ def resumed(loader, state):
 @pytest.mark.parametrize(
     ("options", "counts"),
     [
-        ({}, [71]),
         ({}, [119]),
-        ({}, [None, 50]),
+        ({}, [None, 71]),
         (KEPT, [None, 50]),
         (KEPT, [None]),
         (KEPT, [60, 1]),

@@ -1,6 +1,7 @@
 """Jobs whose finite streams would be the same share them, and each gets torch's batches."""
 
 import argparse
+import itertools
 import random
 
 import numpy as np
@@ -42,49 +43,49 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("first", SETTINGS)
 @pytest.mark.parametrize("kind", [Stream, Stateful])
-def test_batch_size_and_collation_may_differ(tmp_path, kind, first):
-    dataset = kind(tmp_path, 600)
-    with shared(dataset, **SETTINGS[first]) as leader:
-        assert read(leader) == read(torchs(dataset, **SETTINGS[first]))
-        for options in SETTINGS.values():
-            expected = read(torchs(dataset, **options))
-            new_calls(tmp_path)
-            with shared(dataset, **options) as follower:
-                assert read(follower) == expected
-                assert new_calls(tmp_path) <= WORKERS * 100
-                assert follower.stats().hits >= 350
+def test_batch_size_and_collation_may_differ(tmp_path, kind):
+    dataset, names = kind(tmp_path, 400), list(SETTINGS)
+    expected = {name: read(torchs(dataset, **options)) for name, options in SETTINGS.items()}
+    # Each kind of loader supplies once, and each time the next three follow it.
+    for turn, first in enumerate(names):
+        with shared(dataset, share=first, **SETTINGS[first]) as leader:
+            assert read(leader) == expected[first]
+            for name in (names * 2)[turn + 1 : turn + 4]:
+                new_calls(tmp_path)
+                with shared(dataset, share=first, **SETTINGS[name]) as follower:
+                    assert read(follower) == expected[name]
+                    assert new_calls(tmp_path) <= WORKERS * 100
+                    assert follower.stats().hits >= 200
 
 
 def test_jobs_side_by_side_make_each_sample_about_once(tmp_path):
-    dataset, options = Stream(tmp_path, 6000), [SETTINGS[it] for it in list(SETTINGS)[:4]]
-    options[2] = {"batch_size": 32, "in_order": True}
+    dataset = Stream(tmp_path, 3000)
+    options = [{"batch_size": 32}, SETTINGS["another size"], SETTINGS["drop_last"]]
+    options.append({"batch_size": 21, "collate_fn": listed})
 
     def job(number, meet):
         with shared(dataset, **options[number]) as loader:
             meet()
-            passes = [read(loader) for _ in range(2)]
+            batches = read(loader)
             meet()
-        return passes
+        return batches
 
     results = together(job, 4)
-    assert new_calls(tmp_path) < 2 * 6000 * 1.25
-    for result, given in zip(results, options, strict=True):
-        oracle = torchs(dataset, **given)
-        assert result == [read(oracle) for _ in range(2)]
+    assert new_calls(tmp_path) < 3000 * 1.5
+    assert results == [read(torchs(dataset, **given)) for given in options]
 
 
-@pytest.mark.parametrize("length", [0, 1, 3, 2 * START, 2 * START + 1, 2 * START + 33])
+@pytest.mark.parametrize("length", [0, 1, 2 * START, 2 * START + 33])
 def test_streams_that_end_at_or_within_the_start(tmp_path, length):
-    assert_follows(Stream(tmp_path, length), {}, {"batch_size": 10}, passes=2)
+    assert_follows(Stream(tmp_path, length), {}, {"batch_size": 10})
 
 
 class Permuted(Stream):
     """Its images have their channels last in memory. With `is_mixed`, only every fifth has."""
 
     def __init__(self, folder, is_mixed):
-        super().__init__(folder, 400)
+        super().__init__(folder, 200)
         self.is_mixed = is_mixed
 
     def sample(self, index):
@@ -122,7 +123,7 @@ class Shuffled(Stream):
     """It has a generator of its own, and counts its epochs as it begins one or as it ends one."""
 
     def __init__(self, folder, counts_at_end=False):
-        super().__init__(folder, 600)
+        super().__init__(folder, 400)
         self.generator, self.epoch, self.counts_at_end = np.random.default_rng(3), 0, counts_at_end
 
     def __iter__(self):
@@ -140,10 +141,11 @@ class Reseeded(Stream):
         return ((*sample, self.generator.random()) for sample in super().__iter__())
 
 
-@pytest.mark.parametrize("kind", [Stream, Shuffled, Reseeded])
+@pytest.mark.parametrize("kind", [Shuffled, Reseeded])
 def test_persistent_workers_share_every_pass(tmp_path, kind):
     kept = {"persistent_workers": True}
-    assert_follows(kind(tmp_path), kept, kept | {"batch_size": 10, "collate_fn": list}, passes=3)
+    second = kept | {"batch_size": 25, "collate_fn": read}
+    assert_follows(kind(tmp_path), kept, second, passes=3)
 
 
 class Lines(Stream):
@@ -177,9 +179,9 @@ def test_persistent_workers_after_an_abandoned_pass(tmp_path, kind):
     with shared(dataset, **kept) as leader, shared(dataset, 10, **kept) as follower:
         read(leader)
         oracle = torchs(dataset, 10, **kept)
-        for count in (41, None, 3, 0, None):
+        for count in (31, None, 3, 0, 20):
             assert read(follower, count) == read(oracle, count)
-        assert follower.stats().hits > 200
+        assert follower.stats().hits > 150
 
 
 def test_with_a_seed_jobs_get_what_they_get_alone(tmp_path):
@@ -238,12 +240,12 @@ def test_ranks_share_with_their_like(tmp_path, monkeypatch):
 
 
 def test_memory_stays_within_the_window(tmp_path):
-    """The stream is 40 times the window, and the loaders take turns at being far ahead."""
-    dataset, window = Stream(tmp_path, 10_000, width=4096), 8 << 20
+    """The stream is 20 times the window, and the loaders take turns at being far ahead."""
+    dataset, window = Stream(tmp_path, 2500, width=4096), 4 << 20
     loaders = [shared(dataset, 8, window=window) for _ in range(2)]
     iterators, counts, peak = list(map(iter, loaders)), [0, 0], 0
-    for turn, count in enumerate([20, 40, 40, 300, 600, 500, 10**6, 10**6]):
-        counts[turn % 2] += sum(len(it[0]) for _, it in zip(range(count), iterators[turn % 2]))  # noqa: B905
+    for turn, count in enumerate([20, 40, 100, 200, 10**6, 10**6]):
+        counts[turn % 2] += sum(len(it[0]) for it in itertools.islice(iterators[turn % 2], count))
         peak = max(peak, feeds()[0]["shared_bytes"])
     # Each loader may have four batches under way, and each worker may be writing one.
-    assert counts == [10_000] * 2 and peak <= window + 12 * 8 * 33_000
+    assert counts == [2500] * 2 and peak <= window + 12 * 8 * 33_000

@@ -29,7 +29,7 @@ def assert_apart(datasets, why, first=None, second=None):
 
 
 def mixed(samples):
-    return [sample[1] for sample in samples], torch.rand(1)
+    return samples, torch.rand(()).item()
 
 
 def sometimes_mixed(samples):

@@ -128,6 +128,8 @@ pub struct Profile {
     pub is_shuffled: bool,
     /// Whether its passes consist of its own workers' streams.
     pub reads_finite_stream: bool,
+    /// Its rank in its job, if it does.
+    pub rank: u32,
     /// Whether its dataset seems to draw no random number. This is only shown by `doctor`.
     pub repeats: bool,
     /// Whether `order="any"` would accept its sampler. This only decides what it is advised.
@@ -251,6 +253,9 @@ pub enum ToTrainer {
     /// The feed has read a file that has changed since, as this text says. The trainer must leave,
     /// and may join again with new workers.
     Outdated(String),
+    /// The same was found as its pass over a finite stream began. That pass goes on, but takes no
+    /// rows of the earlier ones.
+    StreamOutdated(String),
     /// One of its workers has been at one sample for too long, or has gone on after all.
     Stuck(u32, Option<PendingTask>),
     Pong(Pong),

@@ -78,6 +78,7 @@ struct PyProfile<'py> {
     is_audited: bool,
     is_shuffled: bool,
     reads_finite_stream: bool,
+    rank: u32,
     repeats: bool,
     may_reorder: bool,
     cannot_share: bool,
@@ -99,6 +100,7 @@ impl From<PyProfile<'_>> for Profile {
             is_audited: given.is_audited,
             is_shuffled: given.is_shuffled,
             reads_finite_stream: given.reads_finite_stream,
+            rank: given.rank,
             repeats: given.repeats,
             may_reorder: given.may_reorder,
             cannot_share: given.cannot_share,
@@ -330,8 +332,8 @@ impl Session {
         py.detach(|| self.sharing.as_ref()?.why_alone(ranks))
     }
 
-    fn why_stream_has_no_hits(&self, py: Python<'_>, is_past_start: bool) -> Option<String> {
-        py.detach(|| self.sharing.as_ref()?.why_stream_has_no_hits(is_past_start))
+    fn why_stream_has_no_hits(&self, py: Python<'_>, expects_hits: bool) -> Option<String> {
+        py.detach(|| self.sharing.as_ref()?.why_stream_has_no_hits(expects_hits))
     }
 
     fn why_loaders_have_no_hits(&self, py: Python<'_>) -> Option<String> {

@@ -100,6 +100,8 @@ class FeedConnection:
         self.collation: Collation = "rows"
         self.config_reads = frozenset[str]()
         """What a worker has read of a config, although the fingerprint left it out."""
+        self.has_found_change = False
+        """Whether a changed file has kept its finite stream from sharing with other passes."""
         self.replaced_stuck = 0
         """Counts the workers that were killed for being stuck."""
         self._wants_origins, self._timeout = wants_origins, profile.timeout
@@ -237,6 +239,9 @@ class FeedConnection:
             case Mismatch():
                 self.history.agreements.clear()
                 self.note(event)
+            case FileChanged() if self._config.shares_stream:
+                self.has_found_change = True
+                say(f"{event.change}; this pass shares only with those that begin after it")
             case FileChanged():
                 self.history.agreements.clear()
                 say(f"{event.change}; going on with new workers")

@@ -109,7 +109,8 @@ class Notices:
             # can be in another feed for now.
             batches = current.progress()[0] / plan.workers.count
             is_past_start = batches >= 4 and batches * plan.keys.batch_size >= 4 * START_ROWS
-            if why := connection.session.why_stream_has_no_hits(is_past_start):
+            expects_hits = is_past_start and not connection.has_found_change
+            if why := connection.session.why_stream_has_no_hits(expects_hits):
                 self._warn(plan, f"shares nothing with its neighbours, because {why}")
         elif self._has_met_thread and (why := _why_threads_share_nothing(plan, connection)):
             self._warn(plan, f"shares no sample with the loader in another thread, because {why}")

@@ -7,6 +7,7 @@ epsilons of the array's median nonzero magnitude, because a subtraction leaves t
 of its operands. That allowance is never wider than float32's. NaN equals NaN.
 """
 
+import contextlib
 import hashlib
 import math
 import reprlib
@@ -22,7 +23,7 @@ from potluck._native import PlainHasher, digest_array
 from potluck._objects import data, libraries
 from potluck._objects.traversal import Parts, Remark, Visitor
 from potluck._samples.pickling import in_memory_order
-from potluck._support.loaded import is_instance
+from potluck._support.loaded import is_instance, loaded
 from potluck._support.log import printable
 
 # A sample with more parts than this counts as unreadable. An array is one part, and so is a list
@@ -72,16 +73,26 @@ def quick_digests(samples: list[Any]) -> list[bytes]:
 
 
 def _as_plain_data(value: Any) -> tuple[object, ...]:
+    if type(value) is loaded("torch", "Tensor") and not vars(value):
+        # This way is several times quicker, for the tensors that NumPy can view.
+        with contextlib.suppress(TypeError, RuntimeError):
+            return "Tensor", _array_as_plain_data(value.numpy())
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return "ndarray", _array_as_plain_data(value)
     if simple := data.simplify(value):
         return simple
     kind, leaf, parts, _ = _content(value)
     if isinstance(leaf, np.ndarray):
-        if reordered := in_memory_order(leaf):
-            return kind, _as_plain_data(reordered[0]), reordered[1], parts
-        leaf = leaf.shape, digest_array(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8))
+        leaf = _array_as_plain_data(leaf)
     elif isinstance(leaf, set | frozenset | complex):
         leaf = sample_digest(leaf)
     return kind, leaf, parts
+
+
+def _array_as_plain_data(array: Any) -> tuple[object, ...]:
+    """An array is read in the order of its memory, which needs no copy."""
+    array, axes = in_memory_order(array) or (array, None)
+    return array.dtype.str, array.shape, axes, digest_array(array.ravel().view(np.uint8))
 
 
 class _Content(NamedTuple):

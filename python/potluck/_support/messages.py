@@ -65,6 +65,7 @@ class Profile(NamedTuple):
     is_audited: bool = False
     is_shuffled: bool = False
     reads_finite_stream: bool = False
+    rank: int = 0
     repeats: bool = False
     may_reorder: bool = False
     cannot_share: bool = False

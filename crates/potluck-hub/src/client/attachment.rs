@@ -76,9 +76,9 @@ impl Sharing {
         neighbours::why_alone(ranks, all.last()?, &all)
     }
 
-    pub fn why_stream_has_no_hits(&self, is_past_start: bool) -> Option<String> {
+    pub fn why_stream_has_no_hits(&self, expects_hits: bool) -> Option<String> {
         let feed = status_at(&self.address(), NEIGHBOUR_PATIENCE)?.ok()?;
-        neighbours::why_stream_has_no_hits(&feed, self.job, is_past_start)
+        neighbours::why_stream_has_no_hits(&feed, self.job, expects_hits)
     }
 
     pub fn why_loaders_have_no_hits(&self) -> Option<String> {

@@ -25,8 +25,9 @@ pub fn counterparts<'a>(
     feed: &'a FeedStatus,
     all: &'a [FeedStatus],
 ) -> impl Iterator<Item = &'a FeedStatus> {
-    let are_apart =
-        |a: &FeedStatus, b: &FeedStatus| a.name == b.name && !have_a_job_in_common(a, b);
+    let are_apart = |a: &FeedStatus, b: &FeedStatus| {
+        a.name == b.name && !have_a_job_in_common(a, b) && have_a_rank_in_common(a, b)
+    };
     let is_closest = move |from: &FeedStatus, to: &FeedStatus| {
         let mut rivals =
             all.iter().filter(|it| are_apart(from, it) && have_a_job_in_common(it, to));
@@ -38,6 +39,12 @@ pub fn counterparts<'a>(
 
 pub fn have_a_job_in_common(feed: &FeedStatus, other: &FeedStatus) -> bool {
     feed.trainers.iter().any(|a| other.trainers.iter().any(|b| a.job == b.job))
+}
+
+/// Each rank of a job may have its own part of a stream, and so a feed of its own.
+fn have_a_rank_in_common(feed: &FeedStatus, other: &FeedStatus) -> bool {
+    feed.trainers.is_empty()
+        || feed.trainers.iter().any(|a| other.trainers.iter().any(|b| a.rank == b.rank))
 }
 
 fn likeness(feed: &FeedStatus, other: &FeedStatus) -> (bool, usize) {
@@ -161,8 +168,8 @@ pub fn why_no_hits(feed: &FeedStatus) -> Option<String> {
 }
 
 /// Why a job takes no rows of the others that read its finite stream, if that is so.
-/// Every job reads the start of each lane itself, so few hits tell only once it `is_past_start`.
-pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64, is_past_start: bool) -> Option<String> {
+/// Only the trainer knows whether it `expects_hits` yet, since it reads each lane's start itself.
+pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64, expects_hits: bool) -> Option<String> {
     let (own, others): (Vec<_>, Vec<_>) = feed.trainers.iter().partition(|it| it.job == job);
     let is_left_behind = |it: &&TrainerStatus| {
         feed.hits < it.delivered / CHANCE && others.iter().any(|ahead| ahead.misses >= it.delivered)
@@ -182,7 +189,7 @@ pub fn why_stream_has_no_hits(feed: &FeedStatus, job: u64, is_past_start: bool) 
              differently. Does it use the clock, or a generator without a seed? Seed it with a \
              fixed number, or with torch.utils.data.get_worker_info().seed"
         }
-        None if is_past_start && own.iter().any(is_left_behind) => {
+        None if expects_hits && own.iter().any(is_left_behind) => {
             "the job ahead is more than a window away. Start the jobs together, or give every job \
              a larger window= (`potluck run --window`)"
         }

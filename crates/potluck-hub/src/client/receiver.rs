@@ -247,7 +247,7 @@ impl Receiver {
                     state.notices.push_back(Event::Mismatch(mismatch));
                     self.notify(&mut state);
                 }
-                ToTrainer::Outdated(change) => {
+                ToTrainer::Outdated(change) | ToTrainer::StreamOutdated(change) => {
                     state.notices.push_back(Event::Outdated(change));
                     self.notify(&mut state);
                 }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
 use super::block::{Claim, KeptFiles};
-use super::peer::PeerId;
+use super::peer::{Outgoing, PeerId};
 use super::state::Feed;
 use crate::protocol::{Cause, TaskId, TaskKind, ToTrainer};
 
@@ -74,15 +74,20 @@ impl Feed {
 
     pub(super) fn judge_file_checks(&mut self) {
         let mut change = None;
-        for trainer in self.trainers.values_mut() {
+        for (id, trainer) in &mut self.trainers {
             let pending = &mut trainer.file_checks.pending;
             for check in pending.extract_if(.., |check| check.block.is_prepared()) {
                 let Some(cause) = check.block.failure() else { continue };
-                trainer.streams.note_changed_file(self.file_changes + 1);
-                change.get_or_insert_with(|| match cause {
+                let found = match cause {
                     Cause::FileChanged(change) => change.clone(),
                     _ => "its files could not be checked".into(),
-                });
+                };
+                if trainer.profile.reads_finite_stream {
+                    trainer.streams.note_changed_file(self.file_changes + 1);
+                    let message = ToTrainer::StreamOutdated(found.clone());
+                    self.outbox.push((*id, Outgoing::Trainer(message)));
+                }
+                change.get_or_insert(found);
             }
         }
         let Some(change) = change else { return };

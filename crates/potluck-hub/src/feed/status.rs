@@ -23,6 +23,7 @@ impl Feed {
             pid: trainer.pid,
             job: trainer.reader.taker.job,
             workers: lent.get(&Some(*id)).copied().unwrap_or(0),
+            rank: trainer.profile.rank,
             is_admitted: trainer.audit.is_admitted(),
             repeats: trainer.profile.repeats,
             may_reorder: trainer.profile.may_reorder,

@@ -20,9 +20,10 @@ impl Feed {
                 let Some(worked) = block.as_ref().and_then(|block| block.worked()) else {
                     continue;
                 };
-                // A persistent worker reports its last pass's name until it has settled that pass.
+                // Every job has this lane, so jobs are compared by it alone.
+                let is_first_lane = trainer.profile.rank == 0 && *worker == 0;
                 let new_name = lane.status.name.filter(|name| before.name != Some(*name));
-                if let Some(name) = new_name.filter(|_| *worker == 0) {
+                if let Some(name) = new_name.filter(|_| is_first_lane) {
                     self.seen_names.note(trainer.reader.taker.job, name);
                 }
                 let rows = worked.report.rows_read;

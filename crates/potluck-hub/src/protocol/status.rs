@@ -67,6 +67,8 @@ pub struct TrainerStatus {
     pub pid: u32,
     /// The same for all the loaders and ranks of one job.
     pub job: u64,
+    /// Its rank, if it reads a finite stream. Otherwise 0.
+    pub rank: u32,
     /// How many workers it lends.
     pub workers: u32,
     /// Whether it has passed the audit, and so takes rows of others and makes rows for them.

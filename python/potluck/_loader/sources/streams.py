@@ -42,7 +42,7 @@ class StreamPass(Pass):
 
     @classmethod
     def profile(cls, plan: Plan) -> Profile:
-        return Profile(reads_finite_stream=True)
+        return Profile(reads_finite_stream=True, rank=own_rank().number)
 
     @classmethod
     def worker_config(cls, plan: Plan, seed: int, seeds_as_torch: bool = False) -> WorkerConfig:
