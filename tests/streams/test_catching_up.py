@@ -166,6 +166,34 @@ def test_a_state_that_does_not_lead_to_the_same_place_is_not_used(tmp_path, kind
     assert followed + read(following) == read(torchs(dataset, 10))
 
 
+class Connected(Stream):
+    """An iteration loses its connection once a file has changed. It may raise, or skip rows."""
+
+    def __init__(self, folder, raises):
+        super().__init__(folder, LENGTH)
+        self.raises, self.shards, self.epoch = raises, list(range(LENGTH // 200)), 0
+
+    def __iter__(self):
+        server = Path(self.folder, "server")
+        connection, self.epoch = server.read_text(), self.epoch + 1
+        random.Random(self.epoch).shuffle(self.shards)
+        for row in self.indices():
+            if server.read_text() == connection:
+                yield self.sample(200 * self.shards[row // 200] + row % 200)
+            elif self.raises:
+                raise ConnectionResetError
+
+
+@pytest.mark.parametrize("raises", [True, False])
+def test_a_connection_that_was_closed_while_the_job_took_rows(tmp_path, raises):
+    (tmp_path / "server").write_text("first")
+    dataset = Connected(tmp_path, raises)
+    (leader, *_), (_, following, followed) = follow(dataset)
+    leader.close()
+    (tmp_path / "server").write_text("second")
+    assert followed + read(following) == read(torchs(dataset, 10))
+
+
 class Stored(Stateful):
     """A file holds a number that goes into one sample. If it is negative, the stream ends there."""
 

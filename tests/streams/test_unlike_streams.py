@@ -67,6 +67,17 @@ def test_a_collate_fn_that_changes_the_dataset(tmp_path):
     assert not assert_apart([dataset], "collate_fn changes the dataset", None, second)
 
 
+class Numbering(Stateful):
+    def collate(self, samples):
+        return self.done, samples
+
+
+def test_a_collate_fn_that_sees_the_dataset_change(tmp_path):
+    dataset = Numbering(tmp_path)
+    second = {"collate_fn": dataset.collate, "batch_size": 100}
+    assert not assert_apart([dataset], "something that the stream changes", None, second)
+
+
 class Lazy:
     table = None
 

@@ -16,7 +16,7 @@ from potluck._samples.codec import Codec
 from potluck._support.log import VOUCH, count, say, warn
 from potluck._support.messages import Mismatch, TaskError, Verdict
 from potluck._workers.failure import Failure
-from potluck._workers.shared_stream import START_ROWS
+from potluck._workers.stream_iteration import START_ROWS
 from potluck.errors import NotSharingWarning
 
 # Another job may start at any time, so a loader keeps looking for one, at doubling intervals.

@@ -60,7 +60,8 @@ def state_digest(held: list[Any]) -> bytes:
     return hashlib.blake2b(b"".join(map(packed_state, Generators(held).values()))).digest()
 
 
-def _storable(held: list[Any]) -> Generators:
+def storable(held: list[Any]) -> Generators:
+    """The global generators, and the held ones whose state can be read."""
     found = Generators(held).items()
     return Generators(it.source for (group, _), it in found if group == "held" and packed_state(it))
 
@@ -69,7 +70,7 @@ class Lane:
     def __init__(self, recipe: Recipe, held: list[Any]) -> None:
         self._roots = recipe.dataset, recipe.collate_fn
         # Holding the first ones keeps their ids from being given to others.
-        self._generators = self._first_generators = _storable(held)
+        self._generators = self._first_generators = storable(held)
         self._starts = {id(it.source): packed_state(it) for it in self._generators.values()}
         self._signatures = self._generators.signatures()
         self._state = LaneState({})
@@ -113,7 +114,7 @@ class Lane:
             self._find_late_generators(search(*self._roots))
 
     def _find_late_generators(self, trace: Trace) -> None:
-        found = _storable(trace.generators)
+        found = storable(trace.generators)
         if list(map(id, found.held)) != list(map(id, self.held)):
             self._generators, self._signatures = found, {}
             self._state = self._state._replace(has_late_generators=True)

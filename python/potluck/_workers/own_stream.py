@@ -8,10 +8,10 @@ from potluck._fingerprint import ConfigWatch
 from potluck._native import digest_bytes
 from potluck._objects.classes import lineage
 from potluck._objects.trace import Trace
-from potluck._random.generators import Generators
 from potluck._samples import monai
 from potluck._samples.compare import quick_digests
-from potluck._workers.stateful import StreamPosition, Tracker, is_stateful
+from potluck._workers.stateful import StreamPosition, Tracker
+from potluck._workers.stream_beginning import Beginning
 from potluck._workers.stream_names import LaneName
 
 _DIGEST_BYTES = 8
@@ -46,7 +46,7 @@ class OwnStream:
         """`trace` is what the dataset reaches."""
         self._dataset, self._start, self._name = dataset, start, name
         self._watching = config_watch
-        self._beginning = _Beginning(dataset, trace)
+        self._beginning = Beginning(dataset, trace)
         self._takes_each_state = True
         # Hugging Face leaves the rows in a shuffle buffer out of the state.
         classes = (name for cls in set(map(type, trace.values)) for name in lineage(cls))
@@ -73,6 +73,8 @@ class OwnStream:
                 state = self._tracker.snapshot() if self._takes_each_state else None
                 self._takes_each_state &= len(state or b"") <= _SMALL_STATE_BYTES
                 rows.states.append(state)
+        if rows.states and not self._takes_each_state:
+            rows.states[-1] = self._tracker.snapshot()
         return rows
 
     def _next(self, count: int) -> Iterator[Any]:
@@ -123,25 +125,3 @@ class OwnStream:
         self._tracker, self.place = Tracker(self._dataset, state), place
         with self._watching:
             self._rest = iter(self._tracker)
-
-
-class _Beginning:
-    """What loading a state or iterating may change: the generators, and the attributes of the
-    dataset and of its stateful parts."""
-
-    def __init__(self, dataset: Any, trace: Trace) -> None:
-        generators = Generators(trace.generators).values()
-        self._states = [(generator, generator.get_state()) for generator in generators]
-        owners = [it for it in trace.values if it is dataset or is_stateful(it)]
-        spaces = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
-        # A position is often kept in a small dict of its own.
-        inner = (it for space in spaces for it in space.values() if type(it) is dict)
-        spaces += [space for space in inner if len(space) <= 256]
-        self._spaces = [(space, dict(space)) for space in spaces]
-
-    def restore(self) -> None:
-        for space, entries in self._spaces:
-            space.clear()
-            space.update(entries)
-        for generator, state in self._states:
-            generator.set_state(state)

@@ -16,7 +16,10 @@ from potluck._workers.recipe import Recipe
 
 _MOVE = "Move that step into the dataset, or into the training loop"
 _DRAWS = f"its collate_fn draws random numbers, which changes those of the stream. {_MOVE}"
-_CHANGES = f"its collate_fn changes the dataset or itself from batch to batch. {_MOVE}"
+_CHANGES = (
+    "its collate_fn changes the dataset or itself from batch to batch, or holds something that the "
+    f"stream changes. {_MOVE}"
+)
 
 
 class Collator:
@@ -28,7 +31,7 @@ class Collator:
         self._suspicions = 0
         self.is_cleared = recipe.collate_fn is None
         """Whether a batch was collated that left the dataset and `collate_fn` as they were."""
-        self._own_digest = b""
+        self._own_digest = fingerprint(recipe.collate_fn).digest
         self._opencv = OpenCvWatch()
         self._opencv.start()
         if len(held_generators(recipe.dataset)) < len(held_generators(*self._roots)):
@@ -51,6 +54,8 @@ class Collator:
         if not (is_watched and recipe.collate_fn):
             return recipe.batch_of(samples, output)
         before = None if self.is_cleared else fingerprint(self._roots).digest
+        # A worker that takes rows does not iterate, so `collate_fn` would miss such a change.
+        sees_stream = bool(before) and self.has_changed_itself()
         generators = Generators(self._lane.held)
         signatures = generators.signatures()
         self._opencv.has_drawn = self._opencv.is_seeded = False
@@ -61,13 +66,12 @@ class Collator:
             if self.has_moved_generators or self._opencv.has_drawn or self._opencv.is_seeded:
                 self.objection = _DRAWS
             elif before:
-                self._judge(has_changed=before != fingerprint(self._roots).digest)
+                self._judge(has_changed=sees_stream or before != fingerprint(self._roots).digest)
 
     def _judge(self, has_changed: bool) -> None:
         # Many functions set something up in their first call, so it takes two changes to object.
         self._suspicions += has_changed
         self.is_cleared = not has_changed
-        if self.is_cleared:
-            self._own_digest = fingerprint(self._recipe.collate_fn).digest
-        elif self._suspicions > 1:
+        self._own_digest = fingerprint(self._recipe.collate_fn).digest
+        if self._suspicions > 1:
             self.objection = _CHANGES

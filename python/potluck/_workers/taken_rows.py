@@ -65,6 +65,8 @@ class TakenRows:
         self._places = collections.deque[Place]()
         """Where each of the latest batches that were taken ends."""
         self._checkpoints = collections.deque[_Checkpoint]()
+        self._is_fresh = False
+        """Whether the own stream was begun again for the present catching up."""
         self.rows_to_verify = 0
         """A loaded state is trusted only if so many rows after it are the expected ones."""
         self.last: Mark | None = None
@@ -105,16 +107,22 @@ class TakenRows:
         own, target = self._own, self.place_before(row)
         if checkpoint := self._checkpoint_for(target):
             return self._try_state(checkpoint, target, batch_rows)
-        count = self._read_past(target, batch_rows, time.monotonic() + _SLICE_SECONDS)
-        if own.place != target and (own.has_ended or own.place.row == target.row):
-            how = "it now ends after" if own.place.row < target.row else "they differ in the first"
-            raise InvalidArgument(
-                "the stream has changed during this pass. This worker had been taking its samples "
-                f"from another job, and has now read the same part itself: {how} {own.place.row}"
-                " samples. Keep a stream's data unchanged while jobs read it, and let it depend on "
-                "no clock and on no generator without a seed"
-            )
+        try:
+            count = self._read_past(target, batch_rows, time.monotonic() + _SLICE_SECONDS)
+            if own.place != target and (own.has_ended or own.place.row == target.row):
+                raise _changed(own.place, target)
+        except Exception:
+            if self._is_fresh:
+                raise
+            # The stream was left in the middle of a shard, and a server may have hung up since.
+            self._begin_again()
+            return 0
+        self._is_fresh &= own.place != target
         return count
+
+    def _begin_again(self) -> None:
+        self._own.go_back()
+        self._is_fresh = True
 
     def is_behind(self, row: int) -> bool:
         return self._own.place.row < self.place_before(row).row
@@ -140,7 +148,7 @@ class TakenRows:
             has_arrived = False
         if not has_arrived:
             own.has_whole_state = False
-            own.go_back()
+            self._begin_again()
         return count
 
     def _read_past(self, target: Place, batch_rows: int, deadline: float) -> int:
@@ -152,3 +160,13 @@ class TakenRows:
             if time.monotonic() >= deadline:
                 break
         return own.place.row - first
+
+
+def _changed(place: Place, target: Place) -> InvalidArgument:
+    how = "it now ends after" if place.row < target.row else "they differ in the first"
+    return InvalidArgument(
+        "the stream has changed during this pass. This worker had been taking its samples from "
+        f"another job, and has now read the same part itself: {how} {place.row} samples. Keep a "
+        "stream's data unchanged while jobs read it, and let it depend on no clock and on no "
+        "generator without a seed"
+    )
