@@ -49,6 +49,6 @@ for name in ${COMBINATIONS:-oldest newest}; do
     "$python" -c "import sys, torch; print('$name: torch', torch.__version__, 'on', sys.version)"
     "$python" -m pytest tests/loader/test_{like_torch,sharing,index_maps,resume,stateful,streams}.py \
         tests/loader/test_library_streams.py tests/samples/test_odd_samples.py tests/images \
-        tests/frameworks/test_frameworks.py::test_accelerate "$@" || status=1
+        tests/streams tests/frameworks/test_frameworks.py::test_accelerate "$@" || status=1
 done
 exit $status

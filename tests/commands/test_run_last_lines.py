@@ -135,6 +135,22 @@ def test_the_advice_of_workers_to_share():
     assert "is not shared" not in line and hits > 200
 
 
+@pytest.mark.lengthy
+def test_the_advice_of_a_worker_to_share_a_stream():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(400))
+
+    def with_workers(count):
+        options = {"num_workers": count, "generator": torch.Generator().manual_seed(0)}
+        return second_jobs_line(lambda _: data.DataLoader(Stream(), 10, **options))
+
+    line, hits = with_workers(0)
+    assert re.search("is not shared: set num_workers .* to 1", line) and hits == 0
+    line, hits = with_workers(1)
+    assert "is not shared" not in line and hits > 200
+
+
 def test_the_advice_of_any_order():
     def make_loader(number):
         generator = torch.Generator().manual_seed(number)

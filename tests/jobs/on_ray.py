@@ -124,7 +124,10 @@ def same_bytes_as_processes():
 
 
 def streams_and_placement():
-    with on_ray(Whereabouts(), None, num_workers=2) as loader:
+    with (
+        on_ray(Whereabouts(), None, num_workers=2, share="finite") as loader,
+        pytest.warns(UserWarning, match="Leave executor= out"),
+    ):
         numbers, workers, pids, nodes = zip(*loader, strict=True)
     assert (numbers, workers) == (tuple(range(10)), (0, 1) * 5)
     assert (len(set(pids) - {os.getpid()}), len(set(nodes))) == (2, 2)

@@ -148,6 +148,14 @@ def test_webdataset_is_told_which_setting_makes_it_repeat(tars, advice, before, 
     assert hits > 1000 and not told.strip()
 
 
+def test_other_sources_of_webdataset_that_do_not_repeat(tmp_path, tars):
+    drawn = wds.DataPipeline(wds.SimpleShardList(tars), wds.shardlists.resampled(1))
+    with pytest.warns(UserWarning, match="resampled has no seed. Begin a DataPipeline with"):
+        assert len(read(shared(drawn))) == 2
+    with pytest.warns(UserWarning, match="to only one reader. List the shards"):
+        iter(shared(wds.WebDataset(f"{tmp_path}/", shardshuffle=False, mode="keep")))
+
+
 @pytest.mark.parametrize("is_persistent", [False, True])
 def test_hugging_face_with_a_shuffle_buffer(tmp_path, parquets, is_persistent):
     def make(rank):
