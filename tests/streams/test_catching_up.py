@@ -1,5 +1,6 @@
 """A job that loses its supplier goes on in its own workers, and still gets torch's batches."""
 
+import contextlib
 import os
 import random
 import signal
@@ -103,25 +104,46 @@ def test_a_slow_supplier_is_overtaken(tmp_path):
     assert follower.stats().hits < 700
 
 
-class Slow(Stream):
+class Slowing:
+    """Each sample takes as many seconds as a symbolic link says, once there is that link."""
+
     def sample(self, index):
-        time.sleep(self.pause)
+        with contextlib.suppress(FileNotFoundError):
+            time.sleep(float(os.readlink(Path(self.folder, "pause"))))
         return super().sample(index)
 
 
-def test_catching_up_is_not_a_timeout(tmp_path):
-    dataset, timeout = Slow(tmp_path, 1000), stretched(0.5)
-    dataset.pause = timeout / 150
+class SlowingStream(Slowing, Stream):
+    pass
+
+
+class SlowingStateful(Slowing, Stateful):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "rows"), [(SlowingStream, 350), (SlowingStateful, START)])
+def test_catching_up_is_not_a_timeout(tmp_path, kind, rows):
+    """Catching up reads at least `rows` in each lane, which takes longer than the timeout."""
+    dataset, timeout = kind(tmp_path, 900), stretched(2)
+    expected = read(torchs(dataset, 10))
     (leader, *_), (_, following, followed) = follow(dataset, 50, timeout=timeout)
     leader.close()
-    followed += read(following)
-    dataset.pause = 0
-    assert followed == read(torchs(dataset, 10))
+    (tmp_path / "pause").symlink_to(str(1.25 * timeout / rows))
+    assert followed + read(following) == expected
+
+
+@pytest.mark.parametrize("kind", [SlowingStream, SlowingStateful])
+def test_a_stream_that_hangs_in_catching_up_is_a_timeout(tmp_path, kind):
+    (leader, *_), (_, following, _) = follow(kind(tmp_path), 50, timeout=stretched(2))
+    leader.close()
+    (tmp_path / "pause").symlink_to("3600")
+    with pytest.raises(errors.Unavailable, match="timed out after"):
+        read(following)
 
 
 def test_a_stream_that_hangs_is_still_a_timeout(tmp_path):
-    dataset = Slow(tmp_path)
-    dataset.pause = 3600
+    dataset = SlowingStream(tmp_path)
+    (tmp_path / "pause").symlink_to("3600")
     with pytest.raises(errors.Unavailable, match="timed out after 1"):
         read(shared(dataset, timeout=1))
 

@@ -14,7 +14,8 @@ from potluck._workers.lane import Lane
 from potluck._workers.own_stream import OwnStream, Place
 from potluck.errors import InvalidArgument
 
-# Reading past stops after this long, since by then another job may have made the rows.
+# Reading past stops after this long. By then another job may have made the rows, and the trainer's
+# timeout needs to hear that the worker is not stuck.
 _SLICE_SECONDS = 0.05
 
 
@@ -67,6 +68,8 @@ class TakenRows:
         self._checkpoints = collections.deque[_Checkpoint]()
         self._is_fresh = False
         """Whether the own stream was begun again for the present catching up."""
+        self._is_trying_state = False
+        """Whether the own stream has gone on from a loaded state, and has not arrived yet."""
         self.rows_to_verify = 0
         """A loaded state is trusted only if so many rows after it are the expected ones."""
         self.last: Mark | None = None
@@ -105,24 +108,30 @@ class TakenRows:
         """Bring the own stream nearer to the batch that begins at `row`. Returns how many rows that
         has read."""
         own, target = self._own, self.place_before(row)
-        if checkpoint := self._checkpoint_for(target):
-            return self._try_state(checkpoint, target, batch_rows)
         try:
-            count = self._read_past(target, batch_rows, time.monotonic() + _SLICE_SECONDS)
+            if checkpoint := self._checkpoint_for(target):
+                self._is_trying_state = True
+                own.go_to(checkpoint.place, checkpoint.state)
+                self._lane.restore(checkpoint.lane_state)
+            count = self._read_past(target, batch_rows)
             if own.place != target and (own.has_ended or own.place.row == target.row):
                 raise _changed(own.place, target)
         except Exception:
-            if self._is_fresh:
+            if self._is_trying_state:
+                # Under torch the state would never have been loaded, so the pass has no error.
+                own.has_whole_state = False
+            elif self._is_fresh:
                 raise
-            # The stream was left in the middle of a shard, and a server may have hung up since.
+            # The stream may have been left in the middle of a shard, whose server has hung up.
             self._begin_again()
             return 0
-        self._is_fresh &= own.place != target
+        if own.place == target:
+            self._is_fresh = self._is_trying_state = False
         return count
 
     def _begin_again(self) -> None:
         self._own.go_back()
-        self._is_fresh = True
+        self._is_fresh, self._is_trying_state = True, False
 
     def is_behind(self, row: int) -> bool:
         return self._own.place.row < self.place_before(row).row
@@ -136,23 +145,9 @@ class TakenRows:
             return None
         return fit[-1] if Lane.can_restore(fit[-1].lane_state) else None
 
-    def _try_state(self, checkpoint: _Checkpoint, target: Place, batch_rows: int) -> int:
-        own, count = self._own, 0
-        try:
-            own.go_to(checkpoint.place, checkpoint.state)
-            self._lane.restore(checkpoint.lane_state)
-            count = self._read_past(target, batch_rows, float("inf"))
-            has_arrived = own.place == target
-        except Exception:
-            # Under torch the state would never have been loaded, so this is no error of the pass.
-            has_arrived = False
-        if not has_arrived:
-            own.has_whole_state = False
-            self._begin_again()
-        return count
-
-    def _read_past(self, target: Place, batch_rows: int, deadline: float) -> int:
+    def _read_past(self, target: Place, batch_rows: int) -> int:
         own, first = self._own, self._own.place.row
+        deadline = time.monotonic() + _SLICE_SECONDS
         while own.place.row < target.row and not own.has_ended:
             # Whole batches are read, as they would have been, since that can decide their digests.
             count = min(batch_rows - own.place.row % batch_rows, target.row - own.place.row)
