@@ -61,6 +61,12 @@ class Own:
             return prepared(image.convert("RGB")), index
 
 
+class Member(tarfile.ExFileObject):
+    def fileno(self):
+        """Pillow 13.1.0 fails on the `AttributeError` that `tarfile` raises here."""
+        raise io.UnsupportedOperation
+
+
 class FromTar(torch.utils.data.IterableDataset):
     def __init__(self, photos):
         self.path = photos.with_suffix(".tar")
@@ -70,7 +76,7 @@ class FromTar(torch.utils.data.IterableDataset):
     def __iter__(self):
         with tarfile.open(self.path) as tar:
             for number, member in enumerate(filter(tarfile.TarInfo.isfile, tar)):
-                file = tar.extractfile(member)
+                file = Member(tar, member)
                 image = Image.open(io.BytesIO(file.read()) if number % 2 else file)
                 yield prepared(image.convert("RGB")), number
 
