@@ -1,5 +1,6 @@
 """Each native kernel gives the bits of the installed Pillow."""
 
+import math
 import platform
 import random
 
@@ -159,6 +160,8 @@ ODD_CALLS = {
     "a short table": lambda image: image.point([1, 2, 3]),
     "a short matrix": lambda image: image.transform((9, 9), Image.AFFINE, (1, 0), Image.BILINEAR),
     "a far matrix": lambda image: image.transform((9, 9), 0, (1e300, 0, 0, 0, 1, 0), Image.BICUBIC),
+    "no number": lambda image: image.transform((9, 9), 0, (math.nan, 0, 0, 0, 1, 0), Image.BICUBIC),
+    "edges between pixels": lambda image: image.crop((0.5, 1.5, 6.5, 7.5)),
     "perspective": lambda image: image.transform((9, 9), 2, (1, 0, 0, 0, 1, 0, 0.01, 0), 2),
     "unequal sizes": lambda image: Image.blend(image, image.resize((4, 5)), 0.5),
     "unequal modes": lambda image: Image.blend(image, image.convert("L"), 0.5),

@@ -188,14 +188,14 @@ impl Pixels {
         })
     }
 
-    fn blend(&self, py: Python<'_>, other: &Self, alpha: f32) -> PyResult<Self> {
+    fn blend(&self, py: Python<'_>, other: &Self, alpha: f32, rounds: bool) -> PyResult<Self> {
         compute(py, || {
             if (self.size(), self.bands()) != (other.size(), other.bands()) || !is_moderate(&alpha)
             {
                 return Err(Error::invalid("the images do not match"));
             }
             let pairs = self.0.planes()?.into_iter().zip(other.0.planes()?);
-            Ok(pairs.map(|(from, to)| tone::blend(&from, &to, alpha)).collect::<Vec<_>>())
+            Ok(pairs.map(|(from, to)| tone::blend(&from, &to, alpha, rounds)).collect::<Vec<_>>())
         })
     }
 

@@ -7,11 +7,13 @@ use crate::plane::{Canvas, Plane, map_blocks};
 pub type Table<T> = [T; 256];
 
 vectorized!(
-    /// Pillow's `blend`, of two planes of one size. `alpha` must be less than a million.
-    pub fn blend(from: &Plane, to: &Plane, alpha: f32) -> Plane {
+    /// Pillow's `blend`, of two planes of one size. `alpha` must be less than a million. Pillow
+    /// `rounds` the results since 13.1, and cut off their fractions before.
+    pub fn blend(from: &Plane, to: &Plane, alpha: f32, rounds: bool) -> Plane {
+        let bias = if rounds { 0.5 } else { 0.0 };
         let [blended] = map_blocks([from, to], |[from, to]| {
             let (from, to) = (blocks::floats(from), blocks::floats(to));
-            [blocks::whole_bytes(each_lane(|at| from[at] + alpha * (to[at] - from[at])))]
+            [blocks::whole_bytes(each_lane(|at| from[at] + alpha * (to[at] - from[at]) + bias))]
         });
         blended
     }

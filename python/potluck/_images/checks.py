@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, _imaging
 
 from potluck._images import deferred, scope
 from potluck._native import Pixels
@@ -64,7 +64,7 @@ def _affine(image: Image.Image) -> Results:
 
 
 def _blend(image: Image.Image) -> Results:
-    # Tenths bring many results to within rounding of a whole number.
+    # Tenths bring many results to within rounding of a whole number, or of a half.
     for alpha in (0.1, 0.3, 0.7, 0.9, 1.1, 1.9, -0.3):
         yield Image.blend(_noise("L").convert("RGB"), image, alpha)
 
@@ -153,3 +153,10 @@ def may_resize_down_first() -> bool:
     pixels = Pixels.over(np.frombuffer(image.tobytes(), np.uint8), image.size)
     ours = pixels.resize(size, _BILINEAR, edges, goes_down_first=True)
     return bytes(image.im.resize(size, _BILINEAR, edges)) == ours.tobytes()
+
+
+@functools.cache
+def rounds_blends() -> bool:
+    """Whether Pillow's compiled blend rounds to the nearest level, as it does since 13.1."""
+    black, darkest_grey = (Image.frombytes("L", (1, 1), bytes([level])).im for level in (0, 1))
+    return bytes(_imaging.blend(black, darkest_grey, 0.75)) == bytes([1])

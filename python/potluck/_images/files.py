@@ -42,9 +42,10 @@ def load(original: Function) -> Function:
 
 
 def _load_undecoded(image: ImageFile.ImageFile) -> None:
-    whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
+    # Since Pillow 13.1, the tile of a whole image has no edges.
+    wholes = [[("jpeg", edges, 0, (image.mode, ""))] for edges in (None, (0, 0, *image.size))]
     # `draft` asks the decoder for another size or mode.
-    is_as_opened = image.tile == whole and not image.decoderconfig
+    is_as_opened = image.tile in wholes and not image.decoderconfig
     if type(image).__name__ == "JpegImageFile" and is_as_opened and checks.is_native("decode"):
         pixels = decoder().open(_read(image))
         if pixels.size == image.size and image.mode == ("L" if pixels.bands == 1 else "RGB"):

@@ -140,8 +140,8 @@ def blend(original: Function) -> Function:
         is_known = deferred.is_plain(im1) and deferred.is_plain(im2) and im1.mode == im2.mode
         if is_known and (native_pixels(im1) or native_pixels(im2)) and checks.is_native("blend"):
             with contextlib.suppress(*REFUSALS):
-                pixels = deferred.pixels_of(im1).blend(deferred.pixels_of(im2), alpha)
-                return like(im1, im1.mode, pixels)
+                first, second = deferred.pixels_of(im1), deferred.pixels_of(im2)
+                return like(im1, im1.mode, first.blend(second, alpha, checks.rounds_blends()))
         return original(im1, im2, alpha)
 
     return blend
