@@ -1,6 +1,7 @@
 """Jobs as forked processes, for tests whose datasets are made on the spot."""
 
 import contextlib
+import gc
 import multiprocessing
 import random
 import traceback
@@ -19,6 +20,8 @@ def together(job, count=2):
     barrier, pipes = _FORK.Barrier(count), [_FORK.Pipe(duplex=False) for _ in range(count)]
 
     def run(number):
+        # Collecting pytest's heap here takes so long that the other jobs give up on this one.
+        gc.freeze()
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(number)
         torch.set_num_threads(1)
