@@ -188,7 +188,9 @@ def test_hugging_face_catches_up_and_resumes(tmp_path, parquets, has_buffer, mon
 
     expected, alone = read(torchs(make(), 10)), shared(make(), 10, share=None)
     read(alone, 111)
-    leader, follower = shared(make()), shared(make(), 10)
+    # In datasets 3.0, loading a second stream changes the options of the first.
+    stream = make()
+    leader, follower = shared(stream), shared(stream, 10)
     read(leader, 80)
     following = iter(follower)
     followed, state = read(following, 111), follower.state_dict()
